@@ -53,6 +53,7 @@ from planfeed.planner.ingest.token_files import (
     outline_of,
 )
 from planfeed.planner.ingest.tokenizer import one_thread_a_call
+from planfeed.planner.ingest.versions import raised, with_versions
 from planfeed.planner.ingest.workers import Workers
 from planfeed.planner.inputs import Input, Limits
 from planfeed.planner.members import CUT_BY_DEFAULT, Member
@@ -152,7 +153,7 @@ def _ingest(job: Ingest, file: Listed, data: DataFile, reading: Reading) -> Memb
         making = _from_tokens(job, file, data, cache(partial(reader.layout, data)), reading)
     else:
         making = _from_records(job, file, data, reader, reading)
-    described = msgspec.to_builtins(making.recipe)
+    described = with_versions(msgspec.to_builtins(making.recipe), in_place=making.in_place is not None)
     key = digest_of(FORMAT_VERSION, making.origin, described)
     if not job.store.has(key):
         reading.begin()
@@ -177,7 +178,10 @@ def _from_records(
         return preprocess.columns(reader.read(quiet, _WHOLE)) if preprocess else reader.columns(quiet)
 
     question = ["columns", origin, file.format, msgspec.to_builtins(file.options)]
-    columns = job.store.recall([*question, preprocess.digest] if preprocess else question, find_columns)
+    question += raised(file.format).items()
+    if preprocess:
+        question += [preprocess.digest, *raised("preprocess").items()]
+    columns = job.store.recall(question, find_columns)
     recipe = make_recipe(file, columns, job.kit)
     remarks = tuple(f"files_whose_column_{name}_is_ignored" for name in recipe.overlooked(columns or []))
     return _Making(origin, recipe, partial(_copy, job, file, data, recipe, reader.read), remarks=remarks)
@@ -187,7 +191,8 @@ def _from_tokens(
     job: Ingest, file: Listed, data: DataFile, layout: Callable[[], TokenLayout], reading: Reading
 ) -> _Making:
     *sidecars, path = file.parts
-    size, how = reading.stamps[path].size, (file.format, msgspec.to_builtins(file.options))
+    size = reading.stamps[path].size
+    how = file.format, msgspec.to_builtins(file.options), *raised(file.format).items()
     found = reading.recall("outline", None, lambda: msgspec.to_builtins(outline_of(layout(), size)), *how)
     outline = msgspec.convert(found, Outline)
     if file.options.dtype not in (None, outline.dtype):

@@ -15,6 +15,7 @@ from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import DataFile, Options, RecordFormat
 from planfeed.formats.shard import ShardWriter, read_shard
 from planfeed.planner.corpus import Corpus
+from planfeed.planner.ingest.versions import with_versions
 from planfeed.planner.members import Member
 from planfeed.tools.importers.xtuner_packs import CHAR_END, CHAR_START, PATH, SAMPLE, Packs, pieces
 
@@ -89,7 +90,7 @@ def _shard_of_ranges(corpus: Corpus, member: Member, records: Array, ranges: Arr
         raise PlanfeedError(
             f"{member.path} has {member.shard.records:,} records, and the packs use record {records[-1]}."
         )
-    recipe = {**recipe, "ranges": digest_of(records.tolist(), ranges.tolist())}
+    recipe = with_versions({**recipe, "ranges": digest_of(records.tolist(), ranges.tolist())})
     key, places = digest_of(member.key, recipe), np.zeros((len(ranges), 2), np.int64)
     with corpus.store.making(key) as draft:
         writer = ShardWriter(draft, masked=False)

@@ -1,0 +1,60 @@
+"""The versions of the code that decides a shard's bytes. They are part of the shard's key.
+
+Raise a version when a change makes the same file and settings give another shard: other tokens, targets,
+bad records or notes. Stores then make those shards anew, and a run in flight keeps the ones that it has.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+VERSIONS = {
+    # Encoders.
+    "documents": 1,  # `text`
+    "tokens": 1,  # `tokens`, unless the file is read in place
+    "examples": 1,  # `prompt` and `response`, `turns`, and `messages`
+    "conversations": 1,  # `messages` alone: chat templates, and what is a target in their text
+    "fields": 1,
+    "xtuner_ranges": 1,
+    # What several encoders use.
+    "tokenizer": 1,
+    "preprocess": 1,
+    # Readers, by the name of their format. One that is not listed is at version 1.
+    "jsonl": 1,
+    "json": 1,
+    "csv": 1,
+    "tsv": 1,
+    "text": 1,
+    "parquet": 1,
+    "arrow": 1,
+    "mds": 1,
+    "msgpack.zstf": 1,
+    "megatron": 1,
+    "datatrove": 1,
+    "flat": 1,
+}
+
+# The code that a key of a recipe brings in.
+_USED_FOR = {
+    "text": ["documents"],
+    "tokens": ["tokens"],
+    "prompt": ["examples"],
+    "turns": ["examples"],
+    "messages": ["examples", "conversations"],
+    "fields": ["fields"],
+    "ranges": ["xtuner_ranges"],
+    "tokenizer": ["tokenizer"],
+    "preprocess": ["preprocess"],
+}
+
+
+def raised(*names: str) -> dict[str, int]:
+    """The versions of `names` that are past the first. Keys and memos leave the first one out."""
+    return {name: VERSIONS[name] for name in sorted(names) if VERSIONS.get(name, 1) > 1}
+
+
+def with_versions(recipe: Mapping[str, Any], *, in_place: bool = False) -> dict[str, Any]:
+    """A recipe as a shard records it, with the versions of the code that would follow it today."""
+    encoders = [] if in_place else [name for key in _USED_FOR if recipe.get(key) for name in _USED_FOR[key]]
+    versions = raised(recipe["format"], *encoders)
+    plain = {key: value for key, value in recipe.items() if key != "versions"}
+    return plain | {"versions": versions} if versions else plain
