@@ -11,15 +11,18 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
+import pyarrow as pa
 import zstandard
 
 from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.readers.archives import ZIP_MAGICS, refuse_archive, zip_blocks
 from planfeed.formats.readers.base import DataFile
 
-COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
 LARGEST_WINDOW = 2**31
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_LZ4_MAGIC = b"\x04\x22\x4d\x18"
 _SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
 _BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
 _LONGEST_MAGIC = 10  # bzip2's
@@ -36,7 +39,7 @@ _BY_FIRST_LETTERS = {
 
 
 def decompressed(file: DataFile, *, is_plain: bool = False) -> Iterator[bytes]:
-    """The content of a plain, gzip, zstd, bzip2 or xz file, told apart by its first bytes."""
+    """The content of a plain, gzip, zstd, bzip2, xz, LZ4 or zip file, told apart by its first bytes."""
     with explaining("read", file.path), file.local().open("rb") as raw:
         size = os.fstat(raw.fileno()).st_size
         blocks = _blocks(file, raw, b"" if is_plain else raw.peek(_LONGEST_MAGIC)[:_LONGEST_MAGIC])
@@ -53,6 +56,7 @@ def decompressed(file: DataFile, *, is_plain: bool = False) -> Iterator[bytes]:
 def utf8(file: DataFile) -> Iterator[bytes]:
     """The content of a text file in UTF-8, without a byte-order mark. If its lines end in CR, they get LF."""
     head, blocks = peek(decompressed(file), _HEAD_BYTES)
+    refuse_archive(file, head)
     if encoding := _wide_encoding(head):
         blocks = _transcoded(file, blocks, encoding)
     head, blocks = peek(blocks, _HEAD_BYTES)
@@ -156,6 +160,11 @@ def _blocks(file: DataFile, raw: BinaryIO, head: bytes) -> Iterator[bytes]:
     if head.startswith(b"\xfd7zXZ\0"):
         file.hold("its xz dictionary", _XZ_DICTIONARY)
         return _members(file, raw, lzma.LZMADecompressor)
+    if head.startswith(_LZ4_MAGIC):
+        frames = pa.CompressedInputStream(raw, "lz4")
+        return iter(lambda: frames.read(file.chunk_bytes), b"")
+    if head.startswith(ZIP_MAGICS):
+        return zip_blocks(file, raw)
     is_gzip = head.startswith(b"\x1f\x8b")
     if not is_gzip and file.path.suffix.lower() in COMPRESSED:
         raise PlanfeedError(
