@@ -91,6 +91,57 @@ def random_run(random):
     return data, config
 
 
+def random_selective_run(random):
+    """A run that also repeats, chooses, holds out, excludes and skips."""
+    data, config = random_run(random)
+    for name, source in config["sources"].items():
+        for each in source["inputs"]:
+            each.update(random.choice([{}, {"repeat": 2}, {"repeat": 1.5}, {"choose": 3}, {"choose": 25}]))
+        # So that no selection leaves the source empty.
+        records = [([next(data.ids) for _ in range(3)], [True] * 3) for _ in range(12)]
+        path = write_jsonl(f"{name}-kept.jsonl", [{"tokens": tokens} for tokens, _ in records])
+        source["inputs"].append({"files": path})
+        data.files[name].append((path, records))
+    for stage in config["stages"]:
+        path, records = random.choice(data.files[random.choice(list(data.files))][:-1])
+        some = random.sample(range(len(records)), random.randint(1, len(records)))
+        stage["exclude"] = random.choice([[], [path], [{"file": path, "records": some}]])
+    config["holdout"] = random.choice([{}, {"val": 0.2}, {"val": 0.1, "test": 0.15}])
+    if config["stages"][0].get("steps", 0) > 3:
+        config["skip_steps"] = [[1, random.randint(2, 3)]]
+    return data, config
+
+
+def random_single_record_run(random, layout):
+    """A run whose rows hold one record each. Also returns each file's records, as pairs of token lists."""
+    ids, files = itertools.count(3), {}
+    for name in random.sample("klmn", random.randint(1, 3)):
+        lengths = [(random.randint(1, 9), random.randint(1, 9)) for _ in range(random.randint(12, 30))]
+        files[name] = [[[next(ids) for _ in range(size)] for size in pair] for pair in lengths]
+    sources = {
+        name: {
+            "files": write_jsonl(
+                f"{name}.jsonl", [{"first": a, "turns": [{"input_ids": a, "labels": b}]} for a, b in records]
+            ),
+            "repeat": random.choice([None, 1.5]),
+            "shuffle": random.choice([True, False, {"window": 5}]),
+        }
+        for name, records in files.items()
+    }
+    stages = [
+        {key: stage[key] for key in stage.keys() - {"seq_len", "packing", "align"}}
+        for stage in (random_stage(random, sources) for _ in range(random.randint(1, 3)))
+    ]
+    config = {"seed": random.randrange(1000), "sources": sources, "stages": stages}
+    if layout == "fields":
+        config["fields"] = [{"name": "first", "dtype": "i32", "length": 6, "pad": -1}]
+    else:
+        config |= {"layout": layout, "seq_len": random.choice([4, 8, 12]), "eos": 2, "pad_id": 0}
+        for source in sources.values():
+            source["turns"] = "turns"
+    return list(files.values()), config
+
+
 def plan_leniently(config, output="plan"):
     """Plan, padding the last step of each `epochs` stage that random data leaves without a whole one."""
     while True:

@@ -10,7 +10,13 @@ from random import Random
 import numpy as np
 import pytest
 from oracle import X, planned_steps, rebuild_batch, stage_of_step
-from random_runs import plan_leniently, random_run, random_stage
+from random_runs import (
+    plan_leniently,
+    random_run,
+    random_selective_run,
+    random_single_record_run,
+    random_stage,
+)
 from support import as_lists, plan, steps_of, tokens_in
 
 from planfeed.executor import Loader
@@ -22,16 +28,17 @@ OUTPUTS = [
     *("attention_mask", "sequence_id", "cu_seqlens", "max_seqlen", "source_id"),
 ]
 ARRAYS = ["boundaries", "samples", "positions", "checksums", "steps"]
+RUNS = [*((random_run, seed) for seed in range(40)), *((random_selective_run, seed) for seed in range(10))]
 
 
 def unordered(steps):
     return [sorted(step) for step in steps]
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_batches_equal_a_plain_rebuilding(seed):
+@pytest.mark.parametrize(("make_run", "seed"), RUNS)
+def test_batches_equal_a_plain_rebuilding(make_run, seed):
     random = Random(seed)
-    data, config = random_run(random)
+    data, config = make_run(random)
     plan_leniently(config | {"mesh": random.choice([None, {"dp": 2}, {"dp": 4}])})
     ranks, side = random.choice([1, 2, 3, 4]), random.choice(["right", "right", "left"])
     options = {
@@ -59,6 +66,32 @@ def test_batches_equal_a_plain_rebuilding(seed):
                 assert batch.ends_step == (first + size == share)
                 assert (batch.loss_tokens, batch.loss_scale) == (targets, ranks / max(targets, 1))
         assert next(batches, None) is None
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_batches_of_fields_equal_a_plain_rebuilding(seed):
+    files, config = random_single_record_run(Random(seed), "fields")
+    plan_leniently(config)
+    for batch, rows in zip(Loader("plan"), planned_steps("plan"), strict=True):
+        values = [files[row[0][0]][row[0][1]][0] if row else None for row in rows]
+        assert batch["row_mask"].astype(bool).tolist() == [each is not None for each in values]
+        padded = [(each + [-1] * 6)[:6] for each in values if each]
+        assert batch["first"][batch["row_mask"].astype(bool)].tolist() == padded
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_batches_for_an_encoder_decoder_equal_a_plain_rebuilding(seed):
+    files, config = random_single_record_run(Random(seed), "encoder_decoder")
+    plan_leniently(config)
+    seq_len, eos = config["seq_len"], config["eos"]
+
+    def fitted(ids, pad):
+        return [*ids[: seq_len - 1], eos] if len(ids) > seq_len else ids + [pad] * (seq_len - len(ids))
+
+    for batch, rows in zip(Loader("plan"), planned_steps("plan"), strict=True):
+        records = [files[row[0][0]][row[0][1]] if row else None for row in rows]
+        assert batch["input_ids"].tolist() == [fitted(each[0] if each else [], 0) for each in records]
+        assert batch["labels"].tolist() == [fitted([*each[1], eos] if each else [], X) for each in records]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -102,6 +135,34 @@ def check_account(data, config, manifest, folder):
 def test_every_token_is_accounted_for(seed):
     data, config = random_run(Random(seed))
     check_account(data, config, plan_leniently(config), "plan")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_selective_run_accounts_for_its_tokens_and_trains_on_none_that_it_left_out(seed):
+    data, config = random_selective_run(Random(seed))
+    manifest = plan_leniently(config)
+    steps = steps_of()
+    seen = Counter(tokens_in(steps))
+    for name, account in manifest["sources"].items():
+        tokens = [token for _, records in data.files[name] for record, _ in records for token in record]
+        assert account["planned"] == sum(seen[token] for token in tokens)
+        left_out = account["truncated"] + sum(account["dropped"].values()) + account["unread"]
+        assert account["tokens_in"] == account["planned"] + left_out
+
+    files = {path: records for own in data.files.values() for path, records in own}
+    for stage, planned in zip(config["stages"], manifest["stages"], strict=True):
+        from_then_on = set(tokens_in(steps[planned["first_step"] :]))
+        for entry in stage["exclude"]:
+            is_whole = isinstance(entry, str)
+            records = files[entry] if is_whole else [files[entry["file"]][n] for n in entry["records"]]
+            assert not from_then_on & {token for tokens, _ in records for token in tokens}
+
+    if config["holdout"]:
+        whole_records = {"stages": {"epochs": 1, "seq_len": 64, "global_batch_size": 4}}
+        build_plan(config | whole_records, "val", holdout="val")
+        held_out = set(tokens_in(steps_of("val")))
+        assert held_out
+        assert not held_out & seen.keys()
 
 
 @pytest.mark.parametrize("seed", range(60))

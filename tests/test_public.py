@@ -1,13 +1,18 @@
-"""The public names: none that was released may go, and each is documented."""
+"""The public names, defaults and keys of `--json`: none that was released may go or change."""
 
 import ast
 import dataclasses
 import inspect
+import json
 import re
+import shutil
+from pathlib import Path
 
 import click
+import msgspec
 import pytest
-from support import ROOT
+from commands import call
+from support import ROOT, write_jsonl
 
 from planfeed import executor, formats, planner
 from planfeed.executor import torch
@@ -31,6 +36,22 @@ KEYS = {
     "checks": config.Checks,
     "limits": inputs.Limits,
 }
+JSON_COMMANDS = [
+    "ingest run.yaml",
+    "plan run.yaml --seed 2 -o other",
+    "info plan",
+    "info baked",
+    "show plan --step 0",
+    "locate plan --file web.jsonl",
+    "locate plan --text order",
+    "diff plan other",
+    "verify plan --deep --trace trace",
+    "bake plan -o baked-again",
+    "fetch baked --cache cache",
+    "plan packed.json -o packed",
+    "export packed --to xtuner -o packs",
+    "import xtuner packs --order packs/order.npy --config packed.json -o imported",
+]
 
 
 def python_names():
@@ -72,9 +93,68 @@ def flags(group=cli, path="planfeed"):
             yield from ((f"{path} {name} {flag}", option) for flag in option.opts)
 
 
+def defaults():
+    """Each default of an argument, a config key or a flag, as `name = value`."""
+    functions = [planner.build_plan, planner.build_lock]
+    for kind in executor.Loader, torch.TorchLoader, formats.Topology:
+        functions += [getattr(kind, name) for name in vars(kind) if name == "__init__" or name[0] != "_"]
+    for function in filter(inspect.isroutine, functions):
+        for name, parameter in inspect.signature(function).parameters.items():
+            if parameter.default is not parameter.empty and not callable(parameter.default):
+                yield f"{function.__qualname__}({name}) = {parameter.default!r}"
+    for place, kind in KEYS.items():
+        for field in msgspec.structs.fields(kind):
+            default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+            if isinstance(default, bool | int | float | str | list | dict | None):
+                yield f"{place}: {field.encode_name} = {default!r}"
+    yield from (
+        f"storage: {each.name} = {getattr(Storage(), each.name)!r}" for each in dataclasses.fields(Storage)
+    )
+    for name, option in flags():
+        if isinstance(option.default, int | str) and not option.is_flag:
+            yield f"{name} = {option.default!r}"
+
+
+def keys_in(value, path):
+    """The path of every key in some JSON. A source's name is written as `*`."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            own = f"{path}.{'*' if key in ('web', 'chat', 'pile', 's') else key}"
+            yield own
+            yield from keys_in(item, own)
+    elif isinstance(value, list):
+        for item in value:
+            yield from keys_in(item, f"{path}[]")
+
+
+def json_keys():
+    """The keys that each command's `--json` prints, for the run of the first release."""
+    shutil.copytree(ROOT / "tests/released/1", ".", dirs_exist_ok=True)
+    min(Path("trace").iterdir()).unlink()  # so that `verify` has a fault to report
+    write_jsonl("pairs.jsonl", [{"tokens": [1, 2, 3, 4]}] * 2)
+    write_jsonl("packed.json", [{"sources": {"s": "pairs.jsonl"}, "seq_len": 4, "global_batch_size": 1}])
+    for command in JSON_COMMANDS:
+        name, *arguments = command.split()
+        answer = call(name, *arguments, *["--json"] * (name != "export"))
+        assert answer.code in (0, 1), answer
+        if name != "export":
+            yield from keys_in(json.loads(answer.out), f"{name} ")
+
+
+def pinned(name):
+    return set((ROOT / "tests" / name).read_text().splitlines())
+
+
 def test_no_released_name_has_gone():
-    released = (ROOT / "tests/public_names.txt").read_text().splitlines()
-    assert not set(released) - {*python_names(), *config_keys(), *dict(flags())}
+    assert not pinned("public_names.txt") - {*python_names(), *config_keys(), *dict(flags())}
+
+
+def test_no_released_default_has_changed():
+    assert not pinned("public_defaults.txt") - set(defaults())
+
+
+def test_no_released_key_of_json_has_gone():
+    assert not pinned("public_json_keys.txt") - set(json_keys())
 
 
 @pytest.mark.parametrize("names", [python_names, config_keys])
