@@ -102,10 +102,11 @@ class Caching(msgspec.Struct, frozen=True):
     cache_bytes: int  # what it takes, on a node that reads every row, to fetch a block once a pass
 
 
-class Baked(msgspec.Struct, frozen=True):
+class Baked(msgspec.Struct, frozen=True, omit_defaults=True):
     """The plan holds its rows' tokens, in training order."""
 
     rows_per_part: int
+    glimpse: str | None = None  # a digest of a few pages of each file under `identity: index`
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -142,6 +143,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         per_row = 8 + 8 + (24 if self.baked else 0)  # in boundaries.npy, checksums.npy and baked.npy
         per_step = 32
         return per_slice * self.slices + per_row * self.rows + per_step * self.steps
+
+    @property
+    def unhashed_files(self) -> int:
+        """How many were planned with `identity: index`."""
+        return sum(each.notes.get("files_identified_by_index_only", 0) for each in self.sources.values())
 
     @property
     def cache_bytes(self) -> int:

@@ -25,6 +25,12 @@ def page_hashes(data: bytes | memoryview) -> Array:
     return np.array(hashes, "<u8").view("<i8")
 
 
+def spot_pages(size: int) -> set[int]:
+    """A few pages that tell a file from another of its size: the first, the middle one and the last."""
+    last = (size - 1) // PAGE_BYTES
+    return {0, last // 2, last} if size else set()
+
+
 def cache_cost(size: _Size) -> _Size:
     """What a block of that size counts for in a cache: its pages, and its share of the bookkeeping."""
     cost: _Size = -(-size // PAGE_BYTES) * 4096 + 128

@@ -102,12 +102,15 @@ def make_catalog(
 
 
 def _check_lone_records(shards: Sequence[Member]) -> None:
-    records, is_lone = Counter[tuple[str, int]](), dict[str, bool]()  # by input, and by file
+    records = Counter[tuple[str, int]]()  # by input
+    is_lone: dict[object, bool] = {}  # by file
     for each in shards:
         records[each.source, each.input] += each.shard.records
     for each in shards:
         is_alone = records[each.source, each.input] == 1
-        if each.shard.records == 1 and is_lone.setdefault(each.shard.origin, is_alone) != is_alone:
+        # Under `identity: index`, files of one size have one origin.
+        file = each.shard.origin if each.shard.payload.hashed else each.path.resolve()
+        if each.shard.records == 1 and is_lone.setdefault(file, is_alone) != is_alone:
             raise PlanfeedError(
                 f"{each.path} is the only record of one input, which holds out its tail, and one of "
                 "several in another, which would train on that tail. List it alone in both."

@@ -11,6 +11,7 @@ from planfeed.executor.excerpts import ROW_FILES, Share
 from planfeed.formats.digests import END, SHARD, START
 from planfeed.formats.excerpt import Excerpt
 from planfeed.formats.hashing import key_of
+from planfeed.formats.lookalikes import Lookalikes
 from planfeed.formats.npy import Array, ranges_of
 from planfeed.formats.pages import PAGE_BYTES
 from planfeed.formats.parallel import in_parallel
@@ -91,9 +92,12 @@ class BakedBlocks:
         assert plan.manifest.baked
         self._plan, self._rows_per_part = plan, plan.manifest.baked.rows_per_part
         self._first_key = _first_key(plan.manifest.files["baked.npy"])
+        self._lookalikes = Lookalikes(plan)
 
     def pieces(self, shares: Sequence[Share]) -> Array:
         excerpts = [share.excerpt for share in shares]
+        for each in excerpts:
+            self._lookalikes.check(each.samples)
         baked = np.concatenate([share.baked for share in shares if share.baked is not None])
         sizes = np.concatenate(
             [np.diff(np.append(0, slice_sizes(each).cumsum())[each.boundaries]) for each in excerpts]

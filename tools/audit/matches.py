@@ -10,6 +10,7 @@ import numpy as np
 
 from planfeed.formats.digests import END, RECORD, SHARD, START
 from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.lookalikes import Lookalikes
 from planfeed.formats.npy import Array, ranges_of
 from planfeed.formats.payloads import PayloadFile, Payloads
 from planfeed.formats.plan import Plan
@@ -75,6 +76,7 @@ def _read_ids(file: PayloadFile, width: int, most: int, end: int, start: int) ->
 def _in_baked_rows(plan: Plan, patterns: Patterns) -> Iterator[Array]:
     """First inside slices. The tokens beside cuts are set aside by record, and then searched together."""
     assert plan.manifest.baked
+    Lookalikes(plan).check(plan.samples)
     rows_per_part, lines = plan.manifest.baked.rows_per_part, plan.array("baked")
     size = min(_MOST_FLAGS, 16 * plan.manifest.slices + 1)
     may_be_cut, cuts = np.zeros(size, bool), 0  # by a hash of the record

@@ -15,6 +15,7 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.excerpt import Excerpt
 from planfeed.formats.hashing import as_hex, fold
 from planfeed.formats.jit import lean_kernel
+from planfeed.formats.lookalikes import Lookalikes
 from planfeed.formats.pages import PAGES
 from planfeed.formats.parallel import in_parallel
 from planfeed.formats.plan import FILES, Plan, read_manifest
@@ -158,7 +159,7 @@ def _check_parts(plan: Plan, rows_per_part: int, deep: bool, show: Show) -> list
     found = in_parallel_showing(
         lambda n: _caught("part", partial(check, n)), numbers, _READERS, "parts", show
     )
-    return list(chain(*found))
+    return [*chain(*found), *_caught("part", partial(Lookalikes(plan).check, plan.samples))]
 
 
 def _check_shards(plan: Plan, deep: bool, show: Show) -> list[Finding]:

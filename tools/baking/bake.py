@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import click
@@ -16,6 +17,7 @@ import xxhash
 from planfeed.formats.disk import drafting, sealed
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.hashing import digest_of
+from planfeed.formats.lookalikes import Lookalikes
 from planfeed.formats.manifest import Baked, Manifest, Place
 from planfeed.formats.npy import Array, npy_header
 from planfeed.formats.parallel import in_parallel
@@ -38,7 +40,7 @@ from planfeed.planner.ingest.tokenizer_files import MAIN
 from planfeed.planner.ingest.workers import usable_cores
 from planfeed.tools.baking.output import INDEXES, MARKER, UNFINISHED, Output
 from planfeed.tools.baking.parts import Part, count_parts, row_hashes
-from planfeed.tools.baking.source import Source
+from planfeed.tools.baking.source import Source, glimpse_of
 from planfeed.tools.options import NamedPlan, Whole, json_option, plan_argument
 from planfeed.tools.scan import Scan
 from planfeed.tools.terminal import Show, in_parallel_showing, print_json, printable, progress_bars, size
@@ -137,15 +139,20 @@ class _Bake:
     def is_finished(self) -> bool:
         return "plan.json" in self.output.names
 
+    @cached_property
+    def _glimpse(self) -> str | None:
+        return glimpse_of(self.plan)
+
     def run(self, scratch: Path, share: tuple[int, int] | None, *, force: bool) -> list[int]:
         """Returns the sizes of the parts that it wrote. Nothing is replaced before the source is checked."""
         plan, output = self.plan, self.output
         in_parallel(plan.array, list(plan.files))  # Those at a URL are downloaded, once.
         for steps in Scan(plan):
             self.show("rows", steps.slot.last_row, plan.manifest.rows)
-        what = self._describe(plan.manifest, self.rows_per_part)
+        Lookalikes(plan).check(plan.samples)
+        what = self._describe(plan.manifest, self._glimpse)
         if self.is_finished and not force:
-            self._check_finished(what)
+            self._check_finished()
             output.tidy()
             return []
         is_resumed = self._is_resumed(what, force=force)
@@ -168,16 +175,21 @@ class _Bake:
             written = in_parallel_showing(
                 lambda number: self._write_part(number, source), numbers, 2 * self.workers, "bake", self.show
             )
+            try:
+                source.check_unchanged()
+            except PlanfeedError as error:
+                output.write(MARKER, b"")  # so that no later attempt keeps these parts
+                raise PlanfeedError(f"{error} That takes --force.") from error
         if not share:
             self._finish()
         return written
 
-    @staticmethod
-    def _describe(manifest: Manifest, rows_per_part: int) -> bytes:
+    def _describe(self, manifest: Manifest, glimpse: str | None) -> bytes:
         """The same for plans that give every rank the same batches, wherever they find their data."""
         arrays = [manifest.files[name] for name in ("boundaries.npy", "samples.npy", "checksums.npy")]
         deal = digest_of(arrays, manifest.mesh, msgspec.to_builtins(manifest.stages))
-        return f"plan {manifest.fingerprint}, dealt as {deal}, in parts of {rows_per_part} rows\n".encode()
+        text = f"plan {manifest.fingerprint}, dealt as {deal}, in parts of {self.rows_per_part} rows"
+        return (f"{text}, of files that look like {glimpse}\n" if glimpse else f"{text}\n").encode()
 
     def _is_resumed(self, what: bytes, *, force: bool) -> bool:
         is_ours = self.output.read(MARKER) == what and not self.is_finished
@@ -191,14 +203,20 @@ class _Bake:
     def _part(self, number: int) -> Part:
         return Part.of(self.plan, self.rows_per_part, number)
 
-    def _check_finished(self, what: bytes) -> None:
+    def _check_finished(self) -> None:
         path = self.output.path
         try:
             old = read_manifest(path)
-            if old.baked and self._describe(old, self.rows_per_part) == what:
+            if old.baked and self._describe(old, None) == self._describe(self.plan.manifest, None):
+                if old.baked.glimpse not in (None, self._glimpse):
+                    raise PlanfeedError(
+                        f"{path} was baked from other files, which look like this plan's under `identity: "
+                        "index`. Choose another place, or use --force to replace it."
+                    )
                 baked = Plan(path)
                 if damaged := baked.damaged(*old.files):
                     raise CorruptError(f"{path / damaged[0]} is damaged.")
+                Lookalikes(baked).check(baked.samples)
                 lines, rows_per_part = baked.array("baked"), old.baked.rows_per_part
 
                 def check(number: int) -> None:
@@ -297,9 +315,8 @@ class _Bake:
         # Both are true wherever the baked plan goes.
         store, data = Place("store", "store"), Place(*[str(_data_folder(plan))] * 2)
         files = plan.manifest.files | {"baked.npy": state.hexdigest()}
-        manifest = msgspec.structs.replace(
-            plan.manifest, baked=Baked(self.rows_per_part), store=store, data=data, files=files
-        )
+        baked = Baked(self.rows_per_part, self._glimpse)
+        manifest = msgspec.structs.replace(plan.manifest, baked=baked, store=store, data=data, files=files)
         output.sync()
         output.write("plan.json", sealed(manifest))
         output.sync()

@@ -12,18 +12,21 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+import xxhash
 
 from planfeed.executor import libc
 from planfeed.formats.digests import END, SHARD, START
 from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.hashing import digest_of
 from planfeed.formats.jit import array_at, int64, lean_kernel
 from planfeed.formats.npy import Array, ranges_of
-from planfeed.formats.pages import PAGE_BYTES
+from planfeed.formats.pages import PAGE_BYTES, spot_pages
 from planfeed.formats.parallel import in_parallel
 from planfeed.formats.payloads import Payloads
 from planfeed.formats.plan import Plan
 from planfeed.formats.storage.locations import read_range
 from planfeed.formats.storage.remote import Remote
+from planfeed.planner.ingest.reading import Stamp, stamp_of
 from planfeed.planner.inputs import Limits
 from planfeed.planner.memory_limit import memory_limit
 from planfeed.tools.baking.parts import Part
@@ -40,14 +43,12 @@ _MOST_MAPS = 49_152  # three quarters of what Linux allows a process by default
 class Source:
     def __init__(self, plan: Plan, scratch: Path) -> None:
         self._plan, self._scratch = plan, scratch
-        owners: dict[str, int] = {}  # Several sources may share a shard. The first stands for all.
-        self._owner = np.array(
-            [owners.setdefault(line.key, number) for number, line in enumerate(plan.lines())]
-        )
+        self._owner = _owners(plan)
         blocks = -(-plan.shards["size"] // _BLOCK_BYTES)
         self._first_block = np.append(0, np.cumsum(blocks))
         self._is_needed = np.zeros(self._first_block[-1], bool)
         self._paths: dict[int, Path] = {}
+        self._stamps: dict[Path, Stamp] = {}  # of the local payloads, from before they were checked
         self._addresses = np.zeros(plan.manifest.shards, np.int64)
         self._is_cold = False  # whether the page cache may lack what is needed
 
@@ -72,6 +73,7 @@ class Source:
         remote = {shard for shard, file in files.items() if isinstance(file.path, Remote)}
         for shard, file in files.items():
             self._paths[shard] = file.path if isinstance(file.path, Path) else self._scratch / f"{shard}.bin"
+        self._stamps = {self._paths[shard]: stamp_of(self._paths[shard]) for shard in files.keys() - remote}
         earlier = self._make_room({shard: sizes[shard] for shard in remote})
 
         def bring(shard: int, start: int, end: int) -> None:
@@ -92,6 +94,15 @@ class Source:
         for shard in sorted(sizes, key=sizes.__getitem__)[-_MOST_MAPS:]:
             with explaining("read", self._paths[shard]), self._paths[shard].open("rb") as opened:
                 self._addresses[shard] = libc.map_descriptor(opened.fileno(), files[shard].size)
+        self.check_unchanged()
+
+    def check_unchanged(self) -> None:
+        """Tokens are copied long after they were checked, and from the files themselves."""
+        for path, stamp in self._stamps.items():
+            if stamp_of(path) != stamp:
+                raise PlanfeedError(
+                    f"{path} changed while it was baked. Put back the file that was planned, and bake again."
+                )
 
     def pieces(self, part: Part) -> Iterator[tuple[Array, Array]]:
         """A part's bytes, some rows at a time, with those rows' edges. Each overwrites the one before."""
@@ -145,6 +156,33 @@ class Source:
                 with self._paths[shard].open("ab") as file:
                     file.truncate(int(self._plan.shards[shard]["size"]))
         return earlier
+
+
+def glimpse_of(plan: Plan) -> str | None:
+    """A digest of a few pages of each file under `identity: index`, if there are any.
+
+    Plans of different such files may have one fingerprint. This tells their bakes apart.
+    """
+    if plan.manifest.baked:
+        return plan.manifest.baked.glimpse
+    lines = plan.lines()
+
+    def look(shard: int) -> list[str] | None:
+        if not plan.payload(lines[shard]).is_file():  # It is an error only if a row needs it.
+            return None
+        path, end = plan.checked_payload(shard), int(plan.shards[shard]["size"])
+        starts = [page * PAGE_BYTES for page in sorted(spot_pages(end))]
+        return [xxhash.xxh3_64_hexdigest(read_range(path, at, min(at + PAGE_BYTES, end))) for at in starts]
+
+    unhashed = [shard for shard, line in enumerate(lines) if not line.hashed]
+    return digest_of(in_parallel(look, unhashed)) if unhashed else None
+
+
+def _owners(plan: Plan) -> Array:
+    """For each shard, the first that has the same bytes. A key names them only if they were hashed."""
+    firsts: dict[tuple[str, str | None], int] = {}
+    names = [(line.key, None if line.hashed else line.payload) for line in plan.lines()]
+    return np.array([firsts.setdefault(name, shard) for shard, name in enumerate(names)])
 
 
 @lean_kernel
