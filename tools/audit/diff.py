@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from planfeed.formats.plan import Plan
-from planfeed.planner.keep import differences
+from planfeed.planner.differences import differences
 from planfeed.tools.options import json_option, storage_option
 from planfeed.tools.scan import shared_steps
 from planfeed.tools.terminal import print_json, printable, table
