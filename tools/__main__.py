@@ -1,7 +1,8 @@
-"""The entry point. It exits 1 if a check failed, and 2 for any other expected failure."""
+"""The entry point. It exits 1 if a check failed, and 2 for any other failure."""
 
 import signal
 import sys
+import traceback
 
 
 def main() -> None:
@@ -13,6 +14,9 @@ def main() -> None:
     except KeyboardInterrupt:
         print("Interrupted. Finished work is kept: run the command again to go on.", file=sys.stderr)
         sys.exit(130)
+    except Exception:  # Python would exit 1, and a fault of ours or a lack of memory is no failed check.
+        traceback.print_exc()
+        sys.exit(2)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,13 @@
 """The `planfeed` command."""
 
 import io
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
+from typing import Any
 
 import click
 
@@ -31,8 +37,40 @@ _COMMANDS = {
 }
 _MODULES = {name: module for group in _COMMANDS.values() for name, (module, _) in group.items()}
 
+_CLOSED_PIPE = 128 + signal.SIGPIPE  # what a shell reports for any program whose reader has gone
+
+
+@contextmanager
+def _stopping_at_closed_pipe() -> Iterator[None]:
+    """End quietly under `planfeed locate | head`. click would exit 1, as a failed check does."""
+    try:
+        try:
+            yield
+        finally:
+            if sys.stdout:  # It is None if the shell closed it.
+                sys.stdout.flush()
+    except BrokenPipeError:
+        _discard_output()
+        raise click.exceptions.Exit(_CLOSED_PIPE) from None
+
+
+def _discard_output() -> None:
+    """Python flushes both streams at exit, and would report the closed pipe again."""
+    with open(os.devnull, "wb") as nowhere:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(io.UnsupportedOperation):  # A caller replaced the stream by one that is no file.
+                os.dup2(nowhere.fileno(), stream.fileno())
+
 
 class _Commands(click.Group):
+    def make_context(self, *arguments: Any, **keywords: Any) -> click.Context:
+        with _stopping_at_closed_pipe():  # It prints --help and --version.
+            return super().make_context(*arguments, **keywords)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _stopping_at_closed_pipe():
+            return super().invoke(ctx)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
@@ -61,6 +99,8 @@ def cli() -> None:
 
 def run(arguments: list[str]) -> int:
     """Run a command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may lack some of the data's letters.
     try:
         return int(cli.main(arguments, prog_name="planfeed", standalone_mode=False) or 0)
     except click.ClickException as error:
@@ -70,9 +110,14 @@ def run(arguments: list[str]) -> int:
     except (PlanfeedError, OSError) as error:  # A traceback would exit 1, as a failed check does.
         _print_error(f"Error: {error}")
         return 1 if isinstance(error, CheckFailedError) else 2
-    except click.Abort:
+    except click.Abort as abort:
+        if isinstance(abort.__cause__, EOFError):  # click takes it for Ctrl-D, but no command prompts.
+            raise abort.__cause__ from None
         raise KeyboardInterrupt from None
 
 
 def _print_error(text: str) -> None:
-    click.echo("\n".join(map(printable, text.split("\n"))), err=True)
+    try:
+        click.echo("\n".join(map(printable, text.split("\n"))), err=True)
+    except BrokenPipeError:  # The exit status still tells of the error.
+        _discard_output()

@@ -19,6 +19,7 @@ from planfeed.formats.topology import Topology
 
 _SLICES_AT_ONCE = 1 << 19
 _CHECKERS = 3
+_DICTS_AT_ONCE = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -123,5 +124,8 @@ def shared_steps(a: Plan, b: Plan) -> int:
 
 
 def as_dicts(columns: dict[str, Array]) -> Iterator[dict[str, int]]:
-    for values in zip(*(column.tolist() for column in columns.values()), strict=True):
-        yield dict(zip(columns, values, strict=True))
+    """The rows of a table, made a few at a time: as Python objects they take many times the memory."""
+    for first in range(0, max(map(len, columns.values())), _DICTS_AT_ONCE):
+        lists = (column[first : first + _DICTS_AT_ONCE].tolist() for column in columns.values())
+        for values in zip(*lists, strict=True):
+            yield dict(zip(columns, values, strict=True))

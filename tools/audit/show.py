@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,6 @@ import numpy as np
 from planfeed.executor import Batch
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.npy import Array
-from planfeed.formats.plan import Plan
 from planfeed.formats.threads import mapping_ahead
 from planfeed.formats.topology import Topology
 from planfeed.planner.ingest.saved_tokenizer import tokenizer_of
@@ -23,7 +23,9 @@ from planfeed.tools.terminal import counted, print_json, printable
 # A run is flagged if a pattern of up to this many tokens comes this often, over this many tokens.
 _LONGEST_PATTERN, _FEWEST_REPEATS, _SHORTEST_RUN = 32, 8, 32
 _ROWS_AHEAD = 16
-_OPEN, _CLOSE = "⟦", "⟧"
+# What stands before and after a target. Neither pair can come from a text: see `_escaped`.
+_MARKS = "⟦", "⟧"
+_ASCII_MARKS = "\\[", "\\]"
 
 _Decode = Callable[[list[int]], str]
 
@@ -47,43 +49,55 @@ def command(
 
     Targets stand between ⟦ and ⟧. Long runs of repeated tokens, a cause of loss spikes, are flagged.
     """
+    shown = show(named, step, rank=rank, mesh=mesh, tokenizer=tokenizer)
+    if as_json:
+        print_json(shown)
+        return
+    click.echo(f"step {step:,} of stage {printable(shown['stage'])}: {shown['loss_tokens']:,} targets")
+    marks = _MARKS if _can_print("".join(_MARKS)) else _ASCII_MARKS
+    for row in shown["rows"]:
+        click.echo("\n".join(_lines(row, marks)))
+
+
+def show(
+    named: NamedPlan,
+    step: int,
+    *,
+    rank: int | None = None,
+    mesh: dict[str, int] | None = None,
+    tokenizer: str | None = None,
+) -> dict[str, Any]:
+    """What `--json` prints. `rows` is an iterator, which reads each row when it is asked for."""
     scan = Scan(named.open(), mesh)
     if rank is not None and rank >= (count := len(scan.topology.rank_list)):
         raise PlanfeedError(f"There is no rank {rank}: the mesh has {count}. Give the job's, as --mesh dp=8.")
     loader = loader_of(scan.plan, named.keywords, data_rank=0, data_parallel_size=1, micro_batch_size=1)
     first = loader.batch(step)
     known = tokenizer_of(scan.plan, tokenizer)
-    steps, decode = scan.step(step), known.load_decoder() if known else _as_numbers
-    places = list(as_dicts(scan.row_places(steps, np.arange(steps.batch_size))))
+    decode = known.load_decoder() if known else _as_numbers
+    steps = scan.step(step)
+    places = scan.row_places(steps, np.arange(steps.batch_size))
     if rank is not None:
-        data_rank = Topology.from_mesh(scan.mesh, rank).data_rank
-        places = [{**place, "rank": rank} for place in places if place["data_rank"] == data_rank]
-    slices = list(as_dicts(scan.places(steps, np.arange(len(steps.samples)))))
+        is_own = places["data_rank"] == Topology.from_mesh(scan.mesh, rank).data_rank
+        places = {name: column[is_own] for name, column in places.items()}
+        places["rank"][:] = rank
 
     def rows() -> Iterator[dict[str, Any]]:
         lead = 1 if scan.plan.can_be_mapped else _ROWS_AHEAD
-        with mapping_ahead(lambda place: loader.batch(step, place["row"]), places, lead) as batches:
-            for place, batch in zip(places, batches, strict=True):
-                yield {
-                    **place,
-                    "slices": list(_slices(scan.plan, steps, slices, place["row"], batch, decode)),
-                }
+        with mapping_ahead(lambda row: loader.batch(step, int(row)), places["row"], lead) as batches:
+            for place, batch in zip(as_dicts(places), batches, strict=True):
+                yield {**place, "slices": list(_slices(scan, steps, place["row"], batch, decode))}
 
-    if as_json:
-        print_json({"step": step, "stage": first.stage, "loss_tokens": first.loss_tokens, "rows": rows()})
-        return
-    click.echo(f"step {step:,} of stage {printable(first.stage)}: {first.loss_tokens:,} targets")
-    for row in rows():
-        click.echo("\n".join(_lines(row)))
+    return {"step": step, "stage": first.stage, "loss_tokens": first.loss_tokens, "rows": rows()}
 
 
-def _slices(
-    plan: Plan, steps: Steps, places: list[dict[str, int]], row: int, batch: Batch, decode: _Decode
-) -> Iterator[dict[str, Any]]:
-    layout = plan.manifest.layout
-    for side, number in enumerate(range(steps.boundaries[row], steps.boundaries[row + 1])):
+def _slices(scan: Scan, steps: Steps, row: int, batch: Batch, decode: _Decode) -> Iterator[dict[str, Any]]:
+    layout = scan.plan.manifest.layout
+    numbers = np.arange(steps.boundaries[row], steps.boundaries[row + 1])
+    first_columns = scan.places(steps, numbers)["column"].tolist()
+    for side, (number, column) in enumerate(zip(numbers, first_columns, strict=True)):
         shard, record, start, end = steps.samples[number].tolist()
-        line, column = plan.shard(shard), places[number]["column"]
+        line = scan.plan.shard(shard)
         found = {"source": line.source, "file": line.file, "record": record, "start": start, "end": end}
         if layout.fields:
             yield {**found, "fields": {each.name: _as_values(batch[each.name])[0] for each in layout.fields}}
@@ -135,7 +149,13 @@ def _repeats(ids: Array) -> list[dict[str, int]]:
     return runs
 
 
-def _lines(row: dict[str, Any]) -> Iterator[str]:
+def _can_print(text: str) -> bool:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "ignore").decode(encoding) == text
+
+
+def _lines(row: dict[str, Any], marks: tuple[str, str]) -> Iterator[str]:
+    opening, closing = marks
     where = "row {row}: rank {rank}, micro-step {micro_step}, row {batch_row} of its batch".format_map(row)
     yield "\n" + click.style(where + ("" if row["slices"] else ", empty"), bold=True)
     for piece in row["slices"]:
@@ -157,9 +177,10 @@ def _lines(row: dict[str, Any]) -> Iterator[str]:
         edges = [0, *itertools.chain(*piece["target_characters"]), len(piece["text"])]
         parts = (_escaped(piece["text"][start:end]) for start, end in itertools.pairwise(edges))
         yield "    " + "".join(
-            _OPEN + part + _CLOSE if n % 2 else click.style(part, dim=True) for n, part in enumerate(parts)
+            opening + part + closing if n % 2 else click.style(part, dim=True) for n, part in enumerate(parts)
         )
 
 
 def _escaped(text: str) -> str:
-    return printable(text).replace(_OPEN, "\\u27e6").replace(_CLOSE, "\\u27e7")
+    """Text in which each backslash begins an escape, so that no two texts print alike."""
+    return printable(text.replace("\\", "\\\\")).replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")
