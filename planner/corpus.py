@@ -13,6 +13,7 @@ import numpy as np
 
 from planfeed.formats.disk import file_digest
 from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.machine import usable_cores
 from planfeed.formats.manifest import Layout
 from planfeed.formats.npy import Array
 from planfeed.formats.parallel import in_parallel
@@ -33,7 +34,6 @@ from planfeed.planner.ingest.listing import check_inputs, list_files, resolve_in
 from planfeed.planner.ingest.saved_tokenizer import save_tokenizer
 from planfeed.planner.ingest.shards import Progress, ingest_files, make_ingest
 from planfeed.planner.ingest.tokenizer import Tokenizer, TokenizerFacts
-from planfeed.planner.ingest.workers import usable_cores
 from planfeed.planner.layout import find_layout
 from planfeed.planner.lock import read_lock
 from planfeed.planner.members import CUT_BY_DEFAULT, Member

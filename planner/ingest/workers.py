@@ -1,6 +1,5 @@
 """The threads of ingest. Tokenizers, pyarrow, decompression and our kernels all release the GIL."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,15 +7,13 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
+from planfeed.formats.machine import usable_cores as usable_cores
+
 A = TypeVar("A")
 B = TypeVar("B")
 
 _SPARE_PER_WORKER = 2  # chunks in flight that the files share, beside the one that each may always have
 _LOOKUPS = 16  # files that ask a far store for their finished work at once
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Workers:
