@@ -139,6 +139,8 @@ class Mixer:
         if stop - stream.taken < (self._turn if stage.drop_last else 1):
             self._lanes["weight"][number] = 0
             self._lanes["served"], self._state["waiting"] = 0, -1  # The count restarts for the rest.
+            return
+        stream.fill_queue()
         addresses = stream.queue.boundaries.ctypes.data, stream.queue.slices.ctypes.data
         weight, served = self._lanes[number].item()[:2]
         self._lanes[number] = (

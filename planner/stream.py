@@ -4,6 +4,7 @@ The mixer looks ahead, and gives rows back. Neither may leave a trace, so the st
 after each window and can return to the last one that has given a row.
 """
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -45,13 +46,17 @@ def window_records(config: Config, name: str) -> int:
 
 
 class Stream:
-    """Rows are numbered from the start of the run. `queue` holds those from `first_row` on."""
+    """Rows are numbered from the start of the run.
+
+    `queue` holds some of those that are made, from `first_row` on, and `fill_queue` adds the rest.
+    """
 
     def __init__(self, config: Config, name: str, catalog: Catalog) -> None:
         self.name = name
         self.source = catalog.sources[name]
         self.max_epochs = config.sources[name].max_epochs
         self.queue, self.first_row = Rows.none(), 0
+        self._unqueued: list[Rows] = []  # Joining each window as it comes would copy the queue each time.
         self.taken = 0
         self.last_round = -1  # the epoch that the latest round of an `epochs` stage went to the end of
         self.offered = 0  # the rows up to that end
@@ -75,7 +80,7 @@ class Stream:
         self.queue, self.first_row = Rows.none(), self.taken
 
     def look_ahead(self, rows: int, last_epoch: int | None = None, keep: int = 0) -> None:
-        """Have `rows` rows ready, or all up to the end of `last_epoch`. `keep` may yet be given back."""
+        """Have `rows` untaken rows made, or all up to the end of `last_epoch`. `keep` may yet be given back."""
         barren = 0  # epochs begun since the last row
         while (mark := self._marks[-1]).rows < self.taken + rows:
             if self._ends_epoch(mark):
@@ -88,8 +93,18 @@ class Stream:
             barren = 0 if len(window) else barren
             if mark.epoch <= self.last_round:  # If a new shape packs them again, their number changes.
                 self.offered = mark.rows
-            self.queue, self.first_row = Rows.joined([self._untaken(), window]), self.taken
-            self._marks = [each for each in self._marks if each.rows >= self.taken - keep] + [mark]
+            if len(window):
+                self._unqueued.append(window)
+            del self._marks[: self._first_mark_with(self.taken - keep)]
+            self._marks.append(mark)
+
+    def fill_queue(self) -> None:
+        """Put all the rows that are made and not taken in `queue`."""
+        if self._unqueued:
+            rest = self.queue.between(self.taken - self.first_row, len(self.queue))
+            self.queue = Rows.joined([rest, *self._unqueued])
+            self.first_row = self.taken
+            self._unqueued = []
 
     def give_back(self, rows: Sequence[Rows]) -> None:
         """Undo the taking of the latest rows."""
@@ -98,10 +113,13 @@ class Stream:
 
     def rows_through(self, epoch: int | None) -> int:
         """How many rows are known to lie in epochs up to this one."""
-        return next((mark.rows for mark in reversed(self._marks) if epoch is None or mark.epoch <= epoch), 0)
+        if epoch is None:
+            return self._marks[-1].rows
+        count = bisect.bisect_right(self._marks, epoch, key=lambda mark: mark.epoch)
+        return self._marks[count - 1].rows if count else 0
 
     def epoch_of(self, row: int) -> int:
-        return next(mark.epoch for mark in self._marks if mark.rows > row)
+        return self._marks[self._first_mark_with(row + 1)].epoch
 
     def final_mark(self) -> Mark:
         """The open window's mark, moved over what its epoch is known to lose before another row."""
@@ -114,10 +132,15 @@ class Stream:
         return join([self._untaken().between(0, mark.rows - self.taken).slices, mark.carried])
 
     def _untaken(self) -> Rows:
+        self.fill_queue()
         return self.queue.between(self.taken - self.first_row, len(self.queue))
 
     def _open_mark(self) -> Mark:
-        return next(mark for mark in self._marks if mark.rows >= self.taken)
+        return self._marks[self._first_mark_with(self.taken)]
+
+    def _first_mark_with(self, rows: int) -> int:
+        """The index of the first mark by which at least so many rows were made."""
+        return bisect.bisect_left(self._marks, rows, key=lambda mark: mark.rows)
 
     def _ends_epoch(self, mark: Mark) -> bool:
         return mark.place == self.source.slots and not len(mark.carried)
