@@ -299,7 +299,7 @@ def _below(name: str, value: object, count: int, *, or_at: bool = False) -> int:
 
 
 def _spelled_out(size: object) -> object:
-    number = read_number(size)
+    number = read_number(size, in_bytes=True)
     return int(number) if number is not None and number >= 1 else size  # It may be a share of a disk.
 
 

@@ -11,7 +11,19 @@ from msgspec import Meta
 from planfeed.formats.shard import FIELD_DTYPES
 from planfeed.planner.finetuning.conversations import check_roles
 from planfeed.planner.finetuning.patterns import columns_in
-from planfeed.planner.schema import Count, Given, Name, Number, Settings, Size, TokenId, Uri, fields
+from planfeed.planner.schema import (
+    ByteLimit,
+    Bytes,
+    Count,
+    Given,
+    Name,
+    Number,
+    Settings,
+    Size,
+    TokenId,
+    Uri,
+    fields,
+)
 
 # The ways to say where an input's files are, and the keys that go with each.
 _PLACES = {
@@ -24,7 +36,7 @@ _TOKEN_KEYS = ("text", "tokens", "loss_mask", "labels", "prompt", "messages", "t
 
 class FileEntry(Settings, frozen=True, kw_only=True):
     uri: Uri
-    size_bytes: Number | None = None
+    size_bytes: Bytes | None = None
     rows: Number | None = None
     etag: str | None = None
 
@@ -171,6 +183,7 @@ class Input(InputOptions, frozen=True, kw_only=True):
 
 
 class Limits(Settings, frozen=True, kw_only=True):
-    memory_bytes: Count | None = None
-    max_record_bytes: Count = 1 << 30
-    max_row_group_bytes: Count = 1 << 34
+    memory_bytes: ByteLimit | None = None
+    max_record_bytes: ByteLimit = 1 << 30
+    max_row_group_bytes: ByteLimit = 1 << 34
+    plan_bytes: ByteLimit | None = None

@@ -32,6 +32,8 @@ _MISFIT = object()
 Count = Annotated[int, Meta(ge=1, le=2**62)]
 Number = Annotated[int, Meta(ge=0, le=2**62)]
 Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Bytes = Annotated[int, Meta(ge=0, le=2**62, extra={"in_bytes": True})]  # `512B` is 512
+ByteLimit = Annotated[int, Meta(ge=1, le=2**62, extra={"in_bytes": True})]
 TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
 Name = Annotated[str, Meta(min_length=1)]
 Uri = Annotated[str, Meta(min_length=1, extra={"variables": True})]  # `${NAME}` is replaced in it
@@ -132,6 +134,8 @@ def _convert(kind: inspect.Type, given: Given, defaults: Mapping[str, Given]) ->
 def _fit(kind: inspect.Type, given: Given, defaults: Mapping[str, Given]) -> Any:
     value = os.fspath(given.value) if isinstance(given.value, os.PathLike) else given.value
     match kind:
+        case inspect.Metadata(type=inspect.IntType() as whole, extra={"in_bytes": True}):
+            return _fit_number(whole, read_number(value, in_bytes=True))
         case inspect.Metadata():
             text = _fit(kind.type, given, defaults)
             return text if text is _MISFIT else expand_variables(text, given.path)

@@ -23,7 +23,11 @@ _SLICES_AT_ONCE = 1 << 16
 @click.command("fetch")
 @plan_argument
 @click.option("--cache", required=True, metavar="DIR", help="The folder that `Loader(cache=...)` will get.")
-@click.option("--cache-bytes", type=Whole(1), help="Its cap, such as 200GB. Give what the loaders will get.")
+@click.option(
+    "--cache-bytes",
+    type=Whole(1, in_bytes=True),
+    help="Its cap, such as 200GB. Give what the loaders will get.",
+)
 @click.option(
     "--steps", default=":", metavar="A:B", help="From step A up to B, without B. The default is all."
 )

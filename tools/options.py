@@ -30,11 +30,12 @@ class Whole(click.ParamType):  # type: ignore[type-arg]  # It is generic only in
 
     name = "N"
 
-    def __init__(self, least: int) -> None:
+    def __init__(self, least: int, *, in_bytes: bool = False) -> None:
         self._least = least
+        self._in_bytes = in_bytes
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        number = read_number(value)
+        number = read_number(value, in_bytes=self._in_bytes)
         if number is None or number.denominator != 1 or number < self._least:
             self.fail(f"expected a whole number of at least {self._least}, not {value!r}.", param, ctx)
         return int(number)

@@ -9,15 +9,15 @@ from planfeed.formats.storage.settings import Storage
 from planfeed.planner.ingest.manifests import resolve_manifest
 from planfeed.planner.inputs import Input
 from planfeed.planner.paths import local_path
-from planfeed.planner.schema import Name, Number, Size
+from planfeed.planner.schema import Bytes, Name, Number, Size
 from planfeed.tools.importers.translation import NEW_ORDER, REQUIRED, Theirs, Translation, read_plain
 
 _LIMITS = {
-    "memoryLimitBytes": ("memory_bytes", Number),
-    "maxRecordBytes": ("max_record_bytes", Number),
-    "maxRowGroupBytes": ("max_row_group_bytes", Number),
+    "memoryLimitBytes": ("memory_bytes", Bytes),
+    "maxRecordBytes": ("max_record_bytes", Bytes),
+    "maxRowGroupBytes": ("max_row_group_bytes", Bytes),
 }
-_DECLARED = {"etag": ("etag", str), "sizeBytes": ("size_bytes", Number), "rows": ("rows", Number)}
+_DECLARED = {"etag": ("etag", str), "sizeBytes": ("size_bytes", Bytes), "rows": ("rows", Number)}
 _FIELD = {
     **{key: (key, Name) for key in ("name", "from", "dtype")},
     "length": ("length", Size),
