@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +26,12 @@ def usable_memory() -> int:
     for group in _cgroups("memory"):
         sizes += _numbers_in(group, "memory.max") or _numbers_in(group, "memory.limit_in_bytes")
     return min(sizes)
+
+
+def free_bytes(folder: Path) -> float:
+    """The room on a folder's disk, or infinity where the file system reports no size, as some mounts do."""
+    usage = shutil.disk_usage(folder)
+    return usage.free if usage.total else math.inf
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -31,6 +31,7 @@ from planfeed.planner.lock import Ingested, write_lock
 from planfeed.planner.memory import check_planning_memory
 from planfeed.planner.output import check_output, install
 from planfeed.planner.paths import local_path
+from planfeed.planner.room import check_room, check_room_before_ingest
 from planfeed.planner.run import Run, plan_run
 from planfeed.planner.seal import Sealed
 from planfeed.planner.shard_table import ShardTable, make_shard_table, place_of
@@ -66,7 +67,8 @@ def build_plan(
         force: Replace a different plan at `output`.
         locked: Take the files and their shards from the config's lock, or from the lock at this path,
             and read no data.
-        workers: Threads for ingest. The default is one for each core, or with `executor` one for each file.
+        workers: Threads for ingest. The default is one for each core of the CPU quota, or with
+            `executor` one for each file.
         executor: Ingest each file as a task of this executor, such as a cluster's.
         rehash: Read every data file again, instead of trusting its size and time.
         progress: Called from any thread with a phase's name, the amount done, and the total if known.
@@ -90,6 +92,8 @@ def build_plan(
         raise PlanfeedError("A locked plan reads no data file, so it cannot rehash. Give that to `ingest`.")
     lock = _lock_path(config, None if locked is True else locked) if locked else None
     with drafting_plan(output, store_of(settings, base), settings.storage, force=force) as draft:
+        if holdout is None:
+            check_room_before_ingest(settings, draft.possible_disks)
         if lock:
             corpus = locked_corpus(settings, base, lock, holdout=holdout)
         else:
@@ -173,6 +177,11 @@ class Draft:
     is_dry: bool
     force: bool
 
+    @property
+    def possible_disks(self) -> list[Path]:
+        """Where the plan's arrays must fit. For a dry run, the working folder stands for the output."""
+        return [Path.cwd(), self.folder.parent] if self.is_dry else [self.folder.parent]
+
 
 @contextmanager
 def drafting_plan(output: PathLike | None, store: Store, storage: Storage, *, force: bool) -> Iterator[Draft]:
@@ -217,6 +226,7 @@ def _plan(
         if holdout is not None:
             sizes = {name: each.size for name, each in catalog.sources.items()}
             config = without_empty_sources(config, sizes, holdout)
+        check_room(config, catalog, corpus.exclusions, draft.possible_disks)
         progress("memory", check_planning_memory(config, catalog), None)
         steps, total = 0, total_steps(config)
 

@@ -42,6 +42,14 @@ def spans(stage: Stage, ramped: int) -> Iterator[Span]:
         steps, rows, ramped = steps - count, rows - count * batch_size, ramped + count
 
 
+def rows_in_first_steps(stage: Stage, steps: int) -> int:
+    """If the stage's ramp starts from its first size. A ramp that an earlier stage began gives more."""
+    every, sizes = _steps_per_size(stage), stage.batch_sizes
+    finished = min(steps // every, len(sizes) - 1)
+    in_finished = every * finished * (sizes[0] + sizes[finished - 1]) // 2
+    return in_finished + (steps - finished * every) * sizes[finished]
+
+
 def _steps_per_size(stage: Stage) -> int:
     return stage.global_batch_size.every_steps if isinstance(stage.global_batch_size, Ramp) else _ENDLESS
 

@@ -80,7 +80,7 @@ class Stream:
         self.queue, self.first_row = Rows.none(), self.taken
 
     def look_ahead(self, rows: int, last_epoch: int | None = None, keep: int = 0) -> None:
-        """Have `rows` untaken rows made, or all up to the end of `last_epoch`. `keep` may yet be given back."""
+        """Make `rows` rows ready, or all up to the end of `last_epoch`. `keep` may yet be given back."""
         barren = 0  # epochs begun since the last row
         while (mark := self._marks[-1]).rows < self.taken + rows:
             if self._ends_epoch(mark):

@@ -100,7 +100,9 @@ def test_nothing_is_done_or_left_after_an_error(config, error):
             raise error
 
     with pytest.raises(error):
-        build_plan(config | {"stages": {"steps": 10**12}}, "plan", progress=progress)
+        build_plan(
+            config | {"stages": {"steps": 10**12}, "limits": {"plan_bytes": 2**62}}, "plan", progress=progress
+        )
     assert (len(calls), leftovers(), os.path.exists("plan")) == (1, [], False)
 
 

@@ -1,0 +1,179 @@
+"""Refusing a plan that cannot fit on its disk, before any of it is written.
+
+Every figure here is a lower bound, so a plan that would fit is never refused.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.machine import free_bytes
+from planfeed.formats.npy import Array
+from planfeed.planner.catalog import Catalog, SourceCatalog
+from planfeed.planner.config import Config, Stage
+from planfeed.planner.exclude import Excluded, excluded_by_source
+from planfeed.planner.rows import lengths
+from planfeed.planner.sieve import SPLIT, TRUNCATE
+from planfeed.planner.stages import rows_in_first_steps, skipped_edges
+from planfeed.planner.stream import window_records
+
+SLICE_BYTES, ROW_BYTES, STEP_BYTES, SKIPPED_SLICE_BYTES = 24, 16, 32, 16
+_RECORDS_AT_ONCE = 1 << 16
+
+
+@dataclass(frozen=True)
+class _Room:
+    size: float  # in bytes
+    origin: str  # such as "in /data"
+
+
+@dataclass(frozen=True)
+class _Epoch:
+    """What one epoch of a source puts into rows."""
+
+    records: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class _Length:
+    """What a stage adds to the plan."""
+
+    rows: int
+    slices: int
+
+
+def check_room_before_ingest(config: Config, folders: Iterable[Path]) -> None:
+    """Count the stages of `steps` or `tokens`, at one slice a row."""
+    rows = [0 if stage.epochs else _least_rows(stage) for stage in config.stages]
+    _require(config, [_Length(count, count) for count in rows], _find_room(config, folders))
+
+
+def check_room(config: Config, catalog: Catalog, exclusions: Array, folders: Iterable[Path]) -> None:
+    """Count all stages, with what the catalog tells of the records."""
+    room = _find_room(config, folders)
+
+    def whole_epoch(name: str, _seq_len: int) -> _Epoch:
+        return _Epoch(catalog.sources[name].slots, catalog.sources[name].slot_tokens)
+
+    if _bytes(config, _lengths(config, catalog, whole_epoch)) <= room.size:
+        return  # This spares most plans a pass over the catalog.
+    excluded = excluded_by_source(exclusions, len(config.stages) - 1, catalog.shards)
+
+    @cache
+    def least_epoch(name: str, seq_len: int) -> _Epoch:
+        return _least_epoch(catalog, catalog.sources[name], seq_len, excluded.get(name))
+
+    _require(config, _lengths(config, catalog, least_epoch), room)
+
+
+def _find_room(config: Config, folders: Iterable[Path]) -> _Room:
+    """The most room that one of the folders has, unless the config says how much there is."""
+    if config.limits.plan_bytes:
+        return _Room(config.limits.plan_bytes, "under limits.plan_bytes")
+    return max((_Room(free_bytes(folder), f"in {folder}") for folder in folders), key=lambda room: room.size)
+
+
+def _require(config: Config, stages: list[_Length], room: _Room) -> None:
+    if (needed := _bytes(config, stages)) <= room.size:
+        return
+    number = max(range(len(stages)), key=lambda each: stages[each].slices)
+    stage = config.stages[number]
+    key = "epochs" if stage.epochs else "steps" if stage.steps else "tokens"
+    remedy = {
+        "steps": "If that is a number of tokens, write it as `tokens`. Otherwise shorten the stage",
+        "tokens": "Shorten the stage",
+        "epochs": "Lower that, or an input's `repeat` or `choose`",
+    }[key]
+    raise PlanfeedError(
+        f"The plan would take at least {needed:,} bytes, and there is room for {room.size:,} {room.origin}. "
+        f"Stage {config.stage_names[number]} has `{key}: {getattr(stage, key):_}`, which makes at least "
+        f"{stages[number].rows:,} rows. {remedy}, or plan on a larger disk; a plan for a URL is first "
+        "written to TMPDIR. If there is more room than that, say how much in limits.plan_bytes."
+    )
+
+
+def _bytes(config: Config, stages: list[_Length]) -> int:
+    edges = skipped_edges(config)
+    skipped_steps = sum(edges[1::2]) - sum(edges[::2])
+    largest_step = max(stage.batch_sizes[-1] for stage in config.stages)
+    rows = max(0, sum(stage.rows for stage in stages) - skipped_steps * largest_step)
+    slices = sum(stage.slices for stage in stages)
+    slice_bytes = SKIPPED_SLICE_BYTES if skipped_steps else SLICE_BYTES  # Any of them may be skipped.
+    return slices * slice_bytes + rows * ROW_BYTES + rows // largest_step * STEP_BYTES
+
+
+def _lengths(config: Config, catalog: Catalog, epoch_of: Callable[[str, int], _Epoch]) -> list[_Length]:
+    found = []
+    for number, stage in enumerate(config.stages):
+        names = [name for name in config.sources if stage.mix is None or stage.mix.get(name)]
+        epochs = {name: epoch_of(name, stage.seq_len) for name in names}
+        if stage.epochs:
+            # A later stage's first round only finishes the epoch that was begun before it.
+            found.append(_length_of_rounds(stage, stage.epochs - (number > 0), epochs.values()))
+            continue
+        rows = slices = _least_rows(stage)
+        if stage.packing != "none" and stage.align == 1:
+            # All the rows might come from the source with the fewest records to a row.
+            records = min(
+                rows * epoch.records // _most_rows_an_epoch(config, catalog, name, stage.seq_len)
+                for name, epoch in epochs.items()
+            )
+            partial_epochs = 2 * sum(epoch.records for epoch in epochs.values())
+            slices = max(rows, records - partial_epochs)
+        found.append(_Length(rows, slices))
+    return found
+
+
+def _least_rows(stage: Stage) -> int:
+    """Of a stage of `steps` or `tokens`."""
+    bounds = [rows_in_first_steps(stage, steps) for steps in (stage.steps, stage.stop_after) if steps]
+    if stage.tokens:
+        bounds.append(max(0, stage.tokens // stage.seq_len - stage.batch_sizes[-1] + 1))
+    return min(bounds, default=0)
+
+
+def _length_of_rounds(stage: Stage, rounds: int, epochs: Iterable[_Epoch]) -> _Length:
+    rows = slices = 0
+    cut_off = stage.batch_sizes[-1]  # rows of each source that may not fill a last step
+    for epoch in epochs:
+        least_rows = max(-(-epoch.tokens // stage.seq_len), epoch.records if stage.packing == "none" else 0)
+        own_rows = max(0, rounds * least_rows - cut_off)
+        rows += own_rows
+        slices += max(own_rows, rounds * epoch.records - cut_off * stage.seq_len)
+    if stage.stop_after:
+        return _Length(min(rows, rows_in_first_steps(stage, stage.stop_after)), min(slices, stage.stop_after))
+    return _Length(rows, slices)
+
+
+def _most_rows_an_epoch(config: Config, catalog: Catalog, name: str, seq_len: int) -> int:
+    """Packed rows are more than half full on average, but for one in each window."""
+    source = catalog.sources[name]
+    windows = source.slots // window_records(config, name) + 2
+    return 2 * source.slot_tokens // seq_len + windows
+
+
+def _least_epoch(catalog: Catalog, source: SourceCatalog, seq_len: int, excluded: Excluded | None) -> _Epoch:
+    """Leave out each record that `too_long` or `exclude` might drop."""
+    records = tokens = 0
+    for _, first, count, draws in source.inputs.tolist():
+        kept_records = kept_tokens = 0
+        for start in range(first, first + count, _RECORDS_AT_ONCE):
+            entries = catalog.entries[start : min(start + _RECORDS_AT_ONCE, first + count)]
+            sizes = lengths(entries)
+            rules = catalog.rules[entries["shard"]]
+            is_whole = (sizes <= seq_len) | (rules["too_long"] == SPLIT)
+            is_kept = is_whole | ((rules["too_long"] == TRUNCATE) & (rules["masked"] == 0))
+            if excluded:
+                is_kept &= ~excluded.covers(entries)
+            kept_records += int(is_kept.sum())
+            kept_tokens += int(np.where(is_whole, sizes, seq_len)[is_kept].sum())
+        passes, remainder = divmod(draws, count)
+        more = max(0, remainder - (count - kept_records))
+        records += passes * kept_records + more
+        tokens += passes * kept_tokens + more * min(source.shortest, seq_len)
+    return _Epoch(records, tokens)
