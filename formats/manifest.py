@@ -10,6 +10,13 @@ from planfeed.formats.shard import FIELD_DTYPES
 
 FORMAT_VERSION = 1
 
+# What each of these adds to a plan's arrays.
+SLICE_BYTES = 16 + 8  # in samples.npy and positions.npy
+SKIPPED_SLICE_BYTES = 16  # in skipped.npy
+ROW_BYTES = 8 + 8  # in boundaries.npy and checksums.npy
+BAKED_ROW_BYTES = 24  # in baked.npy
+STEP_BYTES = 32  # in steps.npy
+
 
 class Span(msgspec.Struct, frozen=True):
     """Consecutive steps of one size."""
@@ -49,6 +56,8 @@ class Account(msgspec.Struct, frozen=True, kw_only=True):
     dropped_records: dict[str, int]
     rows_cut_off: int  # by truncation to whole global batches, and taken by no later stage
     notes: dict[str, int]  # what ingest left out or changed
+    epoch_records: int = 0  # that an epoch draws, or 0 in a plan that does not say
+    epoch_tokens: int = 0  # in those records, on average
 
 
 class Imbalance(msgspec.Struct, frozen=True):
@@ -139,10 +148,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def array_bytes(self) -> int:
         """The size of the arrays that grow with the run."""
-        per_slice = 16 + 8  # in samples.npy and positions.npy
-        per_row = 8 + 8 + (24 if self.baked else 0)  # in boundaries.npy, checksums.npy and baked.npy
-        per_step = 32
-        return per_slice * self.slices + per_row * self.rows + per_step * self.steps
+        row_bytes = ROW_BYTES + (BAKED_ROW_BYTES if self.baked else 0)
+        return SLICE_BYTES * self.slices + row_bytes * self.rows + STEP_BYTES * self.steps
 
     @property
     def unhashed_files(self) -> int:

@@ -57,4 +57,6 @@ def close_account(stream: Stream, shards: Sequence[Shard], tally: Any, skipped: 
         dropped_records={reason: records for reason, (_, records) in dropped.items() if records},
         rows_cut_off=max(0, stream.offered - stream.taken),
         notes=dict(notes),
+        epoch_records=int(source.inputs["draws"].sum()),
+        epoch_tokens=source.size,
     )

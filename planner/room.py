@@ -12,6 +12,7 @@ import numpy as np
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.machine import free_bytes
+from planfeed.formats.manifest import ROW_BYTES, SKIPPED_SLICE_BYTES, SLICE_BYTES, STEP_BYTES
 from planfeed.formats.npy import Array
 from planfeed.planner.catalog import Catalog, SourceCatalog
 from planfeed.planner.config import Config, Stage
@@ -21,7 +22,6 @@ from planfeed.planner.sieve import SPLIT, TRUNCATE
 from planfeed.planner.stages import rows_in_first_steps, skipped_edges
 from planfeed.planner.stream import window_records
 
-SLICE_BYTES, ROW_BYTES, STEP_BYTES, SKIPPED_SLICE_BYTES = 24, 16, 32, 16
 _RECORDS_AT_ONCE = 1 << 16
 
 
