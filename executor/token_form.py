@@ -9,7 +9,7 @@ import numpy as np
 from planfeed.executor.batch import TRIM_MULTIPLE, Style, chosen_outputs, round_up
 from planfeed.executor.reader import Reader
 from planfeed.executor.schedule import Slot
-from planfeed.executor.token_kernel import FILL, PLANES
+from planfeed.executor.token_kernel import PLANES, fill
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.manifest import Layout
 
@@ -60,9 +60,7 @@ class TokenForm:
             source_id = np.empty(slot.rows, style.dtype)
 
         options = (slot.rows, stage.align, *self._options)
-        segments = reader.run(
-            FILL[style.dtype], slot, options, self._kinds, planes, loss_mask, cu_seqlens, source_id
-        )
+        segments = reader.run(fill, slot, options, self._kinds, planes, loss_mask, cu_seqlens, source_id)
 
         if self._has_segments:
             cu_seqlens = cu_seqlens[: segments + 1].copy()

@@ -1,7 +1,5 @@
 """The hot path: one call checks a batch's rows, fetches their tokens, and writes every output."""
 
-import numpy as np
-
 from planfeed.executor.fetch import (
     ALL_SHARDS,
     BAD_ROW,
@@ -65,7 +63,8 @@ def _aligned(tokens: int, align: int) -> int:
     return tokens if align == 1 else (tokens + align - 1) // align * align
 
 
-def _fill(
+@lean_kernel
+def fill(
     plan: Excerpt,
     handles: Array,
     buffer: Array,
@@ -129,6 +128,3 @@ def _fill(
         if len(source_id):
             source_id[row] = int64(shards[samples[first, SHARD]]["source"]) if last > first else -1
     return FINE, segments
-
-
-FILL = {np.dtype(name): lean_kernel(_fill, name) for name in ("int64", "int32")}

@@ -22,18 +22,57 @@ def write_function(name, decorator, result, needs=None):
     Path(f"{name}.py").write_text(f"{imports}@{decorator}\ndef {name}(x):\n    return {result}\n")
 
 
+def result_and_cache_hits(argument="1", first="pass", **environment):
+    """Call the kernel `top` in a new process."""
+    code = f"{first}; from top import top; print(top({argument}), top.stats.cache_hits.total())"
+    environment |= {"NUMBA_CACHE_DIR": os.path.abspath("cache"), "PYTHONDONTWRITEBYTECODE": "1"}
+    return tuple(map(int, run_python(code, environment).split()))
+
+
 @pytest.mark.parametrize("decorator", ["kernel", "lean_kernel"])
 def test_a_cached_kernel_follows_a_change_in_a_helper_of_its_helper(decorator):
-    def result_and_cache_hits():
-        code = "from top import top; print(top(1), top.stats.cache_hits.total())"
-        return run_python(code, {"NUMBA_CACHE_DIR": os.path.abspath("cache")}).split()
-
     write_function("top", decorator, "middle(x) + 1", needs="middle")
     write_function("middle", "helper", "bottom(x) * 2", needs="bottom")
     write_function("bottom", "helper", "x + 1")
-    assert [result_and_cache_hits(), result_and_cache_hits()] == [["5", "0"], ["5", "1"]]
+    assert [result_and_cache_hits(), result_and_cache_hits()] == [(5, 0), (5, 1)]
     write_function("bottom", "helper", "x + 100")
-    assert result_and_cache_hits() == ["203", "0"]
+    assert result_and_cache_hits() == (203, 0)
+
+
+def test_a_cached_kernel_follows_a_change_in_an_imported_constant_or_in_the_fields_of_an_argument():
+    def call(step, fields):
+        Path("step.py").write_text(f"step = {step}")
+        Path("pair.py").write_text(f"import collections; Pair = collections.namedtuple('Pair', {fields!r})")
+        return result_and_cache_hits("Pair(1, 2)", first="from pair import Pair")
+
+    write_function("top", "lean_kernel", "x.a + step", needs="step")
+    assert [call(10, "a b"), call(20, "a b"), call(20, "b a")] == [(11, 0), (21, 0), (22, 0)]
+
+
+def test_a_cached_kernel_is_not_used_on_a_cpu_with_other_features():
+    write_function("top", "lean_kernel", "x + 1")
+    result_and_cache_hits()
+    assert result_and_cache_hits(NUMBA_CPU_FEATURES="") == (2, 0)
+    assert len(list(Path("cache").rglob("*.nbi"))) == 2
+
+
+def test_a_save_that_fails_halfway_does_not_bring_back_the_old_kernel():
+    write_function("top", "lean_kernel", "x + 1")
+    result_and_cache_hits()
+    write_function("top", "lean_kernel", "x + 2")
+    room_for_the_index_alone = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))"
+    assert result_and_cache_hits(first=room_for_the_index_alone) == (3, 0)
+    assert [len(list(Path("cache").rglob(pattern))) for pattern in ("*.nbi", "*.nbc")] == [2, 1]
+    assert result_and_cache_hits() == (3, 0)
+
+
+@pytest.mark.parametrize(("pattern", "kept_bytes"), [("*.nbi", 0), ("*.nbc", 500)])
+def test_a_damaged_cache_is_a_miss_and_is_then_mended(pattern, kept_bytes):
+    write_function("top", "lean_kernel", "x + 1")
+    result_and_cache_hits()
+    (path,) = Path("cache").rglob(pattern)
+    os.truncate(path, kept_bytes)
+    assert [result_and_cache_hits(), result_and_cache_hits()] == [(2, 0), (2, 1)]
 
 
 def test_slices_that_overflow_their_row_are_refused():
