@@ -63,19 +63,32 @@ def read_config_file(path: Path) -> Any:
         text = data.decode(json.detect_encoding(data))
         if not text.strip():
             raise PlanfeedError(f"{path} is empty.")
+        if text.lstrip().startswith("```"):
+            raise PlanfeedError(f"{path} starts with Markdown's ```. Remove that line, and the last one.")
         if path.suffix.lower() == ".json":
             return json.loads(text, object_pairs_hook=Pairs)
         return _load(text)
     except UnicodeError as error:
         raise PlanfeedError(f"{path} is not UTF-8: {error}. Save it as UTF-8.") from error
     except json.JSONDecodeError as error:
-        raise PlanfeedError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from error
+        problem = f"{path}, line {error.lineno}: not valid JSON: {error.msg}.{_json_cause(error)}"
+        raise PlanfeedError(problem) from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = f"{path}, line {line}: not valid YAML: {error.problem}.{_unseen_cause(text, line)}"
         raise PlanfeedError(problem) from None  # It quotes the line.
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise PlanfeedError(f"{path} cannot be read as a config: {error}") from error
+
+
+def _json_cause(error: json.JSONDecodeError) -> str:
+    """Python's message says what it expected, and not what it found."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if after.startswith(("//", "/*", "#")):
+        return " JSON has no comments: remove it, or use YAML."
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return f" Remove the comma before `{after[0]}`."
+    return ""
 
 
 def _unseen_cause(text: str, line: int) -> str:
