@@ -2,12 +2,15 @@
 
 import os
 import resource
+import signal
+import subprocess
+import time
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import pytest
-from support import numbered, plan, plan_records, run_python, write_megatron_index
+from support import COMMAND, numbered, plan, plan_records, run_python, write_megatron_index, write_tokens
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError
@@ -73,6 +76,25 @@ def test_a_damaged_cache_is_a_miss_and_is_then_mended(pattern, kept_bytes):
     (path,) = Path("cache").rglob(pattern)
     os.truncate(path, kept_bytes)
     assert [result_and_cache_hits(), result_and_cache_hits()] == [(2, 0), (2, 1)]
+
+
+@pytest.mark.parametrize("kernels_done", [1, 3])
+def test_ctrl_c_during_the_first_compile_ends_the_command_cleanly(kernels_done):
+    data = write_tokens("data.jsonl", numbered([3, 5] * 4))
+    planner = subprocess.Popen(
+        [*COMMAND, "plan", data, "--seq-len", "8", "--global-batch-size", "2", "-o", "plan"],
+        env=os.environ | {"NUMBA_CACHE_DIR": os.path.abspath("cache")},
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # as in a terminal
+    )
+    while len(list(Path("cache").rglob("*.nbc"))) < kernels_done:
+        assert planner.poll() is None
+        time.sleep(0.01)
+    planner.send_signal(signal.SIGINT)
+    message = planner.communicate()[1].strip()
+    assert (planner.returncode, message.count("\n")) == (130, 0)
+    assert message.startswith("Interrupted")
 
 
 def test_slices_that_overflow_their_row_are_refused():

@@ -1,22 +1,53 @@
-"""The entry point. It exits 1 if a check failed, and 2 for any other failure."""
+"""The entry point. It exits 1 if a check failed, 2 for any other failure, and 130 on Ctrl-C."""
 
+import os
 import signal
 import sys
 import traceback
+from typing import NoReturn
+
+_CLEANUP_SECONDS = 5  # after Ctrl-C, to remove drafts and stop threads
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop cleans up as Ctrl-C does.
+    interrupts = _heed_interrupts()
     try:
         from planfeed.tools.cli import run  # Here, because Ctrl-C may come during a slow import.
 
         sys.exit(run(sys.argv[1:]))
-    except KeyboardInterrupt:
-        print("Interrupted. Finished work is kept: run the command again to go on.", file=sys.stderr)
-        sys.exit(130)
-    except Exception:  # Python would exit 1, and a fault of ours or a lack of memory is no failed check.
+    except (KeyboardInterrupt, Exception):
+        if interrupts:  # A compiler that is interrupted may raise an error of its own instead.
+            _exit_interrupted()
         traceback.print_exc()
-        sys.exit(2)
+        sys.exit(2)  # Python would exit 1, and a fault of ours or a lack of memory is no failed check.
+
+
+def _heed_interrupts() -> list[int]:
+    """Make Ctrl-C and a scheduler's SIGTERM end the process. Returns a list that collects those signals.
+
+    Raising KeyboardInterrupt is not enough: Python drops it inside a callback from C, of which LLVM
+    makes many, and a thread that is compiling cannot be stopped. An alarm ends the process regardless.
+    """
+    received: list[int] = []
+
+    def interrupt(number: int, _frame: object) -> NoReturn:
+        if not received:
+            signal.signal(signal.SIGALRM, lambda *_: _exit_interrupted())
+            signal.alarm(_CLEANUP_SECONDS)
+            sys.unraisablehook = lambda _: None
+        received.append(number)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # A shell's background job ignores it.
+        signal.signal(signal.SIGINT, interrupt)
+    return received
+
+
+def _exit_interrupted() -> NoReturn:
+    """Exit without waiting for threads. The next run removes any draft that is left."""
+    os.write(sys.stderr.fileno(), b"Interrupted. Finished work is kept: run the command again to go on.\n")
+    os._exit(130)
 
 
 if __name__ == "__main__":
