@@ -52,10 +52,10 @@ class Reader:
                 self._direct[kernel] = _without_dispatch(kernel)
             if status == NOT_OPEN:
                 groups = self._shard_groups(slot)
-                highs = [*(later[0] for later in groups[1:]), ALL_SHARDS]
+                highs = [*(min(later) for later in groups[1:]), ALL_SHARDS]
                 for group, high in zip(groups, highs, strict=True):
                     self._shards.ensure(group)
-                    request = (*request[:4], group[0], high)
+                    request = (*request[:4], min(group), high)
                     status, number = kernel(plan, handles, self._buffer, request, *arguments)
                     if status != FINE:
                         break
@@ -108,11 +108,16 @@ class Reader:
         with self._lock:
             self._shards.close()
 
-    def _shard_groups(self, slot: Slot) -> list[list[int]]:
-        """The shards of rows that were checked, in order, in groups that can be open together."""
+    def _shard_groups(self, slot: Slot) -> list[dict[int, int]]:
+        """The shards of rows that were checked, in order, in groups that can be open together.
+
+        Each comes with the position of its first slice in these rows.
+        """
         first, last = self._plan.boundaries[[slot.first_row, slot.last_row]]
-        needed, cap = sorted(set(self._plan.samples[first:last, SHARD].tolist())), self._shards.cap
-        return [needed[at : at + cap] for at in range(0, len(needed), cap)]
+        shards, positions = self._plan.samples[first:last, SHARD], self._plan.positions[first:last]
+        firsts = dict(zip(shards[::-1].tolist(), positions[::-1].tolist(), strict=True))
+        needed, cap = sorted(firsts.items()), self._shards.cap
+        return [dict(needed[at : at + cap]) for at in range(0, len(needed), cap)]
 
     def _around(self, slot: Slot) -> Excerpt:
         """An excerpt that includes a slot's rows."""

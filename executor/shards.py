@@ -4,12 +4,14 @@ import mmap
 import os
 import resource
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from planfeed.executor import libc
+from planfeed.executor.spot_check import SpotCheck
 from planfeed.formats.errors import explaining
+from planfeed.formats.parallel import in_parallel
 from planfeed.formats.plan import Plan
 
 _MOST_MAPS = 16_384  # a quarter of what Linux allows a process by default
@@ -24,38 +26,47 @@ class OpenShards:
         count = plan.manifest.shards
         self.handles = np.frombuffer(mmap.mmap(-1, 8 * count or 1, mmap.MAP_PRIVATE), np.int64, count)
         self._plan, self._mapped = plan, mapped
+        self._spot_check = SpotCheck(plan)
         self._open: dict[int, tuple[int, int]] = {}  # handle and size, the oldest first
         # Not at exit: a thread may still be reading then.
         weakref.finalize(self, _close_all, self._open).atexit = False
 
-    def ensure(self, shards: Sequence[int]) -> None:
-        """Have all of these open. There must be no more of them than the cap."""
+    def ensure(self, shards: Mapping[int, int]) -> None:
+        """Have all of these open, each given with the position of the first token that is wanted of it.
+
+        There must be no more of them than the cap.
+        """
         for shard in shards:
             if shard in self._open:
                 self._open[shard] = self._open.pop(shard)
-        for shard in shards:
-            if shard not in self._open:
-                if len(self._open) >= self.cap:
-                    oldest = next(iter(self._open))
-                    self.handles[oldest] = 0
-                    _close(*self._open.pop(oldest))
-                self._open[shard] = self._open_payload(shard)
-                self.handles[shard] = self._open[shard][0]
+        closed = [shard for shard in shards if shard not in self._open]
+        while len(self._open) + len(closed) > self.cap:
+            oldest = next(iter(self._open))
+            self.handles[oldest] = 0
+            _close(*self._open.pop(oldest))
+
+        def open_one(shard: int) -> None:
+            self._open[shard] = self._open_payload(shard, shards[shard])
+            self.handles[shard] = self._open[shard][0]
+
+        in_parallel(open_one, closed, self._spot_check.width)
 
     def close(self) -> None:
         self.handles[list(self._open)] = 0
         _close_all(self._open)
 
-    def _open_payload(self, shard: int) -> tuple[int, int]:
-        path, size = self._plan.checked_payload(shard), int(self._plan.shards[shard]["size"])
+    def _open_payload(self, shard: int, position: int) -> tuple[int, int]:
+        path = self._plan.checked_payload(shard)
+        size, first_byte, width = (
+            self._plan.shards[name].item(shard) for name in ("size", "first_byte", "width")
+        )
         with explaining("read", path):
             descriptor = os.open(str(path), os.O_RDONLY | os.O_NONBLOCK)
             try:
-                if self._mapped:
-                    return libc.map_descriptor(descriptor, size), size
                 if hasattr(os, "posix_fadvise"):
                     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-                return ~os.dup(descriptor), size
+                self._spot_check.check(shard, descriptor, first_byte + position * width)
+                return (libc.map_descriptor(descriptor, size) if self._mapped else ~os.dup(descriptor)), size
             finally:
                 os.close(descriptor)
 

@@ -34,14 +34,19 @@ class PayloadFile:
             data = read_range(self.path, first, last)
             if self.pages and len(wrong := self.wrong_pages(first, data)):
                 self.groups.clear()  # They came over the same network.
-                raise CorruptError(
-                    f"{self.path} is damaged or has changed: its page at byte "
-                    f"{first + wrong[0] * PAGE_BYTES:,} does not match {self.pages.path}. {self.remedy}"
-                )
+                raise self.mismatch(first + wrong[0] * PAGE_BYTES)
             return data
 
         retries = max(retries_for(self.path), retries_for(self.pages.path) if self.pages else 0)
         return memoryview(rereading(attempt, retries))[start - first : end - first]
+
+    def mismatch(self, start: int) -> CorruptError:
+        """The error for a page that does not match its hash."""
+        assert self.pages
+        return CorruptError(
+            f"{self.path} is damaged or has changed: its page at byte {start:,} does not match "
+            f"{self.pages.path}. {self.remedy}"
+        )
 
     def wrong_pages(self, start: int, data: bytes) -> Array:
         """Those of some whole pages, counted from `start`, that are not known to be as they were planned."""

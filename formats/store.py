@@ -26,12 +26,17 @@ from planfeed.formats.storage.remote import Remote
 T = TypeVar("T")
 
 
+def shard_name(key: str) -> str:
+    """The path of a shard's folder within a store."""
+    return f"shards/{key[:2]}/{key}"
+
+
 @dataclass(frozen=True)
 class Store:
     root: Location
 
     def folder(self, key: str) -> Location:
-        return self.root / "shards" / key[:2] / key
+        return self.root / shard_name(key)
 
     def has(self, key: str) -> bool:
         return (self.folder(key) / SHARD_FILE).is_file()

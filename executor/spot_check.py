@@ -1,0 +1,90 @@
+"""Telling the planned payload from another file of its size, by a few of its pages."""
+
+import os
+import warnings
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.npy import npy_header
+from planfeed.formats.pages import PAGE_BYTES, PAGES, spot_pages
+from planfeed.formats.payloads import Payloads
+from planfeed.formats.plan import Plan
+from planfeed.formats.shard_table import ShardLine
+from planfeed.formats.storage.locations import Location, retries_for
+from planfeed.formats.storage.remote import Remote
+from planfeed.formats.storage.retry import rereading
+from planfeed.formats.store import shard_name
+
+_HASH_BYTES = 8
+_FIRST_HASH = len(npy_header(np.dtype("<i8"), (0,)))  # its byte in pages.npy, for any number of pages
+_REQUESTS_AT_ONCE = 16
+
+
+class SpotCheck:
+    """Checks payloads as a process opens them. A plan may have thousands, so it makes few objects."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._stores = plan.store_folders
+        self._retries = retries_for(self._stores[-1])
+        self._stamps: dict[int, int] = {}  # of the files that passed, by shard
+        self._has_warned = False
+
+    @property
+    def width(self) -> int:
+        """How many shards are worth checking at once."""
+        return _REQUESTS_AT_ONCE if any(isinstance(store, Remote) for store in self._stores) else 1
+
+    def check(self, shard: int, descriptor: int, wanted_byte: int) -> None:
+        """Refuse an open file unless its pages match. One that has passed and is untouched is not read."""
+        status = os.fstat(descriptor)
+        stamp = hash((status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+        if self._stamps.get(shard) == stamp:
+            return
+        line = self._plan.shard(shard)
+        if line.hashed:
+            pages = sorted({wanted_byte // PAGE_BYTES, *spot_pages(status.st_size)})
+            rereading(lambda: self._compare(shard, line, descriptor, pages), self._retries)
+        self._stamps[shard] = stamp
+
+    def _compare(self, shard: int, line: ShardLine, descriptor: int, pages: list[int]) -> None:
+        key = int(self._plan.shards["content"][shard]) % 2**64
+        for page, planned in zip(pages, self._planned(line, pages), strict=False):
+            found = xxhash.xxh3_64_intdigest(os.pread(descriptor, PAGE_BYTES, page * PAGE_BYTES))
+            if found ^ key != int.from_bytes(planned, "little"):
+                raise Payloads(self._plan).file(shard).mismatch(page * PAGE_BYTES)
+
+    def _planned(self, line: ShardLine, pages: list[int]) -> list[bytes]:
+        """The hashes of those pages, or none: files that are read in place can train without a store."""
+        starts = [_FIRST_HASH + page * _HASH_BYTES for page in pages]
+        failure = None
+        for store in self._stores:
+            try:
+                return _read_hashes(store, f"{shard_name(line.key)}/{PAGES}", starts)
+            except (OSError, PlanfeedError) as error:
+                failure = error
+        if failure and not self._has_warned:
+            self._has_warned = True
+            # No other shard need sit through a server's retries.
+            self._stores = [store for store in self._stores if isinstance(store, Path)]
+            warnings.warn(
+                f"{self._plan.payload(line)} is read unchecked, and so may other token files be, since the "
+                f"store does not give the hashes of its pages ({failure}). If the store has moved, pass "
+                "store= or --store. One at a URL may need storage=.",
+                stacklevel=1,
+            )
+        return []
+
+
+def _read_hashes(store: Location, name: str, starts: list[int]) -> list[bytes]:
+    if isinstance(store, Remote):
+        file = store / name
+        return [file.read(start, start + _HASH_BYTES) for start in starts]
+    descriptor = os.open(f"{store}/{name}", os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return [os.pread(descriptor, _HASH_BYTES, start) for start in starts]
+    finally:
+        os.close(descriptor)
