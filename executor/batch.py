@@ -12,6 +12,7 @@ from planfeed.executor.context import ContextSplit
 from planfeed.executor.reader import Reader
 from planfeed.executor.schedule import Slot
 from planfeed.formats.errors import PlanfeedError, brief, choices
+from planfeed.formats.topology import names_in
 
 TRIM_MULTIPLE = 8
 
@@ -66,7 +67,7 @@ def integer_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     try:
         if np.dtype(dtype) in (np.int64, np.int32):
             return np.dtype(dtype)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         pass
     raise PlanfeedError(f"dtype must be int64 or int32, by name or from NumPy, not {brief(dtype)}.")
 
@@ -74,10 +75,10 @@ def integer_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 def chosen_outputs(
     asked: Iterable[str] | None, default: Iterable[str], valid: Collection[str]
 ) -> tuple[str, ...]:
-    names = tuple(dict.fromkeys(default if asked is None else [asked] if isinstance(asked, str) else asked))
+    names = names_in("outputs", default if asked is None else asked)
     for name in names or [""]:
         one_of("outputs", name, valid)
-    return names
+    return tuple(dict.fromkeys(names))
 
 
 def one_of(argument: str, value: object, valid: Collection[str]) -> None:

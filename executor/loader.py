@@ -7,7 +7,13 @@ from numpy.typing import DTypeLike
 
 from planfeed.executor import process
 from planfeed.executor.batch import Batch, Form, Style, integer_dtype, one_of
-from planfeed.executor.cached.reader import CachedReader, FetchAhead, cache_settings, warn_if_short
+from planfeed.executor.cached.reader import (
+    CachedReader,
+    FetchAhead,
+    cache_settings,
+    refuse_unhashed,
+    warn_if_short,
+)
 from planfeed.executor.context import find_context_split
 from planfeed.executor.field_form import FieldForm
 from planfeed.executor.pair_form import PairForm
@@ -19,11 +25,11 @@ from planfeed.executor.schedule import Schedule
 from planfeed.executor.state import load_state, save_state
 from planfeed.executor.token_form import TokenForm
 from planfeed.executor.trace import Tracer, describe_attempt
-from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.errors import PlanfeedError, brief
 from planfeed.formats.manifest import Layout, StageSummary
 from planfeed.formats.numbers import read_number
 from planfeed.formats.plan import PathLike, Plan
-from planfeed.formats.storage.locations import local_folder
+from planfeed.formats.storage.locations import check_path, local_folder
 from planfeed.formats.topology import whole_number
 from planfeed.formats.trace import content_hash
 
@@ -59,6 +65,7 @@ class Loader:
         prefetch: Batches to build ahead, on a thread. 0 starts no thread.
         io: "read" uses plain reads, for file systems where maps are slow or files may shrink.
         max_open_shards: The cap on maps, or under `io="read"` on descriptors.
+        check_tokens: Check every token against its shard's hashes, and not just a few pages of each shard.
         trace: A folder in which to record each batch that a loop hands over, for `planfeed verify`.
         store: Where the store is now, if it has moved apart from the plan.
         data: Likewise for the folder of the data files that are read in place.
@@ -90,6 +97,7 @@ class Loader:
         prefetch: int = 4,
         io: Literal["mmap", "read"] = "mmap",
         max_open_shards: int | None = None,
+        check_tokens: bool = False,
         trace: PathLike | None = None,
         store: PathLike | None = None,
         data: PathLike | None = None,
@@ -99,7 +107,13 @@ class Loader:
     ) -> None:
         one_of("io", io, ["mmap", "read"])
         one_of("uneven", uneven, ["error", "pad"])
-        self._plan = Plan(plan, store, data, storage)
+        if check_tokens not in (True, False):
+            raise PlanfeedError(f"check_tokens must be True or False, not {brief(check_tokens)}.")
+        check_path("The plan's folder", plan)
+        trace, cache = _optional_folder("trace", trace), _optional_folder("cache", cache)
+        self._plan = Plan(plan, _optional_folder("store", store), _optional_folder("data", data), storage)
+        if check_tokens:
+            refuse_unhashed(self._plan)
         manifest = self._plan.manifest
         self.topology = find_topology(
             manifest.mesh,
@@ -132,7 +146,8 @@ class Loader:
         self._prefetch = whole_number("prefetch", prefetch, least=0)
         self._mapped, self._cap = io == "mmap", _optional_count("max_open_shards", max_open_shards)
         self._cache, capacity = None, _optional_count("cache_bytes", _spelled_out(cache_bytes))
-        if cache is not None or not self._plan.can_be_mapped:
+        # Whatever goes through a cache is checked on its way in.
+        if check_tokens or cache is not None or not self._plan.can_be_mapped:
             self._cache = cache_settings(self._plan, cache, capacity)
             warn_if_short(self._plan, self._cache)
         self._readers: dict[int, Reader] = {}  # by process: a fork may copy one in the middle of its work
@@ -301,6 +316,13 @@ def _below(name: str, value: object, count: int, *, or_at: bool = False) -> int:
 def _spelled_out(size: object) -> object:
     number = read_number(size, in_bytes=True)
     return int(number) if number is not None and number >= 1 else size  # It may be a share of a disk.
+
+
+def _optional_folder(name: str, value: PathLike | Literal[False] | None) -> PathLike | None:
+    if value is None or value is False:
+        return None
+    check_path(f"The folder for {name}=", value)
+    return value
 
 
 def _optional_count(name: str, value: object) -> int | None:

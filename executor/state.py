@@ -33,6 +33,10 @@ def save_state(number: int, schedule: Schedule, reader: Reader) -> dict[str, Any
 
 def load_state(saved: Mapping[str, Any], schedule: Schedule, reader: Reader) -> int:
     """The number of the batch that is next in a saved state."""
+    if isinstance(saved, Mapping):  # A checkpointer may give numbers back as NumPy's or as tensors.
+        saved = {
+            key: each.item() if getattr(each, "ndim", None) == 0 else each for key, each in saved.items()
+        }
     if isinstance(saved, Mapping) and saved.get("version", _VERSION) != _VERSION:
         raise PlanfeedError(
             f"The state has version {brief(saved['version'])}, and this planfeed reads version {_VERSION}. "

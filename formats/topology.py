@@ -125,6 +125,14 @@ def whole_number(name: str, value: object, *, least: int) -> int:
     return int(value)
 
 
+def names_in(argument: str, value: object) -> tuple[str, ...]:
+    """One name, or several."""
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(name, str) for name in names):
+        raise PlanfeedError(f"{argument} must be a name or a list of names, not {brief(value)}.")
+    return tuple(map(str, names))
+
+
 def _from_environment(name: str, *, least: int) -> int | None:
     text = os.environ.get(name, "").strip()
     if not text:
@@ -142,7 +150,7 @@ def _checked_shape(sizes: Iterable[int]) -> tuple[int, ...]:
 def _data_dims(names: tuple[str, ...], asked: Iterable[str] | None) -> tuple[str, ...]:
     if asked is None:
         return tuple(name for name in names if name in DATA_DIMS)
-    dims = (asked,) if isinstance(asked, str) else tuple(asked)
+    dims = names_in("dp_dims", asked)
     if len(set(dims)) != len(dims):
         raise PlanfeedError(f"dp_dims {dims} holds a duplicate.")
     for name in dims:

@@ -18,12 +18,14 @@ from planfeed.executor.fetch import ALL_SHARDS, FINE
 from planfeed.executor.reader import Kernel, Reader
 from planfeed.executor.schedule import Schedule, Slot
 from planfeed.formats.digests import DIGEST
+from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.excerpt import Excerpt
 from planfeed.formats.parallel import once_by_exit
 from planfeed.formats.plan import PathLike, Plan
 from planfeed.formats.storage.locations import local_folder
 
-_MEMORY_BYTES, _BAKED_MEMORY_BYTES = 256 << 20, 64 << 20
+_MEMORY_BYTES = 256 << 20
+_SMALL_MEMORY_BYTES = 64 << 20  # where no block is needed twice, or reading it again is cheap
 _LARGEST_CAPACITY = 1 << 62  # Bytes are counted in 64 bits, and a larger cap is as good as none.
 
 
@@ -41,14 +43,29 @@ class CacheSettings:
 
 def cache_settings(plan: Plan, folder: PathLike | None, capacity: int | None) -> CacheSettings:
     if folder is None:
-        path, default = None, _BAKED_MEMORY_BYTES if plan.manifest.baked else _MEMORY_BYTES
+        path = None
+        default = _SMALL_MEMORY_BYTES if plan.manifest.baked or plan.can_be_mapped else _MEMORY_BYTES
     else:
         path = local_folder(folder, "The cache")
         default = default_capacity(path)  # This refuses a folder that cannot be used.
     return CacheSettings(path, min(capacity or default, _LARGEST_CAPACITY))
 
 
+def refuse_unhashed(plan: Plan) -> None:
+    """For `check_tokens=True`. The rows of a baked plan have hashes of their own."""
+    if plan.manifest.baked or not plan.manifest.unhashed_files:
+        return
+    first = next(line for line in map(plan.shard, range(plan.manifest.shards)) if not line.hashed)
+    raise PlanfeedError(
+        f"check_tokens=True cannot check {first.file}, of source {first.source}: it was planned with "
+        f"`identity: index`, and has no hashes (the plan has {plan.manifest.unhashed_files:,} such). Leave "
+        "out check_tokens=, or plan with `identity: content`, which gives another fingerprint."
+    )
+
+
 def warn_if_short(plan: Plan, settings: CacheSettings) -> None:
+    if settings.folder is None and plan.can_be_mapped:  # The system's page cache is behind it.
+        return
     if settings.capacity < (needed := plan.manifest.cache_bytes):
         where = settings.folder or "memory"
         warnings.warn(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 from urllib.parse import unquote
 
-from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.errors import PlanfeedError, brief, explaining
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage
 
@@ -31,6 +31,7 @@ def location(uri: PathLike | Remote, base: Location, storage: Storage) -> Locati
     """What a path or a URL stands for. A relative path starts at `base`."""
     if isinstance(uri, Remote):
         return uri
+    check_path("A file or a folder", uri)
     text = os.fspath(uri)
     if not isinstance(uri, str):
         text = re.sub(r"^s3:/(?!/)", "s3://", text)  # as `Path` spells it
@@ -44,6 +45,13 @@ def location(uri: PathLike | Remote, base: Location, storage: Storage) -> Locati
         return base / text.rstrip("/")
     path = Path(text) if isinstance(base, Remote) else base / text
     return path.resolve() if ".." in path.parts else path
+
+
+def check_path(argument: str, value: object) -> None:
+    if not isinstance(value, str | os.PathLike | Remote):
+        raise PlanfeedError(
+            f"{argument} must be given by its path, as text or a `Path`, not as {brief(value)}."
+        )
 
 
 def local_folder(uri: PathLike, role: str) -> Path:
