@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
+from planfeed.formats.readers.charsets import check_encoding
 from planfeed.formats.shard import FIELD_DTYPES
 from planfeed.planner.finetuning.conversations import check_roles
 from planfeed.planner.finetuning.patterns import columns_in
@@ -101,6 +102,8 @@ class InputOptions(Settings, frozen=True, kw_only=True):
     delimiter: Name | None = None
     header_line: Size | None = None
     quotes: bool | None = None
+    encoding: Name | None = None
+    records_key: Name | None = None
 
 
 class Input(InputOptions, frozen=True, kw_only=True):
@@ -134,6 +137,8 @@ class Input(InputOptions, frozen=True, kw_only=True):
             raise ValueError(
                 f"`delimiter` is {self.delimiter!r}. Give one character, and no quote or line end."
             )
+        if self.encoding:
+            check_encoding(self.encoding)
         if self.fields:
             for name in _TOKEN_KEYS:
                 self._at_most_one("fields", name)

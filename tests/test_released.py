@@ -50,7 +50,8 @@ def test_a_config_gives_the_same_plan_from_the_same_shards(fingerprint):
     shards = sorted(Path("store/shards").glob("*/*"))
     build_plan("run.yaml", "again", expect=fingerprint)
     assert Path("again/samples.npy").read_bytes() == Path("plan/samples.npy").read_bytes()
-    assert sorted(Path("store/shards").glob("*/*")) == shards
+    for added in set(Path("store/shards").glob("*/*")) - set(shards):  # Only corrected code makes one anew.
+        assert json.loads((added / "shard.json").read_text())["recipe"]["versions"]
     shutil.rmtree("store")
     assert build_plan("run.yaml", None).fingerprint == fingerprint
 

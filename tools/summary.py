@@ -11,11 +11,13 @@ import msgspec
 from planfeed.formats.manifest import Account, Manifest, StageSummary
 from planfeed.formats.parallel import in_parallel
 from planfeed.formats.plan import Plan
+from planfeed.formats.readers.delimited import JOINED_ROWS
 from planfeed.formats.shard import bad_records
 from planfeed.formats.storage.client import RefusedError, UnreachableError
 from planfeed.tools.terminal import counted, printable, size, table
 
 _FILES_LOOKED_AT, _FILES_WITH_BAD_RECORDS, _BAD_RECORDS_A_FILE = 1024, 10, 5
+_REMEDIES = {JOINED_ROWS: ". If quotes are plain text, set `quotes: false`; if they are not, `quotes: true`"}
 STAGE_HEADER = "stage", "first step", "steps", "rows a step", "seq_len", "packing", "tokens"
 SOURCE_HEADER = (
     "source",
@@ -140,4 +142,4 @@ def _notes(account: Account) -> Iterator[str]:
     if account.rows_cut_off:
         yield f"{counted(account.rows_cut_off, 'row')} did not fill a last step, and went unread"
     for reason, count in account.notes.items():
-        yield f"ingest noted {count:,} {reason.replace('_', ' ')}"
+        yield f"ingest noted {count:,} {reason.replace('_', ' ')}{_REMEDIES.get(reason, '')}"

@@ -42,8 +42,8 @@ def _read(file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
     total = _check_sizes(file)
     if not len(schema):
         return
-    keys = locate_all(file, schema, wanted)
-    outermost = {path[0] for path in keys.values()}
+    places = locate_all(file, schema, wanted)
+    outermost = {place.keys[0] for place in places.values()}
     fields = [number for number, name in enumerate(schema.names) if name in outermost]
     has_bare_ids = len(schema) == 1 and pa.types.is_integer(schema.types[0])
     by_batch = is_file and has_bare_ids and set(wanted.values()) == {"tokens"}
@@ -51,10 +51,10 @@ def _read(file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         done = 0
         for run in _runs(file, batches, total):
-            columns = {name: _joined([column_at(each, keys[name]) for each in run]) for name in keys}
+            columns = {name: _joined([column_at(each, places[name]) for each in run]) for name in places}
             if by_batch:
                 ends = np.cumsum([0, *map(len, run)])
-                columns = {name: pa.LargeListArray.from_arrays(ends, columns[name]) for name in keys}
+                columns = {name: pa.LargeListArray.from_arrays(ends, columns[name]) for name in places}
             yield from pieces(file, columns, done)
             done += len(run) if by_batch else sum(map(len, run))
 

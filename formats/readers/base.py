@@ -42,6 +42,8 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     header_line: int | None = None
     quotes: bool | None = None
     schema: Schema | None = None
+    encoding: str | None = None
+    records_key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class DataFile:
     parts: Sequence[Location] = ()  # as the format's `parts` gave them
     copy: Callable[[Location], Location] = lambda part: part  # a part at a URL, downloaded once
     fetch: Callable[[Remote, int, int], bytes] = Remote.read  # a range of one, checked
+    note: Callable[[str], None] = lambda _: None  # call to count one more under this name in the summary
 
     def local(self) -> Location:
         """From where to read the whole file. Messages name `path`."""

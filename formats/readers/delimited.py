@@ -4,9 +4,11 @@ A cell is text. Where a number or a list is wanted, it is read as JSON.
 """
 
 import csv
+import importlib.util
 import itertools
 import re
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 from planfeed.formats.errors import PlanfeedError, brief
@@ -14,6 +16,8 @@ from planfeed.formats.readers.base import DataFile, Kind, RecordFormat
 from planfeed.formats.readers.jsonl import JsonSyntaxError, parse_json
 from planfeed.formats.readers.objects import Codec, Found, RecordError, as_text, object_format
 from planfeed.formats.readers.streams import lines, utf8
+
+JOINED_ROWS = "quoted_cells_that_hold_whole_rows"  # one of a shard's notes
 
 _DELIMITERS = ",\t;|"
 _WORDS = {
@@ -31,6 +35,23 @@ _EXCEL_FIRST_LINE = re.compile(rb'"?sep=([ -~\t])"?\r?')
 _TWICE = object()  # stands for the cells under a name that the header repeats
 
 _Lines = Iterator[tuple[int, bytes]]
+
+
+def _own_csv_parser() -> ModuleType:
+    """Another instance of the module that parses for `csv`, with no limit on the size of a cell.
+
+    The default limit is less than many a document, and that of `csv` itself belongs to the caller.
+    """
+    spec = importlib.util.find_spec(csv.reader.__module__)
+    assert spec
+    assert spec.loader
+    parser = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(parser)
+    parser.field_size_limit(2**31 - 1)
+    return parser
+
+
+_PARSER = _own_csv_parser()
 
 
 def _rows(file: DataFile, usual: str) -> Iterator[Found]:
@@ -67,32 +88,48 @@ def _delimiter(file: DataFile, header: bytes, unquoted: str, usual: str) -> str:
 
 
 def _parse(file: DataFile, numbered: _Lines, delimiter: str, is_spaced: bool) -> Iterator[Found]:
-    first = size = 0  # the first line and the bytes of the row in hand
+    first = last = size = 0  # the first and last lines and the bytes of the row in hand
 
     def texts() -> Iterator[str]:
-        nonlocal first, size
+        nonlocal first, last, size
         for number, line in numbered:
-            first, size = first or number, size + len(line) + 1
+            first = first or number
+            last = number
+            size += len(line) + 1
             if size > file.max_record_bytes + 1:
                 raise file.too_large(f"the row at line {first}", "max_record_bytes")
             file.hold("a row", 8 * size)  # The parser keeps four bytes a character, and doubles its buffer.
             yield line.decode(errors="surrogateescape") + "\n"
 
-    csv.field_size_limit(2**31 - 1)  # Its default, for the whole process, is less than many a document.
-    quoting: Any = csv.QUOTE_NONE if file.options.quotes is False else csv.QUOTE_MINIMAL
-    rows = csv.reader(texts(), delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
+    quoting = csv.QUOTE_NONE if file.options.quotes is False else csv.QUOTE_MINIMAL
+    rows = _PARSER.reader(
+        texts(), delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True
+    )
+    # Commas are common in text, and writers of comma-separated files quote them.
+    may_be_unquoted = delimiter != "," and file.options.quotes is None
+    width = 0  # of the header
     try:
         for cells in rows:
+            if may_be_unquoted and last > first and _is_several_rows(cells, delimiter, width):
+                file.note(JOINED_ROWS)
             is_quoted_empty = cells == [""] and not is_spaced  # as a file of one column has an empty text
             if is_quoted_empty or any(cell.strip() for cell in cells):
+                width = width or len(cells)
                 yield cells, size + 8 * len(cells), first  # with a pointer for each cell
             first = size = 0
-    except csv.Error as error:
+    except _PARSER.Error as error:
         raise PlanfeedError(
             f"{file.path}, the row at line {first}: a quote or a line end is out of place, or the file is "
             f"cut short ({str(error).partition(' - ')[0]}). Mend it, or set `quotes: false` if quotes are "
             "plain text."
         ) from error
+
+
+def _is_several_rows(cells: list[str], delimiter: str, width: int) -> bool:
+    """Whether each of a row's lines would be a whole row, if its quotes were plain text."""
+    own_lines = filter(str.strip, delimiter.join(cells).split("\n"))
+    counts = [line.count(delimiter) + 1 for line in own_lines]
+    return width > 1 and len(counts) > 1 and set(counts) == {width}
 
 
 def _header(rows: Iterator[Found]) -> list[str]:
@@ -150,7 +187,7 @@ def _format(usual: str, *suffixes: str) -> RecordFormat:
         lambda file: _start(file, usual),
         columns=lambda file: _header(_rows(file, usual)) or None,
         suffixes=suffixes,
-        options=("delimiter", "header_line", "quotes"),
+        options=("delimiter", "header_line", "quotes", "encoding"),
         advice=_ADVICE,
     )
 

@@ -1,4 +1,7 @@
-"""A .json file, streamed: an array of objects, indented objects one after another, or JSON Lines."""
+"""A .json file, streamed: an array of objects, indented objects one after another, or JSON Lines.
+
+With `records_key` it is one object that holds such an array, and is read whole.
+"""
 
 import dataclasses
 import re
@@ -7,12 +10,12 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.errors import PlanfeedError, brief, choices
 from planfeed.formats.jit import kernel
 from planfeed.formats.npy import Array
 from planfeed.formats.readers import jsonl
 from planfeed.formats.readers.base import Column, DataFile
-from planfeed.formats.readers.objects import Codec, Found, object_format
+from planfeed.formats.readers.objects import Codec, Found, RecordError, object_format, value_at
 from planfeed.formats.readers.streams import peek, utf8
 
 _HEAD_BYTES = 1 << 16  # in which the first record must start
@@ -30,24 +33,48 @@ _SURPRISES = {
     _FIRST_VALUE: "a record is missing",
     _VALUE: "a record is missing after a comma",
     _COMMA: "a comma is missing between two records",
-    _NOTHING: "more follows the end of the array. If each line is a record, each must be an object",
+    _NOTHING: "more follows the end of the array. If each line is a list of messages, set `format: jsonl`",
 }
 
 
 def _start(file: DataFile) -> tuple[Iterator[Found], Codec]:
     def open_record(record: tuple[bytes, int]) -> dict[str, msgspec.Raw]:
         try:
-            return jsonl.split_object(record[0])
+            return jsonl.open_record(record[0])
         except jsonl.JsonSyntaxError as error:  # No telling how many records a lost quote has swallowed.
             raise PlanfeedError(f"{file.path}, the record at line {record[1]}: {error}. Mend it.") from error
 
     def texts(records: list[tuple[bytes, int]], names: tuple[str, ...]) -> dict[str, Column] | None:
         return jsonl.text_columns([record for record, _ in records], names)
 
+    if file.options.records_key:
+        return _under_key(file, file.options.records_key), jsonl.CODEC
     head, blocks = peek(utf8(file), _HEAD_BYTES)
     if not _SPANS_LINES.match(head):
         return jsonl.json_lines(file, blocks), jsonl.CODEC
     return _values(file, blocks), dataclasses.replace(jsonl.CODEC, open=open_record, texts=texts)
+
+
+def _under_key(file: DataFile, key: str) -> Iterator[Found]:
+    text = bytearray()
+    for block in utf8(file):
+        file.admit(len(text) + len(block), "the file, which `records_key` reads whole,")
+        text += block
+    try:
+        values = jsonl.split_object(msgspec.Raw(text))
+        array = value_at(values, key, jsonl.CODEC)
+    except RecordError as error:
+        raise PlanfeedError(f"{file.path}: {error}. `records_key` is for a file of one object.") from error
+    if array is None:
+        raise PlanfeedError(f"{file.path} has no key {key!r} for `records_key`. {choices(key, values)}")
+    view = memoryview(array)
+    if view[0] != _OPEN_ARRAY:
+        found = brief(str(view[:100], errors="replace"))
+        raise PlanfeedError(f"{file.path}: {key!r} holds {found}, and `records_key` must name a list.")
+    blocks = (bytes(view[at : at + file.chunk_bytes]) for at in range(0, len(view), file.chunk_bytes))
+    file.hold("the whole file", len(text))
+    for (record, _), size, _ in _values(file, blocks):  # Its lines count from the array, and would mislead.
+        yield record, size, None
 
 
 def _values(file: DataFile, blocks: Iterator[bytes]) -> Iterator[Found]:
@@ -126,4 +153,9 @@ def _scan(text: Array, state: Array, spans: Array) -> tuple[int, int, bool]:
     return count, start, is_sound
 
 
-FORMAT = object_format(_start, suffixes=(".json",))
+FORMAT = object_format(
+    _start,
+    suffixes=(".json",),
+    options=("encoding", "records_key"),
+    advice="If its records are a list under one key, name that key as `records_key`.",
+)

@@ -1,6 +1,8 @@
-"""JSON Lines: one object a line. Blank lines are not records."""
+"""JSON Lines: one object a line, or one list of messages. Blank lines are not records."""
 
+import codecs
 import json
+import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from operator import attrgetter
@@ -18,6 +20,12 @@ from planfeed.formats.readers.objects import Codec, Found, RecordError, not_utf8
 from planfeed.formats.readers.streams import lines, utf8
 
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_MESSAGE_KEYS = ({"role", "content"}, {"from", "value"})  # OpenAI's and ShareGPT's
+_STARTS_A_JSON_FILE = re.compile(rb"\s*(\[\s*\{|[\[{]\s*$)")
+_JOINED = (
+    ". A second record starts there, as where files without a last newline were joined. Each needs a line "
+    "of its own"
+)
 
 
 class JsonSyntaxError(RecordError):
@@ -42,7 +50,8 @@ def parse_json(data: bytes | msgspec.Raw) -> Any:
     except json.JSONDecodeError as error:
         found = brief(error.doc[error.pos : error.pos + 20].rstrip()) if error.doc[error.pos :] else "its end"
         problem = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}, {found}"
-        raise JsonSyntaxError(f"it is not valid JSON ({problem})") from error
+        is_joined = error.msg == "Extra data" and error.doc[error.pos] in "{[\ufeff"
+        raise JsonSyntaxError(f"it is not valid JSON ({problem}){_JOINED if is_joined else ''}") from error
     except ValueError as error:  # a number of thousands of digits
         raise RecordError(f"it cannot be read ({error})") from error
 
@@ -65,11 +74,29 @@ def inner_object(value: bytes | msgspec.Raw) -> dict[str, msgspec.Raw] | None:
     return split_object(value) if bytes(memoryview(value)[:1]) == b"{" else None
 
 
+def open_record(data: bytes) -> dict[str, msgspec.Raw]:
+    """An object's values. A bare list of messages is the column `messages`."""
+    try:
+        return split_object(data)
+    except RecordError:
+        if not (
+            data.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+            and _is_conversation(parse_json(data))
+        ):
+            raise
+    return {"messages": msgspec.Raw(data)}
+
+
+def _is_conversation(items: list[Any]) -> bool:
+    first = items[0] if items else None
+    return isinstance(first, dict) and any(keys <= first.keys() for keys in _MESSAGE_KEYS)
+
+
 def _open_line(line: bytes) -> dict[str, msgspec.Raw]:
     try:
-        return split_object(line)
+        return open_record(line)
     except RecordError as error:
-        if line.strip() == b"{" or line.lstrip().startswith(b"["):
+        if _STARTS_A_JSON_FILE.match(line):
             hint = "JSON Lines has one object a line, so an array or an indented file needs `format: json`"
             raise RecordError(f"{error}. {hint}") from error
         raise
@@ -133,4 +160,6 @@ def _parse_integer_lists(text: Array, numbers: Array, ends: Array) -> bool:
 
 
 CODEC = Codec(_open_line, lambda value, _: parse_json(value), inner_object, _integer_lists, text_columns)
-FORMAT = object_format(lambda file: (json_lines(file, utf8(file)), CODEC), suffixes=(".jsonl", ".ndjson"))
+FORMAT = object_format(
+    lambda file: (json_lines(file, utf8(file)), CODEC), suffixes=(".jsonl", ".ndjson"), options=("encoding",)
+)

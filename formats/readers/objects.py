@@ -22,6 +22,7 @@ from planfeed.formats.readers.base import (
     Records,
     Wanted,
 )
+from planfeed.formats.readers.charsets import undecodable
 
 # A record that is not yet opened, its size in bytes, and its first line if the file has lines.
 Found: TypeAlias = tuple[Any, int, int | None]
@@ -60,8 +61,9 @@ def as_text(data: bytes | memoryview) -> str:
 
 
 def not_utf8(error: UnicodeDecodeError) -> str:
-    around = error.object[max(error.start - 12, 0) : error.end + 12]
-    return f"it is not UTF-8 (byte {error.object[error.start]:#04x} in {around!r})"
+    return (
+        f"it is not UTF-8 ({undecodable(error)}). If this is a text file in another encoding, set `encoding`"
+    )
 
 
 def _columns(found: Iterator[Found], codec: Codec) -> list[str] | None:
@@ -120,6 +122,11 @@ def _decode(batch: list[Found], codec: Codec, wanted: Wanted) -> Records:
         for name, kind in wanted.items()
     }
     return Records(len(batch), columns, faults, lines)
+
+
+def value_at(values: Mapping[str, Any], path: str, codec: Codec) -> Any:
+    """The value at a dotted path, still encoded, or None if there is none."""
+    return None if (value := _follow(values, path, codec)) is _ABSENT else value
 
 
 def _follow(values: Mapping[str, Any], path: str, codec: Codec) -> Any:

@@ -12,9 +12,17 @@ import pyarrow.parquet as pq
 from planfeed.formats.npy import map_file
 from planfeed.formats.readers.base import RECORD_OVERHEAD, Chunk, DataFile, RecordFormat, Records, Wanted
 from planfeed.formats.readers.parquet_sizes import Leaf, read_pages, row_groups
-from planfeed.formats.readers.tables import column_at, expanded_bytes, locate_all, paths, pieces, reporting
+from planfeed.formats.readers.tables import (
+    Place,
+    column_at,
+    expanded_bytes,
+    locate_all,
+    paths,
+    pieces,
+    reporting,
+)
 
-_Keys = Mapping[str, tuple[str, ...]]
+_Places = Mapping[str, Place]
 
 _HEADER_BYTES = 256  # allowed for a row, which may have a page to itself
 _COUNTED_ROWS = 1024  # at a time, to find what a dictionary expands to
@@ -48,22 +56,22 @@ def _read(file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
     data = map_file(file.local()).data
     with _opened(file) as table:
         total, done = table.metadata.num_rows, 0
-        keys = locate_all(file, table.schema_arrow, wanted) if total else {}
+        places = locate_all(file, table.schema_arrow, wanted) if total else {}
         for number, (rows, leaves) in enumerate(row_groups(data)):
             if not 0 <= rows <= total - done or number >= table.num_row_groups:
                 raise file.damaged(f"its row groups hold more than the {total:,} rows that its footer counts")
             if rows:
                 own = [
-                    leaf for leaf in leaves if any(f"{leaf.path}.".startswith(f"{name}.") for name in keys)
+                    leaf for leaf in leaves if any(f"{leaf.path}.".startswith(f"{name}.") for name in places)
                 ]
-                yield from _chunks(file, table, _Group(number, done, rows, own, data), keys)
+                yield from _chunks(file, table, _Group(number, done, rows, own, data), places)
                 done += rows
                 file.advance(done / total)
         if done != total:
             raise file.damaged(f"its footer counts {total:,} rows, and it holds {done:,}")
 
 
-def _chunks(file: DataFile, table: pq.ParquetFile, group: _Group, keys: _Keys) -> Iterator[Chunk]:
+def _chunks(file: DataFile, table: pq.ParquetFile, group: _Group, places: _Places) -> Iterator[Chunk]:
     """Small row groups are decoded side by side. Larger ones are streamed, to bound memory."""
     size = sum(leaf.size for leaf in group.leaves)
     row_bytes = size // group.rows + RECORD_OVERHEAD  # in the densest part that is known
@@ -74,7 +82,7 @@ def _chunks(file: DataFile, table: pq.ParquetFile, group: _Group, keys: _Keys) -
     if size > file.max_row_group_bytes:
         raise file.too_large(f"row group {group.number}", "max_row_group_bytes")
     if row_bytes * group.rows <= file.room and size <= file.max_record_bytes:
-        yield Chunk(partial(_read_group, file, table.metadata, group, keys), size)
+        yield Chunk(partial(_read_group, file, table.metadata, group, places), size)
         return
 
     if size > 2 * group.rows * (file.max_record_bytes + _HEADER_BYTES):  # No encoding adds that much.
@@ -82,9 +90,9 @@ def _chunks(file: DataFile, table: pq.ParquetFile, group: _Group, keys: _Keys) -
     file.hold("its pages", sum(2 * read_pages(group.data, leaf).largest for leaf in group.leaves))
     file.hold("a record", 4 * row_bytes)
     done, at_once = group.first, max(1, file.room // 4 // row_bytes)
-    for batch in table.iter_batches(at_once, [group.number], list(keys), use_threads=False):
+    for batch in table.iter_batches(at_once, [group.number], list(places), use_threads=False):
         file.hold("a batch of rows", batch.nbytes)
-        yield from pieces(file, {name: column_at(batch, keys[name]) for name in keys}, done)
+        yield from pieces(file, {name: column_at(batch, places[name]) for name in places}, done)
         done += batch.num_rows
         file.advance(min(done / table.metadata.num_rows, 1))
     _check_rows(file, group, done - group.first)
@@ -112,11 +120,11 @@ def _repeated_bytes(file: DataFile, metadata: pq.FileMetaData, group: _Group, le
     return max(size - pages.dictionary_bytes, 0), max(done, 1)
 
 
-def _read_group(file: DataFile, metadata: pq.FileMetaData, group: _Group, keys: _Keys) -> Records:
+def _read_group(file: DataFile, metadata: pq.FileMetaData, group: _Group, places: _Places) -> Records:
     with _opened(file, metadata=metadata) as table:
-        rows = table.read_row_group(group.number, list(keys), use_threads=False)
+        rows = table.read_row_group(group.number, list(places), use_threads=False)
         _check_rows(file, group, rows.num_rows)
-        return Records(group.rows, {name: column_at(rows, keys[name]) for name in keys})
+        return Records(group.rows, {name: column_at(rows, places[name]) for name in places})
 
 
 def _check_rows(file: DataFile, group: _Group, found: int) -> None:

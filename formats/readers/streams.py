@@ -17,6 +17,7 @@ import zstandard
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.readers.archives import ZIP_MAGICS, refuse_archive, zip_blocks
 from planfeed.formats.readers.base import DataFile
+from planfeed.formats.readers.charsets import in_utf8
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
 LARGEST_WINDOW = 2**31
@@ -28,14 +29,6 @@ _BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
 _LONGEST_MAGIC = 10  # bzip2's
 _XZ_DICTIONARY = 65 << 20  # at the highest preset
 _HEAD_BYTES = 1 << 16  # in which the encoding and the kind of line end show
-_BY_MARK = {rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32", rb"\xff\xfe|\xfe\xff": "utf-16"}
-_HIGH = rb"[\0\x03-\x06]"  # the high byte of a Latin, Greek, Cyrillic, Hebrew or Arabic letter
-_BY_FIRST_LETTERS = {
-    rb"[^\0]%b\0\0" % _HIGH: "utf-32-le",
-    rb"\0\0%b[^\0]" % _HIGH: "utf-32-be",
-    rb"([^\0]%b){2}" % _HIGH: "utf-16-le",
-    rb"(%b[^\0]){2}" % _HIGH: "utf-16-be",
-}
 
 
 def decompressed(file: DataFile, *, is_plain: bool = False) -> Iterator[bytes]:
@@ -57,9 +50,7 @@ def utf8(file: DataFile) -> Iterator[bytes]:
     """The content of a text file in UTF-8, without a byte-order mark. If its lines end in CR, they get LF."""
     head, blocks = peek(decompressed(file), _HEAD_BYTES)
     refuse_archive(file, head)
-    if encoding := _wide_encoding(head):
-        blocks = _transcoded(file, blocks, encoding)
-    head, blocks = peek(blocks, _HEAD_BYTES)
+    head, blocks = peek(in_utf8(file, head, blocks), _HEAD_BYTES)
     blocks = itertools.chain([next(blocks).removeprefix(codecs.BOM_UTF8)], blocks)
     if b"\r" in head[:-1] and b"\n" not in head:
         return (block.replace(b"\r", b"\n") for block in blocks)
@@ -201,17 +192,3 @@ def _after_padding(file: DataFile, raw: BinaryIO, data: bytes) -> bytes:
     if (zeros + len(data) - len(rest)) % 4:
         raise EOFError("the zeros after a compressed stream do not come in fours")
     return rest
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    # UTF-8 may start in control characters that pass for wide letters, but a wide line end has a zero.
-    is_narrow = b"\n" in head and b"\0" not in head
-    signs = _BY_MARK if is_narrow else _BY_MARK | _BY_FIRST_LETTERS
-    return next((name for sign, name in signs.items() if re.match(sign, head)), None)
-
-
-def _transcoded(file: DataFile, blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
-    try:
-        yield from (text.encode() for text in codecs.iterdecode(blocks, encoding))
-    except UnicodeError as error:
-        raise PlanfeedError(f"{file.path} is not valid {encoding}: {error}. Save it as UTF-8.") from error

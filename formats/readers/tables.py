@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,6 +23,18 @@ from planfeed.formats.readers.jsonl import parse_json
 from planfeed.formats.readers.objects import RecordError, not_utf8
 
 _JSON = "arrow.json"  # text that holds JSON: how Hugging Face's datasets stores values of mixed types
+_AS_TEXT = [
+    (pa.binary(), pa.string()),
+    (pa.large_binary(), pa.large_string()),
+    (pa.binary_view(), pa.string_view()),
+]
+
+
+class Place(NamedTuple):
+    """Where a wanted column is in a table."""
+
+    keys: tuple[str, ...]
+    is_text: bool
 
 
 @contextmanager
@@ -52,20 +64,32 @@ def _locate(file: DataFile, schema: pa.Schema, name: str) -> tuple[str, ...]:
     return best
 
 
-def locate_all(file: DataFile, schema: pa.Schema, wanted: Wanted) -> dict[str, tuple[str, ...]]:
-    """The keys of each wanted column, except optional ones that the file lacks."""
+def locate_all(file: DataFile, schema: pa.Schema, wanted: Wanted) -> dict[str, Place]:
+    """The place of each wanted column, except optional ones that the file lacks."""
     known = {".".join(keys) for keys in paths(schema)}
     names = [name for name, kind in wanted.items() if kind != "optional" or name in known]
-    return {name: _locate(file, schema, name) for name in (schema.names if WHOLE_RECORD in wanted else names)}
+    return {
+        name: Place(_locate(file, schema, name), wanted.get(name) == "text")
+        for name in (schema.names if WHOLE_RECORD in wanted else names)
+    }
 
 
-def column_at(table: pa.RecordBatch | pa.Table, keys: tuple[str, ...]) -> pa.Array:
-    column = table.column(keys[0])
+def column_at(table: pa.RecordBatch | pa.Table, place: Place) -> pa.Array:
+    column = table.column(place.keys[0])
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    for key in keys[1:]:
+    for key in place.keys[1:]:
         column = pc.struct_field(column, [key])
-    return column.storage if isinstance(column, pa.ExtensionArray) and not _is_json(column.type) else column
+    if isinstance(column, pa.ExtensionArray) and not _is_json(column.type):
+        column = column.storage
+    return _as_text(column) if place.is_text else column
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    """Some writers, such as Impala, store text as binary. It is checked for UTF-8 when it is used."""
+    if pa.types.is_dictionary(column.type):
+        return pa.DictionaryArray.from_arrays(column.indices, _as_text(column.dictionary), safe=False)
+    return next((column.view(text) for binary, text in _AS_TEXT if column.type == binary), column)
 
 
 def plain_values(column: Column, name: str, faults: Faults) -> list[Any]:

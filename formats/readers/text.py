@@ -49,5 +49,5 @@ FORMAT = object_format(
     lambda file: (_SPLITS[file.options.records or "file"](file), _CODEC),
     columns=lambda _: ["text"],
     suffixes=(".txt", ".text"),
-    options=("records",),
+    options=("records", "encoding"),
 )

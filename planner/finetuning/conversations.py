@@ -65,6 +65,15 @@ def as_list(value: Any, what: str) -> list[Any]:
     return decoded
 
 
+def as_messages(value: Any) -> list[Any]:
+    """A list of messages, which may be stored as one list for each key, as datasets' `Sequence` does."""
+    if not (isinstance(value, dict) and set(map(type, value.values())) == {list}):
+        return as_list(value, "messages")
+    if len(set(map(len, value.values()))) > 1:
+        raise BadRecordError(f"{brief(value)} is not a list of messages, and its lists differ in length")
+    return [dict(zip(value, items, strict=True)) for items in zip(*value.values(), strict=True)]
+
+
 def text_of(message: Message) -> str:
     content = message.get("content", "")
     return content if isinstance(content, str) else "".join(part["text"] for part in content)

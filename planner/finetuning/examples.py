@@ -15,7 +15,13 @@ from planfeed.formats.readers.base import Faults, Records
 from planfeed.formats.readers.tables import plain_values
 from planfeed.formats.shard import MAX_TOKEN_ID
 from planfeed.planner.finetuning.chat_template import Chat, ChatTemplate
-from planfeed.planner.finetuning.conversations import BadRecordError, as_list, is_plain, read_conversation
+from planfeed.planner.finetuning.conversations import (
+    BadRecordError,
+    as_list,
+    as_messages,
+    is_plain,
+    read_conversation,
+)
 from planfeed.planner.finetuning.markup import Markup
 from planfeed.planner.finetuning.patterns import columns_in, fill, is_pattern
 from planfeed.planner.finetuning.targets import Example, arrange
@@ -76,19 +82,23 @@ def _draft(
         return _conversation(record, recipe, markup, template)
     assert recipe.prompt
     assert recipe.response
-    pieces = [_side(given, record) for given in (recipe.prompt, recipe.response)]
+    # An optional part of a prompt may be null. A null response would teach a model to say nothing.
+    optional = columns_in(recipe.prompt) if is_pattern(recipe.prompt) else []
+    blanks = {name: "" for name in optional if record[name] is None}
+    pieces = [_side(recipe.prompt, {**record, **blanks}), _side(recipe.response, record)]
+    notes = {"nulls_left_blank_in_a_prompt": len(blanks)}
     if not markup:
-        return _Draft(pieces, {})
+        return _Draft(pieces, notes)
     # The config may write special tokens on purpose, so only the record's own text counts.
     texts = [[record[name] for name in columns_in(given)] for given in (recipe.prompt, recipe.response)]
     spelled = sum(any(isinstance(it, str) and markup.special.search(it) for it in side) for side in texts)
-    return _Draft(pieces, {_SPELLED: spelled})
+    return _Draft(pieces, notes | {_SPELLED: spelled})
 
 
 def _conversation(
     record: Mapping[str, Any], recipe: Recipe, markup: Markup, template: ChatTemplate
 ) -> _Draft:
-    turns = [turn for name in recipe.messages for turn in as_list(record[name], "messages")]
+    turns = [turn for name in recipe.messages for turn in as_messages(record[name])]
     if not turns:
         return _Draft([], {})
     conversation = read_conversation(turns, record.get(recipe.tools or ""), recipe.roles)

@@ -29,6 +29,7 @@ _OPTIONS = [name for name in Options.__struct_fields__ if name in Input.__struct
 # What lies beside data and describes it: o41's receipts and manifest, and the hub's summaries.
 _COMPANION = re.compile(r".*\.metadata\.json|data-manifest-v1.*\.json|dataset_infos?\.json")
 _PROSE = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?", re.IGNORECASE)
+_ARCHIVE = re.compile(r".*\.(tar(\.\w+)?|tgz|7z|rar|zip)", re.IGNORECASE)
 _URLS_AT_ONCE = 16
 
 _IndexReader = Callable[[Location], dict[Location, Declared] | None]
@@ -211,6 +212,10 @@ def _is_companion(path: Location, settings: Input) -> bool:
 def _format_of(path: Location, settings: Input) -> str:
     if name := settings.format or detect(path):
         return name
+    if _ARCHIVE.fullmatch(path.name):
+        raise PlanfeedError(
+            f"{path} is an archive, by its name. Unpack it, and list the files that it holds."
+        )
     raise PlanfeedError(
         f"Cannot tell the format of {path} from its name. Leave it out of `files`, or set `format` to "
         f"one of: {', '.join(FORMATS)}."

@@ -20,6 +20,13 @@ from planfeed.planner.finetuning.template_files import TEMPLATE_FILES
 MAIN = "tokenizer.json"
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 
+_CONVERT = "Load it with transformers and call `save_pretrained`, which writes one."
+# Other files that hold a vocabulary, by how they start.
+_OTHER_KINDS = {
+    rb"[A-Za-z0-9+/=]+ 0\r?\n": "a tiktoken model",
+    rb"\n.\n[\x01-\x08\x0b-\x1f]": "a SentencePiece model",
+}
+
 
 @dataclass(frozen=True)
 class TokenizerFiles:
@@ -48,16 +55,16 @@ def read_tokenizer(name: str, base: Path, storage: Storage, revision: str | None
         revision = path.name
     file = path if path.is_file() else path / MAIN
     if not file.is_file():
-        raise PlanfeedError(
-            f"tokenizer: {name} has no tokenizer.json. Load it with transformers and call "
-            "`save_pretrained`, which writes one."
-        )
+        raise PlanfeedError(f"tokenizer: {name} has no tokenizer.json. {_CONVERT}")
     beside = [*SETTINGS, *_template_names(file.parent)]
     contents = {}
     for key, each in [(MAIN, file), *((other, file.parent / other) for other in beside)]:
         if each.is_file():
             with explaining("read", each):
                 contents[key] = each.read_bytes()
+    for start, kind in _OTHER_KINDS.items():
+        if re.match(start, contents[MAIN], re.DOTALL):
+            raise PlanfeedError(f"tokenizer: {file} is {kind}, and a tokenizer.json is needed. {_CONVERT}")
     return TokenizerFiles(str(file), contents, revision)
 
 

@@ -7,12 +7,15 @@ bad records or notes. Stores then make those shards anew, and a run in flight ke
 from collections.abc import Mapping
 from typing import Any
 
+from planfeed.planner.finetuning.patterns import is_pattern
+
 VERSIONS = {
     # Encoders.
     "documents": 1,  # `text`
     "tokens": 1,  # `tokens`, unless the file is read in place
     "examples": 1,  # `prompt` and `response`, `turns`, and `messages`
-    "conversations": 1,  # `messages` alone: chat templates, and what is a target in their text
+    "conversations": 2,  # `messages` alone: chat templates, and what is a target in their text
+    "patterns": 2,  # a `prompt` with {columns} in it
     "fields": 1,
     "xtuner_ranges": 1,
     # What several encoders use.
@@ -21,9 +24,9 @@ VERSIONS = {
     # Readers, by the name of their format. One that is not listed is at version 1.
     "jsonl": 1,
     "json": 1,
-    "csv": 1,
-    "tsv": 1,
-    "text": 1,
+    "csv": 2,
+    "tsv": 2,
+    "text": 2,
     "parquet": 1,
     "arrow": 1,
     "mds": 1,
@@ -55,6 +58,8 @@ def raised(*names: str) -> dict[str, int]:
 def with_versions(recipe: Mapping[str, Any], *, in_place: bool = False) -> dict[str, Any]:
     """A recipe as a shard records it, with the versions of the code that would follow it today."""
     encoders = [] if in_place else [name for key in _USED_FOR if recipe.get(key) for name in _USED_FOR[key]]
+    if is_pattern(recipe.get("prompt", "")):
+        encoders.append("patterns")
     versions = raised(recipe["format"], *encoders)
     plain = {key: value for key, value in recipe.items() if key != "versions"}
     return plain | {"versions": versions} if versions else plain
