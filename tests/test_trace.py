@@ -79,6 +79,8 @@ def test_a_url_is_not_taken_for_a_folder_to_trace_in():
 
 
 def test_a_changed_token_does_not_verify():
+    unchecked = {"files": "data.idx", "identity": "index"}  # Else the loader itself would refuse it.
+    plan(sources={"s": unchecked}, stages=[{"steps": 12}], **SHAPE)
     whole = Path("data.bin").read_bytes()
     tokens = np.memmap("data.bin", "<u2", "r+")
     tokens[Loader("plan").batch(6, 3)["input_ids"][0, 1] - 1] += 1
