@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,7 @@ from planfeed.formats.errors import PlanfeedError, brief, choices
 from planfeed.formats.hashing import digest_of
 from planfeed.formats.readers.base import WHOLE_RECORD, Chunk, Faults, Records, Wanted
 from planfeed.formats.readers.tables import plain_values
+from planfeed.planner.ingest.local_imports import digest_of_modules, importing_afresh, local_imports
 
 # Columns are looked for in the first records that the function gives, unless it fails too often before.
 _SAMPLE, _MOST_TRIED = 100, 10_000
@@ -23,7 +25,8 @@ _SAMPLE, _MOST_TRIED = 100, 10_000
 @dataclass(frozen=True)
 class Preprocess:
     function: Callable[[dict[str, Any]], Any]
-    digest: str  # of the function's name and of its module's whole text, which holds its helpers too
+    digest: str  # of the function's name, its module's whole text, and the local modules that it imports
+    digest_without_imports: str  # what stands in its place in the shards of the first release
 
     def columns(self, chunks: Iterator[Chunk]) -> list[str] | None:
         """The names in the first records that the function gives, or None if it gives none.
@@ -88,7 +91,7 @@ def load_preprocess(name: str, base: Path) -> Preprocess:
         raise PlanfeedError(f"preprocess: {name!r} is not of the form `module:function`.")
     sys.path.insert(0, str(base))
     try:
-        module, source = _load(where, base)
+        module, source, imports = _load(where, base)
     except (Exception, SystemExit) as error:  # The module's own code may raise anything.
         raise PlanfeedError(
             f"preprocess: cannot load {where}: {_described(error)}. Put the module beside the config, "
@@ -101,7 +104,8 @@ def load_preprocess(name: str, base: Path) -> Preprocess:
         raise PlanfeedError(
             f"preprocess: {where} has no function {function_name!r}. {choices(function_name, functions)}"
         )
-    return Preprocess(functions[function_name], digest_of(function_name, source))
+    alone = digest_of(function_name, source)
+    return Preprocess(functions[function_name], digest_of(alone, imports) if imports else alone, alone)
 
 
 def file_beside(where: str, base: Path) -> Path:
@@ -109,28 +113,46 @@ def file_beside(where: str, base: Path) -> Path:
     return base / (where if where.endswith(".py") else where.replace(".", "/") + ".py")
 
 
-def _load(where: str, base: Path) -> tuple[ModuleType, str]:
-    """Run the very text that goes into the key. An imported module or its bytecode may be older."""
+def digest_of_imports(where: str, base: Path) -> str | None:
+    """Of the local modules that a module beside the config imports, if there are any. Nothing is run."""
+    path = file_beside(where, base)
+    imports = local_imports(_module_name(where), path.read_bytes(), base) if os.path.isfile(path) else {}
+    return digest_of_modules(imports)
+
+
+def _module_name(where: str) -> str:
+    return where.removesuffix(".py").replace("/", ".")
+
+
+def _load(where: str, base: Path) -> tuple[ModuleType, str, str | None]:
+    """The module, its text, and the digest of its local imports if it has any.
+
+    This runs the very text that goes into the key. An imported module or its bytecode may be older.
+    """
     if where == "__main__":  # Running it again would plan again.
-        return sys.modules[where], inspect.getsource(sys.modules[where])
+        source = inspect.getsource(sys.modules[where])
+        imports = local_imports(where, source, base)
+        return sys.modules[where], source, digest_of_modules(imports)
     importlib.invalidate_caches()
     beside = file_beside(where, base)
     if where.endswith(".py") or beside.is_file():
-        spec = importlib.util.spec_from_file_location(where.removesuffix(".py").replace("/", "."), beside)
+        spec = importlib.util.spec_from_file_location(_module_name(where), beside)
     else:
         spec = importlib.util.find_spec(where)
     if spec is None or not (spec.origin or "").endswith(".py"):
         raise ModuleNotFoundError("there is no such Python file")
     assert spec.origin
     source = importlib.util.decode_source(Path(spec.origin).read_bytes())
+    imports = local_imports(spec.name, source, base)
     module = importlib.util.module_from_spec(spec)
     is_new = sys.modules.setdefault(spec.name, module) is module  # Dataclasses look for it there.
     try:
-        exec(compile(source, spec.origin, "exec"), vars(module))
+        with importing_afresh(imports):
+            exec(compile(source, spec.origin, "exec"), vars(module))
     finally:
         if is_new:
             del sys.modules[spec.name]
-    return module, source
+    return module, source, digest_of_modules(imports)
 
 
 def _described(error: BaseException) -> str:
