@@ -1,5 +1,6 @@
 """Publishing files whole or not at all, and telling whether they still are whole."""
 
+import ctypes
 import errno
 import fcntl
 import json
@@ -25,6 +26,10 @@ from planfeed.formats.storage.retry import CorruptError, rereading
 T = TypeVar("T")
 
 TRANSFERS_AT_ONCE = 4  # files, each with a part in memory
+
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2  # macOS calls it RENAME_SWAP, with the same value.
 
 # Locks do not reach other hosts on every file system, so each host sweeps only its own drafts.
 _DRAFT_PREFIX = f".planfeed-draft-{digest_of(socket.gethostname())[:8]}-"
@@ -78,14 +83,22 @@ def _locked(folder: Path) -> Iterator[bool | None]:
             os.close(descriptor)
 
 
+def sync(path: Path) -> None:
+    """Make a file's bytes, or a folder's names, outlast a crash."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:  # Some network file systems have no fsync for folders.
+        if error.errno not in _UNSUPPORTED or not path.is_dir():
+            raise
+    finally:
+        os.close(descriptor)
+
+
 def publish(draft: Path, target: Path) -> bool:
     """Put a finished draft on disk under its name. False if a folder with files has that name."""
     for path in [*draft.iterdir(), draft]:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         draft.rename(target)
@@ -94,6 +107,39 @@ def publish(draft: Path, target: Path) -> bool:
             return False
         raise
     return True
+
+
+def replace_folder(new: Path, target: Path) -> None:
+    """Give a folder that is on disk the name of another, which is removed.
+
+    Where the system can exchange two names, `target` is one of the two at every moment. Elsewhere it is
+    missing between two renames.
+    """
+    with drafting(target.parent) as aside:
+        old = aside / "old"
+        if _exchange(new, target):
+            with suppress(FileNotFoundError):  # Under a draft's name, it may have been swept already.
+                new.rename(old)
+            return
+        try:
+            target.rename(old)
+            new.rename(target)
+        except BaseException:
+            if old.exists() and not target.exists():
+                old.rename(target)
+            raise
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """False if the system or the file system cannot do it."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if hasattr(libc, "renameat2"):  # Linux
+        status = libc.renameat2(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE)
+    elif hasattr(libc, "renamex_np"):  # macOS
+        status = libc.renamex_np(bytes(a), bytes(b), _RENAME_EXCHANGE)
+    else:
+        return False
+    return bool(status == 0)  # Any other cause of a failure will stop a plain rename too.
 
 
 def upload(draft: Path, target: Remote, marker: str, *, skip: Container[str] = ()) -> None:
