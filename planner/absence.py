@@ -3,23 +3,24 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, Self
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 from planfeed.formats.npy import Array, read_only
 from planfeed.formats.plan import Plan
-from planfeed.formats.shard import Index, Shard, bad_records, read_index
-from planfeed.formats.storage.locations import Location
+from planfeed.formats.shard import bad_records, read_index
 from planfeed.planner.catalog import Catalog
+from planfeed.planner.config import Config
 from planfeed.planner.exclude import WHOLE_FILE
 from planfeed.planner.holdout import part_of
 from planfeed.planner.losses import REASONS, no_losses
 from planfeed.planner.pack import RowShape, pack, split_pairs
 from planfeed.planner.rows import SLICE, join
 from planfeed.planner.settings import config_from
-from planfeed.planner.sieve import DROP, ERROR, Sieve, rule_for
+from planfeed.planner.sieve import DROP, ERROR, SPLIT, Sieve, rule_for
+from planfeed.planner.token_ranges import TokenRanges
 
 _EXPLANATIONS = {
     "empty": "the record is empty",
@@ -37,129 +38,161 @@ _EXPLANATIONS = {
 _IF_PACKED_THEN = ", if its window was packed at seq_len {:,}; otherwise the run ends before its turn"
 
 
-class Absence:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._config = plan, config_from(plan.manifest.settings)
-        self._open = lru_cache(1)(self._read)  # Reading hashes the index, and each shard is asked twice.
-        self._records: Counter[tuple[str, int]] = Counter()
-        for line in plan.lines():
-            self._records[line.source, line.input] += line.records
-
-    def lengths(self, shard: int, records: Array) -> Array:
-        offsets = self._open(shard)[2].offsets
-        return np.asarray(offsets[records + 1] - offsets[records])
-
-    def reasons(self, shard: int, records: Array, starts: Array, ends: Array) -> Iterator[dict[str, Any]]:
-        """For ranges of one shard's records that no step holds."""
-        fates = self._fates(shard, records)
-        for record, start, end in zip(records.tolist(), starts.tolist(), ends.tolist(), strict=True):
-            name, explanation = fates.reason(record, start, end)
-            yield {
-                "start": start,
-                "end": end,
-                "reason": name,
-                "explanation": explanation or _EXPLANATIONS[name],
-            }
-
-    def _fates(self, shard: int, records: Array) -> "_Fates":
-        plan, manifest, line = self._plan, self._plan.manifest, self._plan.shard(shard)
-        folder, described, index = self._open(shard)
-        options = self._config.sources[line.source].inputs[line.input]
-        rule = rule_for(described, options, manifest.layout)
-        part = part_of(self._config, manifest.settings["holdout_used"])
-        sieve = Sieve(options, part, is_lone=self._records[line.source, line.input] == 1)
-        is_asked = np.zeros(line.records, bool)
-        is_asked[records] = True
-        verdicts, admitted = [np.zeros(0, np.int8)], [np.zeros(0, SLICE)]
-        for entries, some in sieve.sift(described, index, rule, 0):
-            verdicts.append(some.copy())
-            admitted.append(entries[is_asked[entries["record"]]])
-
-        if rule["too_long"] == ERROR:  # The plan was made, so it never came to such a record.
-            rule["too_long"] = DROP
-        catalog = Catalog(join(admitted), read_only(index.targets), rule, {}, [])
-        stages = [stage for stage in manifest.stages if line.source in stage.mix]
-        widths = [stage.seq_len for stage in stages or manifest.stages]
-        is_paired = manifest.layout.sides == 2
-        return _Fates(
-            bad={each.record: each.reason for each in bad_records(folder, described)},
-            verdicts=np.concatenate(verdicts),
-            admitted=_Ranges.of(catalog.entries),
-            skipped=_Ranges(*plan.skipped[plan.skipped[:, 0] == shard].T[1:]),
-            in_widest=_survivors(catalog, RowShape(max(widths), "none", 1, is_paired)),
-            in_narrowest=_survivors(catalog, RowShape(min(widths), "none", 1, is_paired)),
-            narrowest=min(widths),
-            excluded={record: manifest.stages[stage].name for stage, record in reversed(line.excluded)},
-            is_imported=bool(manifest.imported),
-            is_mixed=bool(stages),
-            is_sampled=bool(options.choose or (options.repeat or 1) % 1),
-            drops_long=bool(rule["too_long"] == DROP),
-        )
-
-    def _read(self, number: int) -> tuple[Location, Shard, Index]:
-        folder, shard = self._plan.described_shard(self._plan.shard(number))
-        return folder, shard, read_index(folder, shard)
-
-
-class _Ranges:
-    """Some ranges of tokens in one shard's records."""
-
-    def __init__(self, records: Array, starts: Array, ends: Array) -> None:
-        self.by_record: dict[int, list[tuple[int, int]]] = {}
-        for record, start, end in zip(records.tolist(), starts.tolist(), ends.tolist(), strict=True):
-            self.by_record.setdefault(record, []).append((start, end))
-
-    @classmethod
-    def of(cls, slices: Array) -> Self:
-        return cls(slices["record"], slices["start"], slices["end"])
-
-    def meets(self, record: int, start: int, end: int) -> bool:
-        return any(first < end and start < last for first, last in self.by_record.get(record, ()))
-
-
-def _survivors(catalog: Catalog, shape: RowShape) -> _Ranges:
-    """What packing keeps of the catalog's records."""
-    slices = split_pairs(catalog.entries, catalog) if shape.is_paired else catalog.entries.copy()
-    rows, _ = pack(slices, catalog, shape, None, no_losses(), is_last=True)
-    return _Ranges.of(rows.slices)
-
-
 @dataclass(frozen=True)
-class _Fates:
-    """What each step of the planner does to some records of one shard."""
+class Gaps:
+    """Ranges of tokens that no step holds, in one shard's records and sorted by record."""
 
-    bad: dict[int, str]  # with what was wrong
-    verdicts: Array  # the sieve's
-    admitted: _Ranges
-    skipped: _Ranges
-    in_widest: _Ranges  # of the rows that its source is packed in
-    in_narrowest: _Ranges
-    narrowest: int
-    excluded: dict[int, str]  # with the first stage to do so
-    is_imported: bool
-    is_mixed: bool
-    is_sampled: bool
-    drops_long: bool
+    records: Array
+    starts: Array
+    ends: Array  # may lie beyond the record's end
+    is_skipped: Array  # whether a step of `skip_steps` held it
 
-    def reason(self, record: int, start: int, end: int) -> tuple[str, str | None]:
-        """Its name, and an explanation if the usual one will not do."""
-        if record in self.bad:
-            return "bad", f"on_error skipped the record: {self.bad[record]}"
-        if self.is_imported:
-            return "omitted", None
-        if self.verdicts[record] >= 0:
-            return REASONS[self.verdicts[record]], None
-        if not self.admitted.meets(record, start, end):
-            return "holdout", None
-        if not self.is_mixed:
-            return "not_mixed", None
-        if self.skipped.meets(record, start, end):
-            return "skip_steps", None
-        for kept, doubt in [(self.in_widest, ""), (self.in_narrowest, _IF_PACKED_THEN)]:
-            if not kept.meets(record, start, end):
-                lost_whole = "too_long" if self.drops_long else "no_targets"
-                name = "truncated" if record in kept.by_record else lost_whole
-                return name, _EXPLANATIONS[name] + doubt.format(self.narrowest)
-        if stage := self.excluded.get(record) or self.excluded.get(WHOLE_FILE):
-            return "exclude", f"stage {stage} excludes it before its turn"
-        return "not_drawn" if self.is_sampled else "unread", None
+
+class Absence:
+    """Explains gaps. Its memory follows the gaps of one call, so ask for some at a time, in their order."""
+
+    def __init__(self, plan: Plan) -> None:
+        records_of_input = Counter[tuple[str, int]]()
+        for line in plan.lines():
+            records_of_input[line.source, line.input] += line.records
+        config = config_from(plan.manifest.settings)
+        # Opening a shard hashes its index, and a large one is asked many times.
+        self._rules_of = lru_cache(1)(partial(_ShardRules, plan, config, records_of_input))
+
+    def reasons(self, shard: int, gaps: Gaps) -> Iterator[tuple[int, dict[str, Any]]]:
+        """For each part of a gap that lies in its record: the gap's place in `gaps`, and the reason."""
+        return self._rules_of(shard).reasons(gaps)
+
+
+class _ShardRules:
+    """What each step of the planner does to the records of one shard."""
+
+    def __init__(
+        self, plan: Plan, config: Config, records_of_input: Counter[tuple[str, int]], number: int
+    ) -> None:
+        self._manifest = manifest = plan.manifest
+        line = plan.shard(number)
+        folder, self._shard = plan.described_shard(line)
+        self._index = read_index(folder, self._shard)
+        self._bad_records = bad_records(folder, self._shard)
+        self._next_bad = next(self._bad_records, None)
+        self._exclusions = np.array(line.excluded, np.int64).reshape(-1, 2)
+
+        options = config.sources[line.source].inputs[line.input]
+        part = part_of(config, manifest.settings["holdout_used"])
+        self._sieve = Sieve(options, part, is_lone=records_of_input[line.source, line.input] == 1)
+        self._is_sampled = bool(options.choose or (options.repeat or 1) % 1)
+        self._rule = rule_for(self._shard, options, manifest.layout)
+        if self._rule["too_long"] == ERROR:  # The plan was made, so it never came to such a record.
+            self._rule["too_long"] = DROP
+
+        stages = [stage for stage in manifest.stages if line.source in stage.mix]
+        self._is_mixed = bool(stages)
+        self._seq_lens = [stage.seq_len for stage in stages or manifest.stages]
+
+    def reasons(self, gaps: Gaps) -> Iterator[tuple[int, dict[str, Any]]]:
+        lengths = self._index.offsets[gaps.records + 1] - self._index.offsets[gaps.records]
+        places = np.flatnonzero((gaps.starts < lengths) | (lengths == 0))
+        if not len(places):
+            return
+        asked, own = np.unique(gaps.records[places], return_inverse=True)
+        verdicts, admitted = self._sifted(asked)
+
+        # An input of one record holds out a part of it, so cut each gap at the admitted tokens' edges.
+        admitted_edges = np.zeros((len(asked), 2), np.int64)
+        admitted_edges[verdicts < 0] = np.stack([admitted["start"], admitted["end"]], axis=1)
+        parts, starts, ends = _cut(
+            gaps.starts[places], np.minimum(gaps.ends, lengths)[places], admitted_edges[own]
+        )
+        places = places[parts]
+        records = gaps.records[places]
+
+        causes = list(self._causes(admitted, Gaps(records, starts, ends, gaps.is_skipped[places])))
+        first_causes = np.select([applies for applies, _, _ in causes], range(len(causes)))
+        columns = places, records, starts, ends, verdicts[own[parts]], first_causes
+        for place, record, start, end, verdict, cause in zip(
+            *(each.tolist() for each in columns), strict=True
+        ):
+            if fault := self._fault(record):
+                name, explanation = "bad", f"on_error skipped the record: {fault}"
+            elif verdict >= 0 and not self._manifest.imported:
+                name, explanation = REASONS[verdict], None
+            else:
+                _, name, explanation = causes[cause]
+            explanation = explanation or _EXPLANATIONS[name]
+            yield place, {"start": start, "end": end, "reason": name, "explanation": explanation}
+
+    def _sifted(self, records: Array) -> tuple[Array, Array]:
+        """The sieve's verdict on each of some distinct records, and the slices of those that pass."""
+        first = int(records[0])
+        verdicts, admitted = [], [np.zeros(0, SLICE)]
+        span = range(first, int(records[-1]) + 1)
+        for entries, some in self._sieve.sift(self._shard, self._index, self._rule, 0, span):
+            own = records[slice(*np.searchsorted(records, [first, first + len(some)]))]
+            verdicts.append(some[own - first])
+            admitted.append(entries[np.isin(entries["record"], own)])
+            first += len(some)
+        return np.concatenate(verdicts), join(admitted)
+
+    def _causes(self, admitted: Array, gaps: Gaps) -> Iterator[tuple[Array, str, str | None]]:
+        """The rules after the sieve, in order: the gaps that each applies to, its name, and any own words."""
+        ranges = gaps.records, gaps.starts, gaps.ends
+        every = np.ones(len(gaps.records), bool)
+        if self._manifest.imported:
+            yield every, "omitted", None
+        yield ~_tokens_of(admitted).meets(*ranges), "holdout", None
+        if not self._is_mixed:
+            yield every, "not_mixed", None
+        yield gaps.is_skipped, "skip_steps", None
+
+        lost_whole = "too_long" if self._rule["too_long"] == DROP else "no_targets"
+        narrowest = min(self._seq_lens)
+        for seq_len, doubt in [(max(self._seq_lens), ""), (narrowest, _IF_PACKED_THEN.format(narrowest))]:
+            kept = self._survivors(admitted, seq_len)
+            is_lost = ~_tokens_of(kept).meets(*ranges)
+            yield (
+                is_lost & np.isin(gaps.records, kept["record"]),
+                "truncated",
+                _EXPLANATIONS["truncated"] + doubt,
+            )
+            yield is_lost, lost_whole, _EXPLANATIONS[lost_whole] + doubt
+
+        stages, records = self._exclusions.T
+        for number in np.unique(stages).tolist():
+            excluded = records[stages == number]
+            is_excluded = np.isin(gaps.records, excluded) | (WHOLE_FILE in excluded)
+            yield (
+                is_excluded,
+                "exclude",
+                f"stage {self._manifest.stages[number].name} excludes it before its turn",
+            )
+        yield every, "not_drawn" if self._is_sampled else "unread", None
+
+    def _survivors(self, admitted: Array, seq_len: int) -> Array:
+        """What packing keeps of some records."""
+        if self._rule["too_long"] == SPLIT:  # It keeps all, in more slices than might fit in memory.
+            return admitted
+        catalog = Catalog(admitted, read_only(self._index.targets), self._rule, {}, [])
+        shape = RowShape(seq_len, "none", 1, is_paired=self._manifest.layout.sides == 2)
+        slices = split_pairs(admitted, catalog) if shape.is_paired else admitted.copy()
+        rows, _ = pack(slices, catalog, shape, None, no_losses(), is_last=True)
+        return rows.slices
+
+    def _fault(self, record: int) -> str | None:
+        """What was wrong with a record, if `on_error` skipped it. Their list is read once, in order."""
+        while self._next_bad and self._next_bad.record < record:
+            self._next_bad = next(self._bad_records, None)
+        return self._next_bad.reason if self._next_bad and self._next_bad.record == record else None
+
+
+def _tokens_of(slices: Array) -> TokenRanges:
+    return TokenRanges.of(slices["record"], slices["start"], slices["end"])
+
+
+def _cut(starts: Array, ends: Array, cuts: Array) -> tuple[Array, Array, Array]:
+    """Cut each range at its row of `cuts`. Returns each part's range, start and end. An empty range stays."""
+    edges = np.column_stack([starts, np.clip(cuts, starts[:, None], ends[:, None]), ends])
+    is_part = np.diff(edges) > 0
+    is_part[:, 0] |= starts == ends
+    ranges, columns = np.nonzero(is_part)
+    return ranges, edges[ranges, columns], edges[ranges, columns + 1]

@@ -45,11 +45,15 @@ class Sieve:
         self.long_split = np.zeros(64, np.int64)  # long records that may be split, by their lengths' bits
         self._part, self._is_lone = part, is_lone
 
-    def sift(self, shard: Shard, index: Index, rule: Array, number: int) -> Iterator[tuple[Array, Array]]:
+    def sift(
+        self, shard: Shard, index: Index, rule: Array, number: int, records: range | None = None
+    ) -> Iterator[tuple[Array, Array]]:
         """The records that pass, as slices of shard `number`, and each record's reason to fail or -1.
 
-        They come some at a time, and each pair is valid until the next.
+        They come some at a time, and each pair is valid until the next. An audit may ask for only some
+        `records`; the counts then mean nothing.
         """
+        records = range(shard.records) if records is None else records
         low, high = (math.floor(edge * _HASH_RANGE) for edge in self._part)
         head = tail = 0
         if self._is_lone and rule["lead"] and not shard.masked:  # Parts come from its end, the first last.
@@ -60,8 +64,8 @@ class Sieve:
 
         out, verdicts = (np.empty(min(_AT_ONCE, shard.records), dtype) for dtype in (SLICE, np.int8))
         spans = read_only(index.targets)
-        for first in range(0, shard.records, _AT_ONCE):
-            offsets = index.offsets[first : first + _AT_ONCE + 1]
+        for first in records[::_AT_ONCE]:
+            offsets = index.offsets[first : min(first + _AT_ONCE, records.stop) + 1]
             count, tokens, shortest, longest = _admit(
                 offsets, spans, rule, (number, first, *choice), out, verdicts, self.losses, self.long_split
             )

@@ -61,11 +61,13 @@ def test_show_locate_export_and_the_loader_agree(seed):
 
     located = {path: ask("locate", "plan", "--file", path) for path in tokens_of}
     assert spread(place for answer in located.values() for place in answer["places"]) == trained
+    seen = set(trained.values())
     for path, answer in located.items():
-        absent = [
-            number for number, tokens in enumerate(tokens_of[path]) if not set(tokens) & set(trained.values())
-        ]
-        assert [each["record"] for each in answer["not_trained"] if each["start"] == 0] == absent
+        records, gaps = tokens_of[path], answer["not_trained"]
+        listed = [token for gap in gaps for token in records[gap["record"]][gap["start"] : gap["end"]]]
+        assert listed == [token for tokens in records for token in tokens if token not in seen]
+        empty = [number for number, tokens in enumerate(records) if not tokens]
+        assert [gap["record"] for gap in gaps if gap["start"] == gap["end"]] == empty
 
     steps = [ask("show", "plan", "--step", step) for step in range(Loader("plan", rank=0).num_steps)]
     shown = [{**row, **piece} for step in steps for row in step["rows"] for piece in row["slices"]]

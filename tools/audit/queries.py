@@ -1,130 +1,150 @@
-"""What `locate` is asked for, as ranges of records."""
+"""The queries in a file of any data format, for `locate --queries`."""
 
-import json
-import os
+import shutil
+import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from planfeed.formats.errors import PlanfeedError, brief, choices, explaining
-from planfeed.formats.npy import Array
-from planfeed.formats.plan import Plan
+from planfeed.formats.readers import FORMATS, detect
+from planfeed.formats.readers.base import DataFile, Kind, Options, RecordFormat, TokenFormat
+from planfeed.formats.readers.flat import read_tokens
+from planfeed.formats.readers.jsonl import json_lines, parse_json
+from planfeed.formats.readers.objects import RecordError
+from planfeed.formats.readers.streams import utf8
+from planfeed.formats.readers.tables import plain_values
 from planfeed.formats.shard import MAX_TOKEN_ID
-from planfeed.formats.storage.locations import joined, location, relative
-from planfeed.planner.ingest.saved_tokenizer import tokenizer_of
-from planfeed.planner.ingest.tokenizer import Tokenizer
-from planfeed.tools.audit.matches import matches_in
-from planfeed.tools.audit.ngrams import Patterns
+from planfeed.planner.inputs import Limits
 
-_BEYOND_ANY_RECORD = 2**32
+_USUAL_COLUMNS = "text", "tokens", "input_ids"
+_ROOM = 8 << 20
 
 Query = str | list[int]
 
 
-@dataclass(frozen=True)
-class Wanted:
-    """Ranges of tokens in records, sorted, each with the number of the query that it answers."""
-
-    keys: Array  # shard << 32 | record
-    starts: Array
-    ends: Array
-    queries: Array
-
-
-def records_of(plan: Plan, file: str, record: int | None) -> Wanted:
-    """All the records of a file, or one."""
-    shards = _shards_of(plan, file)
-    counts = [plan.shard(shard).records for shard in shards]
-    if record is not None and record >= counts[0]:
-        raise PlanfeedError(f"{file} has no record {record:,}. It has {counts[0]:,}, numbered from 0.")
-    records = [np.arange(count) if record is None else np.array([record]) for count in counts]
-    keys = np.concatenate([shard << 32 | own for shard, own in zip(shards, records, strict=True)])
-    zeros = np.broadcast_to(0, keys.shape)
-    return Wanted(keys, zeros, np.broadcast_to(_BEYOND_ANY_RECORD, keys.shape), zeros)
-
-
-def _shards_of(plan: Plan, file: str) -> list[int]:
-    """A file is named by its path, or by the end of it."""
-    lines, place = plan.lines(), location(file, Path.cwd(), plan.storage)
-    names = [(line.file, line.payload or line.file) for line in lines]
-    paths = {relative(each, root) for each in (place, place.resolve()) for root in plan.data_folders}
-    shards = [number for number, own in enumerate(names) if paths.intersection(own)]
-    if not shards and not os.path.exists(file):  # A file that is here, and is another, must not pass for it.
-        end, root = os.sep + os.path.normpath(file), plan.data_folders[-1]
-        shards = [
-            number
-            for number, own in enumerate(names)
-            if any(str(joined(root, name, plan.storage)).endswith(end) for name in own)
-        ]
-        if len(rivals := sorted({lines[shard].file for shard in shards})) > 1:
-            raise PlanfeedError(f"{file} could be several of the plan's files. {choices(file, rivals)}")
-    if not shards:
-        raise PlanfeedError(
-            f"The plan does not read {file}. {choices(file, (line.file for line in lines), 10)}"
-        )
-    return shards
-
-
-def read_queries(path: Path) -> Iterator[Query]:
+def read_queries(path: Path, column: str | None) -> list[Query]:
+    """A query for each record. A file whose name implies no other format has a text a line."""
     with explaining("read", path):
-        content = path.read_bytes()
-    try:
-        lines = content.decode(json.detect_encoding(content)).replace("\r\n", "\n").split("\n")
-    except UnicodeError as error:
-        raise PlanfeedError(f"{path} is not UTF-8: {error}. Save it as UTF-8.") from error
-    is_json = path.suffix.lower() == ".jsonl"
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        if (query := _query_in(line) if is_json else line) is None:
+        if path.is_file():
+            return _read(path, path, column)
+        # A pipe, as from `<(...)`, can be read only once, and readers look at a file's start first.
+        with path.open("rb") as pipe, tempfile.NamedTemporaryFile() as copy:
+            shutil.copyfileobj(pipe, copy)
+            copy.flush()
+            return _read(path, Path(copy.name), column)
+
+
+def _read(path: Path, content: Path, column: str | None) -> list[Query]:
+    name = detect(path) or "text"
+    reader = FORMATS[name]
+    parts = reader.parts(path)
+    limits = Limits()
+    file = DataFile(
+        path=parts[reader.named_by],
+        options=Options(records="line"),
+        max_record_bytes=limits.max_record_bytes,
+        max_row_group_bytes=limits.max_row_group_bytes,
+        room=_ROOM,
+        hold=lambda *_: None,
+        advance=lambda _: None,
+        parts=parts,
+        copy=lambda _: content,
+    )
+    if isinstance(reader, TokenFormat):
+        if column is not None:
+            raise PlanfeedError(f"{path} holds token ids, and has no columns. Leave out --column.")
+        return list(_token_records(file, reader))
+    if name == "jsonl" and column is None:
+        return list(_json_line_queries(file, reader))
+    if name == "json" and column is None and (queries := _bare_json_list(file, reader)):
+        return queries
+
+    column = _column_of(file, reader, column)
+    queries = list(_column_queries(file, reader, column, "text"))
+    if name == "text":
+        return [line for line in queries if not str(line).isspace()]
+    if name in ("csv", "tsv") and all(str(cell).startswith("[") for cell in queries):
+        with suppress(PlanfeedError):  # Every cell there is text, so only its content shows a list of ids.
+            return list(_column_queries(file, reader, column, "tokens"))
+    return queries
+
+
+def _column_of(file: DataFile, reader: RecordFormat, named: str | None) -> str:
+    """The column that was named, or else the first of the usual ones that the file has."""
+    candidates = _USUAL_COLUMNS if named is None else (named,)
+    found = reader.columns(file) or candidates  # If no record can be read, reading them says why.
+    if column := next((each for each in candidates if each in found), None):
+        return column
+    raise PlanfeedError(
+        f"{file.path} has no column {' or '.join(map(repr, candidates))}. Name the one that holds the "
+        f"queries with --column. {choices(named, found)}"
+    )
+
+
+def _column_queries(file: DataFile, reader: RecordFormat, column: str, kind: Kind) -> Iterator[Query]:
+    first = 0
+    for chunk in reader.read(file, {column: kind}):
+        records = chunk.decode()
+        faults = dict(records.faults)
+        for place, value in enumerate(plain_values(records.columns[column], column, faults)):
+            query = _as_query(value)
+            if query is None or place in faults:
+                where = f"line {records.lines[place]}" if records.lines else f"record {first + place}"
+                problem = faults.get(place, f"{column!r} is {brief(value)}, not text or a list of token ids")
+                raise PlanfeedError(f"{file.path}, {where}: {problem}.")
+            yield query
+        first += records.count
+
+
+def _json_line_queries(file: DataFile, reader: RecordFormat) -> Iterator[Query]:
+    """Unlike a column, these lines may differ: one has `text`, one `tokens`, and one is a bare string."""
+    for line, _, number in json_lines(file, utf8(file)):
+        try:
+            value = parse_json(line)
+        except RecordError as error:
+            raise PlanfeedError(f"{file.path}, line {number}: {error}.") from error
+        candidates = map(value.get, _USUAL_COLUMNS) if isinstance(value, dict) else [value]
+        query = next((each for each in map(_as_query, candidates) if each is not None), None)
+        if query is None:
+            _column_of(file, reader, None)  # If no line has such a column, its error names the real ones.
             raise PlanfeedError(
-                f"{path}, line {number}: expected an object with `text` or `tokens`, not {brief(line)}."
+                f"{file.path}, line {number}: expected an object with `text` or `tokens`, not {brief(value)}."
             )
         yield query
 
 
-def _query_in(line: str) -> Query | None:
+def _bare_json_list(file: DataFile, reader: RecordFormat) -> list[Query]:
+    """The queries of a file such as `["a", "b"]`, which has no columns. Of any other file, none."""
+    if reader.columns(file):
+        return []
     try:
-        value = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    match value:
-        case {"text": str(text)} | str(text):
+        values = parse_json(b"".join(utf8(file)))
+    except RecordError:
+        return []
+    is_bare = isinstance(values, list) and all(_as_query(each) is not None for each in values)
+    return values if is_bare else []
+
+
+def _token_records(file: DataFile, reader: TokenFormat) -> Iterator[Query]:
+    layout = reader.layout(file)
+    start = 0
+    for lengths in layout.lengths():
+        for length in lengths.tolist():
+            if (query := _as_query(read_tokens(file, layout, start, start + length))) is None:
+                raise PlanfeedError(
+                    f"{file.path} holds a number that is no token id (0 to {MAX_TOKEN_ID:,})."
+                )
+            yield query
+            start += length
+
+
+def _as_query(value: object) -> Query | None:
+    match value.tolist() if isinstance(value, np.ndarray) else value:
+        case str(text):
             return text
-        case {"tokens": [*ids]} if all(type(each) is int and 0 <= each <= MAX_TOKEN_ID for each in ids):
+        case [*ids] if all(type(each) is int and 0 <= each <= MAX_TOKEN_ID for each in ids):
             return ids
     return None
-
-
-def matches_of(plan: Plan, asked: list[Query], ngram: int | None, tokenizer_name: str | None) -> Wanted:
-    if plan.manifest.layout.fields or not asked:
-        raise PlanfeedError("There is nothing to search: the plan holds fields, or no query was given.")
-    tokenizer = tokenizer_of(plan, tokenizer_name) if any(isinstance(each, str) for each in asked) else None
-    sequences: list[Array] = []
-    owners = []
-    for number, query in enumerate(asked):
-        forms = _forms_of(query, tokenizer)
-        if not len(forms[0]):
-            raise PlanfeedError(f"Query {number}, {brief(query)}, has no tokens.")
-        windows = (sliding_window_view(form, min(ngram or len(form), len(form))) for form in forms)
-        own = dict.fromkeys(tuple(window) for each in windows for window in each.tolist())
-        sequences += map(np.array, own)
-        owners += [number] * len(own)
-
-    keys, starts, ends, pattern = matches_in(plan, Patterns.of(sequences)).T.copy()
-    return Wanted(keys, starts, ends, np.array(owners)[pattern])
-
-
-def _forms_of(query: Query, tokenizer: Tokenizer | None) -> list[Array]:
-    """The tokens that it may have in a record."""
-    if not isinstance(query, str):
-        return [np.array(query)]
-    if tokenizer is None:
-        raise PlanfeedError("The plan was made from token ids. Name their tokenizer with --tokenizer.")
-    text = query.encode(errors="replace").decode()
-    plain, spaced = (tokenizer.encode([each])[1] for each in (text, " " + text))
-    # After a space a word often has other tokens. If only a token was added, one form finds both.
-    return [plain] if spaced[-len(plain) :].tolist() == plain.tolist() else [plain, spaced]

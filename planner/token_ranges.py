@@ -1,0 +1,56 @@
+"""Sets of tokens of numbered records, held as ranges in one array."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from planfeed.formats.npy import Array
+
+
+def points_of(records: Array, offsets: Array) -> Array:
+    """Each token's record and offset as one number, which sorts by both. Both are under 2^32."""
+    return np.asarray(records.astype(np.uint64) << 32 | offsets.astype(np.uint64))
+
+
+@dataclass(frozen=True)
+class TokenRanges:
+    """Half-open ranges that are sorted, and neither overlap nor touch.
+
+    >>> ranges = TokenRanges.of(np.array([0, 0, 1]), np.array([4, 2, 0]), np.array([6, 4, 1]))
+    >>> [divmod(edge, 2**32) for edge in ranges.edges.tolist()]
+    [(0, 2), (0, 6), (1, 0), (1, 1)]
+    """
+
+    edges: Array  # as `points_of` gives them: a start, its end, the next start, ...
+
+    @classmethod
+    def none(cls) -> Self:
+        return cls(np.zeros(0, np.uint64))
+
+    @classmethod
+    def of(cls, records: Array, starts: Array, ends: Array) -> Self:
+        """The union of some ranges, in any order."""
+        is_used = starts < ends
+        return cls._union(points_of(records, starts)[is_used], points_of(records, ends)[is_used])
+
+    @classmethod
+    def _union(cls, starts: Array, ends: Array) -> Self:
+        edges = np.stack([np.sort(starts), np.sort(ends)], axis=1).ravel()
+        # With both sorted, a token is outside all ranges only between an end and a later start beside it.
+        is_kept = np.ones(len(edges), bool)
+        is_kept[1:-1] = np.repeat(edges[1:-1:2] < edges[2::2], 2)
+        return cls(edges[is_kept])
+
+    def __or__(self, other: Self) -> Self:
+        edges = np.concatenate([self.edges, other.edges])
+        return self._union(edges[::2], edges[1::2])
+
+    def holds(self, points: Array) -> Array:
+        return np.asarray(np.searchsorted(self.edges, points, side="right") % 2 == 1)
+
+    def meets(self, records: Array, starts: Array, ends: Array) -> Array:
+        """For each of some ranges, whether it shares a token with these."""
+        ended_before = np.searchsorted(self.edges[1::2], points_of(records, starts), side="right")
+        started_before_its_end = np.searchsorted(self.edges[::2], points_of(records, ends))
+        return np.asarray(ended_before < started_before_its_end)

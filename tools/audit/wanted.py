@@ -1,0 +1,172 @@
+"""What `locate` is asked for, as numbered ranges of tokens in records."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from planfeed.formats.errors import PlanfeedError, brief, choices
+from planfeed.formats.npy import Array
+from planfeed.formats.plan import Plan
+from planfeed.formats.storage.locations import joined, location, relative
+from planfeed.planner.ingest.saved_tokenizer import tokenizer_of
+from planfeed.planner.ingest.tokenizer import Tokenizer
+from planfeed.tools.audit.matches import matches_in
+from planfeed.tools.audit.ngrams import Patterns
+from planfeed.tools.audit.queries import Query
+
+_END_OF_ANY_RECORD = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Ranges of tokens in records, each with the number of the query that it answers."""
+
+    keys: Array  # shard << 32 | record
+    starts: Array
+    ends: Array
+    queries: Array
+
+
+class Wanted(Protocol):
+    """Ranges that are numbered in the order of their keys and starts."""
+
+    @property
+    def shards(self) -> Array:
+        """Those that have any."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, numbers: Array) -> Ranges: ...
+
+    def count_by_query(self, queries: int) -> list[int]: ...
+
+    def near(self, keys: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
+        """For each of some slices, the numbers `first:last` of the ranges that may share tokens with it."""
+
+
+class WholeRecords:
+    """In each of some shards, a run of records. They are computed when asked for, as they may be billions."""
+
+    def __init__(self, shards: Array, first_record: int, counts: Array) -> None:
+        self.shards = shards
+        self._first_keys = shards << 32 | first_record
+        self._counts = counts
+        self._first_numbers = np.cumsum(counts) - counts
+
+    def __len__(self) -> int:
+        return int(self._counts.sum())
+
+    def __getitem__(self, numbers: Array) -> Ranges:
+        runs = np.searchsorted(self._first_numbers, numbers, side="right") - 1
+        keys = self._first_keys[runs] + numbers - self._first_numbers[runs]
+        zeros = np.broadcast_to(0, keys.shape)
+        return Ranges(keys, zeros, np.broadcast_to(_END_OF_ANY_RECORD, keys.shape), zeros)
+
+    def count_by_query(self, queries: int) -> list[int]:
+        return [len(self)]
+
+    def near(self, keys: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
+        runs = np.maximum(np.searchsorted(self._first_keys, keys, side="right") - 1, 0)
+        in_run = keys - self._first_keys[runs]
+        first = self._first_numbers[runs] + in_run
+        return first, first + ((in_run >= 0) & (in_run < self._counts[runs]))
+
+
+class Matches:
+    """The ranges that a search found."""
+
+    def __init__(self, ranges: Ranges) -> None:
+        self.shards = np.unique(ranges.keys >> 32)
+        self._ranges = ranges
+        self._longest = int((ranges.ends - ranges.starts).max(initial=0))
+        # A key fills 64 bits, so its first range stands for it where it is joined with a start.
+        self._sorted_starts = np.searchsorted(ranges.keys, ranges.keys) << 32 | ranges.starts
+
+    def __len__(self) -> int:
+        return len(self._ranges.keys)
+
+    def __getitem__(self, numbers: Array) -> Ranges:
+        ranges = self._ranges
+        return Ranges(
+            ranges.keys[numbers], ranges.starts[numbers], ranges.ends[numbers], ranges.queries[numbers]
+        )
+
+    def count_by_query(self, queries: int) -> list[int]:
+        return list(np.bincount(self._ranges.queries, minlength=queries).tolist())
+
+    def near(self, keys: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
+        """Not all of the record's: one long record may have a million matches, and as many slices."""
+        record = np.searchsorted(self._ranges.keys, keys)
+        has_any = record < np.searchsorted(self._ranges.keys, keys, side="right")
+        first = np.searchsorted(self._sorted_starts, record << 32 | np.maximum(starts - self._longest, 0))
+        last = np.searchsorted(self._sorted_starts, record << 32 | ends)
+        return first, np.where(has_any, last, first)
+
+
+def records_of(plan: Plan, file: str, record: int | None) -> WholeRecords:
+    """All the records of a file, or one."""
+    shards = np.array(_shards_of(plan, file))
+    counts = np.array([plan.shard(shard).records for shard in shards.tolist()])
+    if record is None:
+        return WholeRecords(shards, 0, counts)
+    if record >= (most := int(counts.max())):
+        raise PlanfeedError(f"{file} has no record {record:,}. It has {most:,}, numbered from 0.")
+    shards = shards[record < counts]  # Two sources may cut one file into different records.
+    return WholeRecords(shards, record, np.ones_like(shards))
+
+
+def _shards_of(plan: Plan, file: str) -> list[int]:
+    """A file is named by its path, or by the end of it."""
+    lines, place = plan.lines(), location(file, Path.cwd(), plan.storage)
+    names = [(line.file, line.payload or line.file) for line in lines]
+    paths = {relative(each, root) for each in (place, place.resolve()) for root in plan.data_folders}
+    shards = [number for number, own in enumerate(names) if paths.intersection(own)]
+    if not shards and not os.path.exists(file):  # A file that is here, and is another, must not pass for it.
+        end, root = os.sep + os.path.normpath(file), plan.data_folders[-1]
+        shards = [
+            number
+            for number, own in enumerate(names)
+            if any(str(joined(root, name, plan.storage)).endswith(end) for name in own)
+        ]
+        if len(rivals := sorted({lines[shard].file for shard in shards})) > 1:
+            raise PlanfeedError(f"{file} could be several of the plan's files. {choices(file, rivals)}")
+    if not shards:
+        raise PlanfeedError(
+            f"The plan does not read {file}. {choices(file, (line.file for line in lines), 10)}"
+        )
+    return shards
+
+
+def matches_of(plan: Plan, asked: list[Query], ngram: int | None, tokenizer_name: str | None) -> Matches:
+    if plan.manifest.layout.fields or not asked:
+        raise PlanfeedError("There is nothing to search: the plan holds fields, or no query was given.")
+    tokenizer = tokenizer_of(plan, tokenizer_name) if any(isinstance(each, str) for each in asked) else None
+    sequences: list[Array] = []
+    owners = []
+    for number, query in enumerate(asked):
+        forms = _forms_of(query, tokenizer)
+        if not len(forms[0]):
+            raise PlanfeedError(f"Query {number}, {brief(query)}, has no tokens.")
+        windows = (sliding_window_view(form, min(ngram or len(form), len(form))) for form in forms)
+        own = dict.fromkeys(tuple(window) for each in windows for window in each.tolist())
+        sequences += map(np.array, own)
+        owners += [number] * len(own)
+
+    keys, starts, ends, pattern = matches_in(plan, Patterns.of(sequences)).T.copy()
+    return Matches(Ranges(keys, starts, ends, np.array(owners)[pattern]))
+
+
+def _forms_of(query: Query, tokenizer: Tokenizer | None) -> list[Array]:
+    """The tokens that it may have in a record."""
+    if not isinstance(query, str):
+        return [np.array(query)]
+    if tokenizer is None:
+        raise PlanfeedError("The plan was made from token ids. Name their tokenizer with --tokenizer.")
+    text = query.encode(errors="replace").decode()
+    plain, spaced = (tokenizer.encode([each])[1] for each in (text, " " + text))
+    # After a space a word often has other tokens. If only a token was added, one form finds both.
+    return [plain] if spaced[-len(plain) :].tolist() == plain.tolist() else [plain, spaced]
