@@ -22,6 +22,8 @@ from planfeed.planner.pack import RowShape, pack, split_pairs
 from planfeed.planner.rows import SLICE, Rows, join, lengths
 
 _UNLUCKY_EPOCHS = 200  # A small sample may by chance hold only records that are left out.
+# Tiny windows take far more memory apart than joined. Joins get rarer as the queue grows, to stay linear.
+_WINDOWS_APART = 64
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class Stream:
                 self.offered = mark.rows
             if len(window):
                 self._unqueued.append(window)
+            if len(self._unqueued) > _WINDOWS_APART + len(self.queue) // _WINDOWS_APART:
+                self.fill_queue()
             del self._marks[: self._first_mark_with(self.taken - keep)]
             self._marks.append(mark)
 
