@@ -14,6 +14,7 @@ from planfeed.formats.plan import Plan
 from planfeed.formats.readers.delimited import JOINED_ROWS
 from planfeed.formats.shard import bad_records
 from planfeed.formats.storage.client import RefusedError, UnreachableError
+from planfeed.tools.padding import narrow_windows
 from planfeed.tools.terminal import counted, printable, size, table
 
 _FILES_LOOKED_AT, _FILES_WITH_BAD_RECORDS, _BAD_RECORDS_A_FILE = 1024, 10, 5
@@ -73,12 +74,22 @@ def mesh_text(mesh: dict[str, int]) -> str:
 
 
 def notes(manifest: Manifest) -> list[tuple[str, str]]:
-    """What was cut or left out, each with the name of its source."""
+    """What was cut, left out or padded, each with the name of its source."""
     found = [(name, note) for name, account in manifest.sources.items() for note in _notes(account)]
+    found += narrow_windows(manifest)
+    found += _unevaluated(manifest)
     if manifest.imported:
         fates = (f"{count:,} {fate.replace('_', ' ')}" for fate, count in manifest.imported.items())
         found.append(("imported", ", ".join(fates)))
     return found
+
+
+def _unevaluated(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    if manifest.settings["holdout_used"] is None:
+        return
+    for name, account in manifest.sources.items():
+        if not account.planned:
+            yield name, "nothing of it is evaluated, since none of its records is both held out and usable"
 
 
 def _bad_record_lines(plan: Plan) -> Iterator[str]:

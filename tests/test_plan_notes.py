@@ -1,0 +1,50 @@
+"""What `planfeed plan` says of a plan that may not be what its user meant."""
+
+import json
+from pathlib import Path
+
+import pytest
+from commands import call
+from support import numbered, write_tokens
+
+
+def planned(*flags, **config):
+    Path("run.json").write_text(json.dumps({"seq_len": 1000, "global_batch_size": 1} | config))
+    return call("plan", "run.json", "-o", "plan", "--force", *flags)
+
+
+def test_a_window_that_cannot_fill_a_row_is_noted_and_the_remedy_works():
+    sources = {"a": write_tokens("a.jsonl", [[1, 2]] * 4000)}
+    out = planned(sources=sources, pack_window=125).out
+    assert "padding      75.000%" in out
+    assert "a: a row of 1,000 holds about 500 of its records, and only 125 are packed at once" in out
+    assert "Raise `pack_window` to about 4,000" in out
+    out = planned(sources=sources, pack_window=4000).out
+    assert "padding      0.000%" in out
+    assert "pack_window" not in out
+
+
+def test_a_narrow_shuffle_is_named_too():
+    out = planned(sources={"a": write_tokens("a.jsonl", [[1, 2]] * 4000)}, shuffle={"window": 125}).out
+    assert "Raise `pack_window` and the shuffle's `window`" in out
+
+
+@pytest.mark.parametrize(
+    ("lengths", "keys"),
+    [
+        ([2] * 100, {}),  # The source is small.
+        ([2] * 400, {"packing": "none"}),
+        ([2] * 400, {"packing": "concat"}),
+        ([2] * 400, {"align": 100, "pack_window": 120}),
+        ([600] * 20, {"pack_window": 1}),  # No two fit in a row.
+        ([400] * 20, {"pack_window": 2}),
+        ([100] * 250, {"global_batch_size": 64, "drop_last": False}),  # The step has empty rows.
+    ],
+)
+def test_padding_of_another_cause_is_not_blamed_on_the_window(lengths, keys):
+    answer = planned(
+        **{"sources": {"a": write_tokens("a.jsonl", numbered(lengths))}, "pack_window": 125} | keys
+    )
+    assert not answer.code
+    assert "padding      0.000%" not in answer.out
+    assert "pack_window" not in answer.out

@@ -1,0 +1,55 @@
+"""Finding the sources whose rows are padded because too few records are packed at once."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from planfeed.formats.manifest import Account, Manifest, StageSummary
+
+_WORTH_A_NOTE = 0.1  # the share of a source's rows that a wider window would save
+_ROWS_A_WINDOW = 100  # A window leaves about one row partly filled, so this many waste 1% at most.
+
+
+def narrow_windows(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    """A note for each such source, with its name."""
+    for name, account in manifest.sources.items():
+        stages = [stage for stage in manifest.stages if stage.tokens.get(name) and _is_padded(stage)]
+        if not stages or not account.epoch_records:
+            continue
+        stage = max(stages, key=lambda each: each.seq_len)
+        window, keys = _window(manifest.settings, name)
+        records_a_row = _records_a_row(account, stage)
+        if _share_of_rows_wasted(account.epoch_records, window, records_a_row) >= _WORTH_A_NOTE:
+            wider = min(_ROWS_A_WINDOW * records_a_row, account.epoch_records)
+            cause = f"a row of {stage.seq_len:,} holds about {records_a_row:,} of its records"
+            remedy = f"Raise {keys} to about {wider:,} for less padding; that changes the order"
+            yield name, f"{cause}, and only {window:,} are packed at once. {remedy}"
+
+
+def _is_padded(stage: StageSummary) -> bool:
+    """Only best fit ends a row with each window: `concat` carries the row over to the next."""
+    positions = stage.seq_len * sum(span.steps * span.global_batch_size for span in stage.spans)
+    return stage.packing == "best_fit" and sum(stage.tokens.values()) <= (1 - _WORTH_A_NOTE / 2) * positions
+
+
+def _window(settings: dict[str, Any], source: str) -> tuple[int, str]:
+    """How many of a source's records are packed at once, and the keys that decide it."""
+    shuffle = settings["sources"][source]["shuffle"]
+    if isinstance(shuffle, dict):
+        return min(settings["pack_window"], shuffle["window"]), "`pack_window` and the shuffle's `window`"
+    return settings["pack_window"], "`pack_window`"
+
+
+def _records_a_row(account: Account, stage: StageSummary) -> int:
+    """For records of the source's mean length."""
+    length = max(account.epoch_tokens / account.epoch_records, 1)
+    if stage.align > 1:
+        length = math.ceil(length / stage.align) * stage.align
+    return max(1, int(stage.seq_len / length))
+
+
+def _share_of_rows_wasted(records: int, window: int, records_a_row: int) -> float:
+    """Of an epoch's rows, against packing the whole epoch at once."""
+    windows, rest = divmod(records, window)
+    rows = windows * math.ceil(window / records_a_row) + math.ceil(rest / records_a_row)
+    return 1 - math.ceil(records / records_a_row) / rows
