@@ -7,13 +7,8 @@ from numpy.typing import DTypeLike
 
 from planfeed.executor import process
 from planfeed.executor.batch import Batch, Form, Style, integer_dtype, one_of
-from planfeed.executor.cached.reader import (
-    CachedReader,
-    FetchAhead,
-    cache_settings,
-    refuse_unhashed,
-    warn_if_short,
-)
+from planfeed.executor.cached.reader import CachedReader, FetchAhead, cache_settings, warn_if_short
+from planfeed.executor.checking_reader import CheckingReader, refuse_unhashed
 from planfeed.executor.context import find_context_split
 from planfeed.executor.field_form import FieldForm
 from planfeed.executor.pair_form import PairForm
@@ -29,7 +24,8 @@ from planfeed.formats.errors import PlanfeedError, brief
 from planfeed.formats.manifest import Layout, StageSummary
 from planfeed.formats.numbers import read_number
 from planfeed.formats.plan import PathLike, Plan
-from planfeed.formats.storage.locations import check_path, local_folder
+from planfeed.formats.storage.locations import check_path, first_present, local_folder
+from planfeed.formats.storage.remote import Remote
 from planfeed.formats.topology import whole_number
 from planfeed.formats.trace import content_hash
 
@@ -146,8 +142,9 @@ class Loader:
         self._prefetch = whole_number("prefetch", prefetch, least=0)
         self._mapped, self._cap = io == "mmap", _optional_count("max_open_shards", max_open_shards)
         self._cache, capacity = None, _optional_count("cache_bytes", _spelled_out(cache_bytes))
-        # Whatever goes through a cache is checked on its way in.
-        if check_tokens or cache is not None or not self._plan.can_be_mapped:
+        self._checks_tokens = bool(check_tokens)  # Whatever goes through a cache is checked anyway.
+        needs_remote_hashes = check_tokens and isinstance(first_present(self._plan.store_folders), Remote)
+        if cache is not None or needs_remote_hashes or not self._plan.can_be_mapped:
             self._cache = cache_settings(self._plan, cache, capacity)
             warn_if_short(self._plan, self._cache)
         self._readers: dict[int, Reader] = {}  # by process: a fork may copy one in the middle of its work
@@ -297,7 +294,8 @@ class Loader:
             if self._cache:
                 reader = CachedReader(self._plan, self._cache)
             else:
-                reader = Reader(self._plan, mapped=self._mapped, cap=self._cap)
+                kind = CheckingReader if self._checks_tokens else Reader
+                reader = kind(self._plan, mapped=self._mapped, cap=self._cap)
             self._readers = {process.pid: reader}
         return reader
 

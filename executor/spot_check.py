@@ -4,12 +4,10 @@ import os
 import warnings
 from pathlib import Path
 
-import numpy as np
 import xxhash
 
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.npy import npy_header
-from planfeed.formats.pages import PAGE_BYTES, PAGES, spot_pages
+from planfeed.formats.pages import FIRST_HASH, HASH_BYTES, PAGE_BYTES, PAGES, spot_pages
 from planfeed.formats.payloads import Payloads
 from planfeed.formats.plan import Plan
 from planfeed.formats.shard_table import ShardLine
@@ -18,8 +16,6 @@ from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import rereading
 from planfeed.formats.store import shard_name
 
-_HASH_BYTES = 8
-_FIRST_HASH = len(npy_header(np.dtype("<i8"), (0,)))  # its byte in pages.npy, for any number of pages
 _REQUESTS_AT_ONCE = 16
 
 
@@ -59,7 +55,7 @@ class SpotCheck:
 
     def _planned(self, line: ShardLine, pages: list[int]) -> list[bytes]:
         """The hashes of those pages, or none: files that are read in place can train without a store."""
-        starts = [_FIRST_HASH + page * _HASH_BYTES for page in pages]
+        starts = [FIRST_HASH + page * HASH_BYTES for page in pages]
         failure = None
         for store in self._stores:
             try:
@@ -82,9 +78,9 @@ class SpotCheck:
 def _read_hashes(store: Location, name: str, starts: list[int]) -> list[bytes]:
     if isinstance(store, Remote):
         file = store / name
-        return [file.read(start, start + _HASH_BYTES) for start in starts]
+        return [file.read(start, start + HASH_BYTES) for start in starts]
     descriptor = os.open(f"{store}/{name}", os.O_RDONLY | os.O_NONBLOCK)
     try:
-        return [os.pread(descriptor, _HASH_BYTES, start) for start in starts]
+        return [os.pread(descriptor, HASH_BYTES, start) for start in starts]
     finally:
         os.close(descriptor)

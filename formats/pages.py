@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from planfeed.formats.errors import explaining
-from planfeed.formats.npy import Array, map_open_file
+from planfeed.formats.npy import Array, map_open_file, npy_header
 from planfeed.formats.storage.locations import Location, consume
 
 _Size = TypeVar("_Size", int, Array)
@@ -16,6 +16,8 @@ _Watch: TypeAlias = Callable[[int, memoryview], None]
 
 PAGE_BYTES = 4088  # With its hash, a page fills one block of a disk.
 PAGES = "pages.npy"
+HASH_BYTES = 8
+FIRST_HASH = len(npy_header(np.dtype("<i8"), (0,)))  # its byte in that file, for any number of pages
 
 
 def page_hashes(data: bytes | memoryview) -> Array:

@@ -8,14 +8,15 @@ from random import Random
 
 import numpy as np
 import pytest
+from audits import LAYOUTS
 from commands import call
 from random_runs import plan_leniently, random_run
 from support import as_lists, plan, write_megatron, write_tokens
 
-from planfeed.executor import Loader
+from planfeed.executor import Loader, checking_reader
 from planfeed.formats import PlanfeedError
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error:.* is read unchecked")
 
 PAGE = 4088
 TOKENS = np.arange(1, 20_481, dtype="<u2")  # eleven pages, and twenty steps
@@ -130,10 +131,12 @@ def test_files_that_are_read_in_place_train_without_their_store_and_say_so():
         batches(store="moved")
 
 
-@pytest.mark.filterwarnings("default")
 def test_a_local_file_is_checked_against_a_store_in_a_bucket(bucket):
     path = plan_payload(store=f"{bucket.url}/store", storage=bucket.storage)
-    assert len(batches(storage=bucket.storage)) == 20
+    assert batches(storage=bucket.storage) == batches(storage=bucket.storage, check_tokens=True)
+    flip(path, 3 * PAGE + 9)
+    with pytest.raises(PlanfeedError, match=f"a.bin {CHANGED}"):
+        batches(storage=bucket.storage, check_tokens=True)
     replace(path)
     with pytest.raises(PlanfeedError, match=f"a.bin {CHANGED}"):
         batches(storage=bucket.storage)
@@ -154,6 +157,25 @@ def test_check_tokens_catches_any_flipped_bit(seed):
     with pytest.raises(PlanfeedError, match=f"{path} {CHANGED}"):
         given.extend(map(as_lists, Loader("plan", check_tokens=True)))
     assert given == expected[: len(given)]
+
+
+@pytest.mark.parametrize(
+    "change", [lambda: flip("a.bin", 3 * PAGE + 9), lambda: os.truncate("a.bin", 3 * PAGE)]
+)
+def test_check_tokens_catches_a_change_under_a_running_loader(change):
+    plan_payload()
+    loader = Loader("plan", check_tokens=True)
+    loader.batch(6)
+    change()
+    with pytest.raises(PlanfeedError, match="a.bin is (damaged|shorter)"):
+        loader.batch(6)
+
+
+@pytest.mark.parametrize("make", LAYOUTS)
+def test_checking_changes_no_batch_of_any_layout(make, monkeypatch):
+    monkeypatch.setattr(checking_reader, "_SLICES_AT_ONCE", 2)
+    make()
+    assert batches(check_tokens=True) == batches()
 
 
 def test_check_tokens_holds_in_the_workers_of_a_torch_loader():

@@ -8,7 +8,8 @@ import numpy as np
 import xxhash
 
 from planfeed.executor.excerpts import ROW_FILES, Share
-from planfeed.formats.digests import END, SHARD, START
+from planfeed.executor.gathering import slice_sizes
+from planfeed.formats.digests import SHARD
 from planfeed.formats.excerpt import Excerpt
 from planfeed.formats.hashing import key_of
 from planfeed.formats.lookalikes import Lookalikes
@@ -32,12 +33,6 @@ class Blocks(Protocol):
 
     def download(self, run: Array) -> list[bytes]:
         """The checked blocks of some pieces, which have consecutive keys."""
-
-
-def slice_sizes(excerpt: Excerpt) -> Array:
-    """In bytes."""
-    samples = excerpt.samples
-    return np.asarray((samples[:, END] - samples[:, START]) * excerpt.shards["width"][samples[:, SHARD]])
 
 
 class ShardBlocks:

@@ -6,26 +6,22 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from planfeed.executor.cached.blocks import BakedBlocks, ShardBlocks, slice_sizes
+from planfeed.executor.cached.blocks import BakedBlocks, ShardBlocks
 from planfeed.executor.cached.disk import DiskCache, default_capacity
 from planfeed.executor.cached.lookahead import Lookahead
 from planfeed.executor.cached.memory import MemoryCache
 from planfeed.executor.cached.stretches import Place, Rows, place_of, read_rows
 from planfeed.executor.cached.supply import Supply
-from planfeed.executor.fetch import ALL_SHARDS, FINE
-from planfeed.executor.reader import Kernel, Reader
+from planfeed.executor.gathering import GatheringReader
+from planfeed.executor.reader import Kernel
 from planfeed.executor.schedule import Schedule, Slot
 from planfeed.formats.digests import DIGEST
-from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.excerpt import Excerpt
 from planfeed.formats.parallel import once_by_exit
 from planfeed.formats.plan import PathLike, Plan
 from planfeed.formats.storage.locations import local_folder
 
-_MEMORY_BYTES = 256 << 20
-_SMALL_MEMORY_BYTES = 64 << 20  # where no block is needed twice, or reading it again is cheap
+_MEMORY_BYTES, _BAKED_MEMORY_BYTES = 256 << 20, 64 << 20
 _LARGEST_CAPACITY = 1 << 62  # Bytes are counted in 64 bits, and a larger cap is as good as none.
 
 
@@ -43,29 +39,14 @@ class CacheSettings:
 
 def cache_settings(plan: Plan, folder: PathLike | None, capacity: int | None) -> CacheSettings:
     if folder is None:
-        path = None
-        default = _SMALL_MEMORY_BYTES if plan.manifest.baked or plan.can_be_mapped else _MEMORY_BYTES
+        path, default = None, _BAKED_MEMORY_BYTES if plan.manifest.baked else _MEMORY_BYTES
     else:
         path = local_folder(folder, "The cache")
         default = default_capacity(path)  # This refuses a folder that cannot be used.
     return CacheSettings(path, min(capacity or default, _LARGEST_CAPACITY))
 
 
-def refuse_unhashed(plan: Plan) -> None:
-    """For `check_tokens=True`. The rows of a baked plan have hashes of their own."""
-    if plan.manifest.baked or not plan.manifest.unhashed_files:
-        return
-    first = next(line for line in map(plan.shard, range(plan.manifest.shards)) if not line.hashed)
-    raise PlanfeedError(
-        f"check_tokens=True cannot check {first.file}, of source {first.source}: it was planned with "
-        f"`identity: index`, and has no hashes (the plan has {plan.manifest.unhashed_files:,} such). Leave "
-        "out check_tokens=, or plan with `identity: content`, which gives another fingerprint."
-    )
-
-
 def warn_if_short(plan: Plan, settings: CacheSettings) -> None:
-    if settings.folder is None and plan.can_be_mapped:  # The system's page cache is behind it.
-        return
     if settings.capacity < (needed := plan.manifest.cache_bytes):
         where = settings.folder or "memory"
         warnings.warn(
@@ -76,7 +57,7 @@ def warn_if_short(plan: Plan, settings: CacheSettings) -> None:
         )
 
 
-class CachedReader(Reader):
+class CachedReader(GatheringReader):
     def __init__(self, plan: Plan, settings: CacheSettings) -> None:
         super().__init__(plan)
         self._supply = settings.open(plan)
@@ -86,13 +67,7 @@ class CachedReader(Reader):
 
     def run(self, kernel: Kernel, slot: Slot, *arguments: object) -> int:
         (excerpt, _), pieces = self._rows(slot)
-        data, sizes = np.frombuffer(self._supply.gather(pieces), np.uint8), slice_sizes(excerpt)
-        assert sizes.sum() == len(data)
-        excerpt = excerpt._replace(addresses=data.ctypes.data + sizes.cumsum() - sizes)
-        request = (0, 0, len(excerpt.checksums), self._sides * slot.stage.seq_len, 0, ALL_SHARDS)
-        status, number = kernel(excerpt, self._shards.handles, self._buffer, request, *arguments)
-        if status != FINE:
-            self._refuse(excerpt, status, number)
+        number = self._run_on(self._supply.gather(pieces), excerpt, kernel, slot, *arguments)
         self._digests.append((slot.step, int(excerpt.steps[0, DIGEST])))
         return number
 

@@ -1,0 +1,31 @@
+"""Building a batch from a copy of its slices' bytes, and not from open shards."""
+
+import numpy as np
+
+from planfeed.executor.fetch import ALL_SHARDS, FINE
+from planfeed.executor.reader import Kernel, Reader
+from planfeed.executor.schedule import Slot
+from planfeed.formats.digests import END, SHARD, START
+from planfeed.formats.excerpt import Excerpt
+from planfeed.formats.npy import Array
+
+
+class GatheringReader(Reader):
+    def _run_on(
+        self, gathered: bytes, excerpt: Excerpt, kernel: Kernel, slot: Slot, *arguments: object
+    ) -> int:
+        """As `run`, given an excerpt of just the slot's rows, and their bytes end to end."""
+        data, sizes = np.frombuffer(gathered, np.uint8), slice_sizes(excerpt)
+        assert sizes.sum() == len(data)
+        excerpt = excerpt._replace(addresses=data.ctypes.data + sizes.cumsum() - sizes)
+        request = (0, 0, len(excerpt.checksums), self._sides * slot.stage.seq_len, 0, ALL_SHARDS)
+        status, number = kernel(excerpt, self._shards.handles, self._buffer, request, *arguments)
+        if status != FINE:
+            self._refuse(excerpt, status, number)
+        return number
+
+
+def slice_sizes(excerpt: Excerpt) -> Array:
+    """In bytes."""
+    samples = excerpt.samples
+    return np.asarray((samples[:, END] - samples[:, START]) * excerpt.shards["width"][samples[:, SHARD]])
