@@ -3,21 +3,17 @@
 import functools
 import math
 import os
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from planfeed.formats.disk import drafting
-from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.numbers import read_number
 from planfeed.formats.plan import Plan
 from planfeed.formats.storage.locations import Location, is_inside, location, url_scheme
-from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage, storage_from
 from planfeed.formats.topology import DATA_DIMS
 
@@ -162,23 +158,3 @@ def place_beside(plan: Plan, output: str) -> Location:
             f"{output} is in the plan's folder, which holds the plan alone. Choose another place."
         )
     return target
-
-
-@contextmanager
-def writing(output: Location, *, force: bool) -> Iterator[Path]:
-    """A path to write a file or a folder of files to, which takes the name `output` if all goes well."""
-    target = output if isinstance(output, Remote) else output.absolute()
-    if not force and (target.exists() if isinstance(target, Remote) else os.path.lexists(target)):
-        raise PlanfeedError(f"{output} exists. Choose another name, or use --force to replace it.")
-    parent = Path(tempfile.gettempdir()) if isinstance(target, Remote) else target.parent
-    with explaining("write", output), drafting(parent) as draft:
-        made = draft / "output"
-        yield made
-        if isinstance(target, Remote):
-            for file in made.iterdir() if made.is_dir() else [made]:
-                (target / str(file.relative_to(made))).upload(file)
-        elif made.is_dir() and target.is_dir():  # Other files there are not ours to remove.
-            for file in made.iterdir():
-                file.replace(target / file.name)
-        else:
-            made.replace(target)

@@ -8,6 +8,7 @@ Readers take no lock. A writer counts its bytes before it writes them and rename
 a kill leaves at worst a count that is too high, until the next eviction counts again.
 """
 
+import itertools
 import os
 import re
 import shutil
@@ -22,7 +23,7 @@ import xxhash
 from planfeed.executor.cached.cache import HELD, WANT, victims
 from planfeed.executor.cached.file_ranges import read_ranges
 from planfeed.executor.cached.ledger import open_ledger
-from planfeed.formats.errors import explaining
+from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.npy import Array
 from planfeed.formats.pages import PAGE_BYTES, cache_cost
 
@@ -31,6 +32,7 @@ _STORED_PAGE = PAGE_BYTES + _HASH_BYTES
 _OURS = re.compile(r"[0-9a-f]{16}")  # Nothing else in the folder is ever removed.
 _FOLDERS_AND_LEDGER = 4 * 4096
 _MOST_FILES = 1 << 20
+_BLOCKS_LOOKED_AT = 16  # in a folder that has no ledger
 _WANTS_SHARE = 64  # of the capacity, for each loop
 _SPARE_NONE = -1  # steps: a loop's wants may push out any block
 
@@ -46,6 +48,7 @@ class DiskCache:
         self._has_warned = False
         with explaining("use the cache", folder):
             os.makedirs(self._blocks, exist_ok=True)
+            self._check_ours()
             os.makedirs(self._wants, exist_ok=True)
             self._ledger = open_ledger(folder / "planfeed.ledger")
             with self._ledger.locked():  # which fails here, and not later, where there are no locks
@@ -100,6 +103,20 @@ class DiskCache:
         if wants is None and owner in self._owners:
             self._owners.remove(owner)
             self.release(owner)
+
+    def _check_ours(self) -> None:
+        """Eviction goes by a file's name, and another program's `blocks` may have such names too."""
+        sample = list(itertools.islice(_listing(self._blocks), _BLOCKS_LOOKED_AT))
+        if not sample or (self._folder / "planfeed.ledger").exists():
+            return
+        for key, _ in sample:
+            with suppress(OSError), open(f"{self._blocks}/{key:016x}", "rb") as file:
+                stored = file.read(_STORED_PAGE)
+                if stored[-_HASH_BYTES:] == _page_hash(stored[:-_HASH_BYTES], key, 0):
+                    return
+        raise PlanfeedError(
+            f"{self._blocks} holds files that are not a planfeed cache's. Give the cache a folder of its own."
+        )
 
     def _checked(self, stored: memoryview, key: int, start: int, end: int) -> bytes | None:
         """Pages are checked again, since nothing is synced and a disk may lose or spoil them."""

@@ -11,9 +11,13 @@ import pyarrow.parquet as pq
 from planfeed.formats.digests import END, RECORD, SHARD, START
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.npy import Array, NpyWriter
-from planfeed.tools.options import NamedPlan, force_option, mesh_option, place_beside, plan_argument, writing
+from planfeed.formats.storage.locations import Location
+from planfeed.tools.options import NamedPlan, force_option, mesh_option, place_beside, plan_argument
+from planfeed.tools.outputs import Kind, writing
 from planfeed.tools.scan import Scan, Steps
 from planfeed.tools.terminal import printable
+
+_PACKS = Kind("a folder", marker="paths.json")
 
 
 @click.command("export")
@@ -39,9 +43,19 @@ def command(
     scan = Scan(named.open(), mesh)
     stem = scan.plan.path if isinstance(scan.plan.path, Path) else scan.plan.path.name
     output = output or f"{stem}{'.parquet' if target == 'parquet' else '-xtuner'}"
-    with writing(place_beside(scan.plan, output), force=force) as path:
+    kind = Kind("an exported table", _is_table) if target == "parquet" else _PACKS
+    with writing(place_beside(scan.plan, output), kind, force=force) as path:
         (_write_parquet if target == "parquet" else _write_xtuner)(scan, path)
     click.echo(f"Wrote {printable(output)}.", err=True)
+
+
+def _is_table(path: Location) -> bool:
+    """A Parquet file with other columns may be training data. One that cannot be read goes by its name."""
+    try:
+        with path.open("rb") as file:
+            return {"step", "stage", "source", "file", "shard"} <= set(pq.read_schema(file).names)
+    except pa.ArrowInvalid:
+        return path.suffix.lower() == ".parquet"
 
 
 def _write_parquet(scan: Scan, path: Path) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from planfeed.formats.manifest import Manifest
 from planfeed.formats.npy import Array
 from planfeed.formats.plan import Plan
-from planfeed.formats.storage.locations import Location, read_range
+from planfeed.formats.storage.locations import Location
 from planfeed.tools import summary
 from planfeed.tools.audit.drawing import (
     NUM_COLOURS,
@@ -24,7 +24,8 @@ from planfeed.tools.audit.drawing import (
     ticks,
 )
 from planfeed.tools.audit.measures import LENGTH_EDGES, Course, Lengths, follow, ratio, record_lengths
-from planfeed.tools.options import NamedPlan, force_option, mesh_option, place_beside, plan_argument, writing
+from planfeed.tools.options import NamedPlan, force_option, mesh_option, place_beside, plan_argument
+from planfeed.tools.outputs import Kind, starts_with, writing
 from planfeed.tools.scan import Scan
 from planfeed.tools.terminal import printable
 
@@ -47,17 +48,13 @@ def command(named: NamedPlan, output: str, mesh: dict[str, int] | None, force: b
     """Plot a plan's mix, epochs, lengths, padding and imbalance, on one page with its token account."""
     scan = Scan(named.open(), mesh)
     target = place_beside(scan.plan, output)
-    with writing(target, force=force or _is_report(target)) as path:
+    with writing(target, Kind("a web page", _is_page), force=force or starts_with(target, _OPENING)) as path:
         path.write_bytes(_OPENING + tostring(_page(scan), "unicode", method="html").encode())
     click.echo(f"Wrote {printable(output)}.", err=True)
 
 
-def _is_report(path: Location) -> bool:
-    return (
-        path.is_file()
-        and path.stat().st_size > len(_OPENING)
-        and read_range(path, 0, len(_OPENING)) == _OPENING
-    )
+def _is_page(path: Location) -> bool:
+    return path.suffix.lower() in (".html", ".htm") or starts_with(path, _OPENING)
 
 
 def _page(scan: Scan) -> Element:

@@ -7,10 +7,12 @@ from typing import Any
 import click
 
 from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.storage.locations import Location
 from planfeed.planner.config import parse_config
 from planfeed.tools.importers import from_foundry, from_megatron, from_o41, xtuner
 from planfeed.tools.importers.translation import Translation
-from planfeed.tools.options import F, LocalPath, Whole, force_option, writing
+from planfeed.tools.options import F, LocalPath, Whole, force_option
+from planfeed.tools.outputs import Kind, starts_with, writing
 from planfeed.tools.terminal import printable
 
 _steps_option = click.option("--steps", type=Whole(1), help="The run's length, instead of the file's.")
@@ -98,9 +100,13 @@ def _write(
     except PlanfeedError as error:
         raise PlanfeedError(f"{file} gives a config that cannot be planned. {error}") from error
     if output:
-        with writing(output, force=force) as path:
+        with writing(output, Kind("a config", _is_config), force=force) as path:
             path.write_text(out.text(config), "utf-8")
     else:
         click.echo(out.text(config), nl=False)
     for line in [*out.notes(), *([f"Wrote {printable(str(output))}."] if output else [])]:
         click.echo(line, err=True)
+
+
+def _is_config(path: Location) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml") or starts_with(path, b"# Imported from ")

@@ -1,0 +1,86 @@
+"""Writing a command's output where the user said, whole, and over nothing but an output of its kind."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from planfeed.formats.disk import drafting, replace_folder, sync, upload
+from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.storage.locations import Location, read_range
+from planfeed.formats.storage.remote import Remote
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str  # for messages
+    fits: Callable[[Location], bool] = lambda _: False  # for a file: whether one that exists is of this kind
+    marker: str | None = None  # for a folder: the file without which it cannot be read
+
+
+def starts_with(path: Location, start: bytes) -> bool:
+    return path.is_file() and path.stat().st_size > len(start) and read_range(path, 0, len(start)) == start
+
+
+@contextmanager
+def writing(output: Location, kind: Kind, *, force: bool) -> Iterator[Path]:
+    """A path to write a file or a folder of files to, which takes the name `output` if all goes well."""
+    target = output if isinstance(output, Remote) else output.absolute()
+    _check_place(output, kind, force=force)
+    parent = Path(tempfile.gettempdir()) if isinstance(target, Remote) else target.parent
+    with explaining("write", output), drafting(parent) as draft:
+        made = draft / "output"
+        yield made
+        _check_place(output, kind, force=force)  # Hours may have passed.
+        if kind.marker:
+            _install_folder(made, target, kind.marker)
+        elif isinstance(target, Remote):
+            target.upload(made)
+        else:
+            sync(made)
+            made.replace(target)
+
+
+def _check_place(output: Location, kind: Kind, *, force: bool) -> None:
+    if not (output.exists() if isinstance(output, Remote) else os.path.lexists(output)):
+        return
+    with explaining("read", output):
+        if kind.marker:
+            fits = not output.is_file() and output.is_dir()
+        else:
+            fits = output.is_file() and (not output.stat().st_size or kind.fits(output))
+    if not fits:
+        raise PlanfeedError(
+            f"{output} exists and is not {kind.name}, so not even --force replaces it. Choose another name, "
+            "or move what is there."
+        )
+    if not force:
+        raise PlanfeedError(f"{output} exists. Choose another name, or use --force to replace it.")
+
+
+def _install_folder(made: Path, target: Location, marker: str) -> None:
+    """Other files there stay. Beside them, the marker is the first file to go and the last to come."""
+    if isinstance(target, Remote):
+        if (target / marker).is_file():
+            (target / marker).delete()
+        upload(made, target, marker)
+        return
+    names = set(os.listdir(made))
+    for path in [*made.iterdir(), made]:
+        sync(path)
+    if not target.exists():
+        made.rename(target)
+    elif set(os.listdir(target)) <= names and can_be_renamed(target):
+        replace_folder(made, target)
+    else:
+        (target / marker).unlink(missing_ok=True)
+        for name in [*names - {marker}, marker]:
+            (made / name).replace(target / name)
+
+
+def can_be_renamed(folder: Path) -> bool:
+    """Whether another folder may take its name, without harm to a link, a mount or the user's shell."""
+    is_fixed = folder.is_symlink() or folder.is_mount() or Path.cwd().is_relative_to(folder)
+    return not is_fixed and os.access(folder.parent, os.W_OK)
