@@ -1,4 +1,4 @@
-"""Threads that wait for servers.
+"""Threads that may wait for servers.
 
 They are daemons, unlike an executor's, so that a stalled server cannot keep a process from ending.
 """
@@ -10,13 +10,17 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
+
+from planfeed.formats.stopping import heeded_events, heeding, settle
 
 A = TypeVar("A")
 B = TypeVar("B")
 
 _CLOSING_SECONDS = 1.0
+_UNWINDING_SECONDS = 3.0  # after Ctrl-C, for threads to remove their drafts
 
 
 def start_daemon(work: Callable[[], None], name: str) -> threading.Thread:
@@ -25,9 +29,9 @@ def start_daemon(work: Callable[[], None], name: str) -> threading.Thread:
     return thread
 
 
-def wait_briefly(threads: Iterable[threading.Thread]) -> None:
+def wait_briefly(threads: Iterable[threading.Thread], seconds: float = _CLOSING_SECONDS) -> None:
     """For threads that were told to end. One in a stalled request ends by itself, later."""
-    deadline = time.monotonic() + _CLOSING_SECONDS
+    deadline = time.monotonic() + seconds
     for thread in threads:
         if thread is not threading.current_thread():  # The garbage collector may end a loop anywhere.
             thread.join(max(0, deadline - time.monotonic()))
@@ -46,24 +50,31 @@ def in_parallel(function: Callable[[A], B], items: Sequence[A], width: int = 16)
     results: dict[int, B] = {}
     errors: list[BaseException] = []
     numbers = iter(range(len(items)))
+    stop = threading.Event()
+    events = (*heeded_events(), stop)
+    ended = threading.Semaphore(0)
 
     def work() -> None:
-        for number in numbers:
-            try:
-                if not errors:
-                    results[number] = function(items[number])
-            except BaseException as error:
-                errors.append(error)
+        with heeding(*events):
+            for number in numbers:
+                try:
+                    if not errors:
+                        results[number] = function(items[number])
+                except BaseException as error:
+                    errors.append(error)
+        ended.release()
 
     threads: list[threading.Thread] = []
     try:
         with suppress(RuntimeError):  # No more can start, as when the interpreter is ending.
             threads.extend(start_daemon(work, "planfeed-request") for _ in items[:width])
-        for thread in threads:
-            thread.join()
+        for _ in threads:  # Not by `join`: one that Ctrl-C breaks off can take its thread for ended.
+            ended.acquire()
         work()  # Nothing is left, unless none could start.
     except BaseException as error:  # Ctrl-C
         errors.append(error)
+        stop.set()
+        wait_briefly(threads, _UNWINDING_SECONDS)
         raise
     if errors:
         raise errors[0]
@@ -98,29 +109,57 @@ class Memo(Generic[B]):
 
 
 class DaemonPool:
-    """The part of a `ThreadPoolExecutor` of one thread that a prefetcher uses."""
+    """A pool of threads that are told to stop when it is left, and that Ctrl-C waits for only briefly."""
 
-    def __init__(self, name: str) -> None:
-        self._name, self._threads = name, list[threading.Thread]()
-        self._tasks: SimpleQueue[tuple[Future[Any], Callable[[Any], Any], Any] | None] = SimpleQueue()
-        self._is_shut, self.shutdown = False, once_by_exit(self._shut_down)
+    def __init__(self, name: str, width: int = 1) -> None:
+        self._name = name
+        self._width = width
+        self._threads: list[threading.Thread] = []  # Each starts when it is first needed.
+        self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._lock = threading.RLock()
+        self._stop = threading.Event()
+        self._events = (*heeded_events(), self._stop)
+        self.shutdown = once_by_exit(self._shut_down)
 
-    def submit(self, function: Callable[[A], B], item: A) -> Future[B]:
-        if self._is_shut:
-            raise RuntimeError("The pool was shut down.")
-        self._threads = self._threads or [start_daemon(self._work, self._name)]
-        self._tasks.put((future := Future[B](), function, item))
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            self._tell_to_stop()
+            if error is None or isinstance(error, Exception):
+                for thread in self._threads:
+                    thread.join()
+            else:
+                wait_briefly(self._threads, _UNWINDING_SECONDS)
+        finally:
+            self._threads = []
+            self.shutdown()
+
+    def submit(self, function: Callable[..., B], *arguments: Any) -> Future[B]:
+        future: Future[B] = Future()
+        with self._lock:
+            if self._stop.is_set():
+                raise RuntimeError("The pool was shut down.")
+            if len(self._threads) < self._width:
+                self._threads.append(start_daemon(self._work, self._name))
+            self._tasks.put((future, partial(function, *arguments)))
         return future
 
     def _shut_down(self) -> None:
-        self._is_shut = True
-        self._tasks.put(None)
+        self._tell_to_stop()
         wait_briefly(self._threads)
 
+    def _tell_to_stop(self) -> None:
+        with self._lock:
+            self._stop.set()
+            for _ in range(self._width):
+                self._tasks.put(None)
+
     def _work(self) -> None:
-        for future, function, item in iter(self._tasks.get, None):
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function(item))
-                except BaseException as error:
-                    future.set_exception(error)
+        with heeding(*self._events):
+            while task := self._tasks.get():
+                if self._stop.is_set():
+                    task[0].cancel()
+                settle(*task)
+                del task  # An idle thread should not keep a chunk in memory.

@@ -2,9 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
+
+from planfeed.formats.parallel import DaemonPool
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -17,19 +19,20 @@ class Follower:
     """
 
     def __init__(self, name: str, lag: int) -> None:
-        self._pool, self._lag = ThreadPoolExecutor(1, f"planfeed-{name}"), lag
+        self._pool = DaemonPool(f"planfeed-{name}")
+        self._lag = lag
         self._pending: deque[Future[None]] = deque()
         self._has_failed = False
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        try:
-            if error is None or isinstance(error, Exception):  # Ctrl-C waits only for the call in hand.
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, Exception):
+            with self._pool:
                 self.wait()
-        finally:
-            self._pool.shutdown(cancel_futures=True)
+        else:  # Ctrl-C drops the calls that have not begun.
+            self._pool.__exit__(kind, error, traceback)
 
     def call(self, function: Callable[..., None], *arguments: Any) -> None:
         self.wait(but=self._lag - 1)
@@ -59,8 +62,5 @@ def mapping_ahead(function: Callable[[A], B], items: Iterable[A], lead: int) -> 
         while pending:
             yield pending.popleft().result()
 
-    pool = ThreadPoolExecutor(lead, "planfeed-ahead")
-    try:
+    with DaemonPool("planfeed-ahead", lead) as pool:
         yield results()
-    finally:
-        pool.shutdown(cancel_futures=True)

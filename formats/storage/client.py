@@ -1,17 +1,22 @@
 """What a client of some storage does: single tries, whose failures say whether another is worth making."""
 
-import os
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.storage.settings import Storage
 
 
 class TransientError(Exception):
     """A fault that may pass."""
+
+    remedy = "Check the network and `storage.base_url`, or raise `storage.retries` or `storage.timeout`."
+
+
+class LoginError(TransientError):
+    """The environment gives no login that works, as while its provider is down or its files are rotated."""
+
+    remedy = "Check this environment's AWS login, or raise `storage.retries` to outlast an outage."
 
 
 class MissingError(PlanfeedError, FileNotFoundError):
@@ -33,6 +38,13 @@ class UnreachableError(PlanfeedError):
 class Stat(NamedTuple):
     st_size: int  # as `os.stat` names it
     etag: str  # or whatever else tells this version from the next; empty if nothing does
+    generation: str = ""  # on Google Cloud Storage, where the ETag changes with the metadata too
+    commit: str = ""  # on the Hugging Face Hub: a commit that holds this version
+
+    def is_same_version(self, other: "Stat") -> bool:
+        """As far as both tell."""
+        ours, theirs = ((each.generation or each.etag).strip('"') for each in (self, other))
+        return self.st_size == other.st_size and (ours == theirs or not ours or not theirs)
 
 
 class Body(NamedTuple):
@@ -47,42 +59,20 @@ class Client(Protocol):
     def list(self, url: str, *, deep: bool, page: str | None) -> tuple[dict[str, Stat | None], str | None]:
         """Some of the paths under a folder, None for each that is a folder, and the next page if any."""
 
-    def get(self, url: str, start: int, end: int | None, etag: str | None) -> Body: ...
+    def get(self, url: str, start: int, end: int | None, pinned: Stat | None) -> Body:
+        """Some bytes of the `pinned` version, if one is given. An `end` of None is the file's end."""
 
     def put(self, url: str, file: Path) -> None: ...
 
     def delete(self, url: str) -> None: ...
 
 
-_clients: dict[tuple[int, str, Storage], Client] = {}  # by process too: connections do not survive a fork
-_locks: dict[int, threading.Lock] = {}
-
-
-def client_for(url: str, storage: Storage) -> Client:
-    key = (os.getpid(), "s3" if url.startswith("s3://") else "/".join(url.split("/", 3)[:3]), storage)
-    with _locks.setdefault(os.getpid(), threading.Lock()):
-        if key not in _clients:
-            _clients[key] = _connect(url, storage)
-        return _clients[key]
-
-
-def _connect(url: str, storage: Storage) -> Client:
-    if not url.startswith("s3://"):
-        from planfeed.formats.storage.other import FsspecClient
-
-        return FsspecClient(url, storage)
-    if not (storage.access_key_id or storage.anonymous or storage.credentials):
-        raise UnreachableError(
-            f"{url} needs a login, and `storage` gives none. Set `access_key_id` and `secret_access_key`, "
-            "`credentials: environment` for the usual AWS chain, or `anonymous: true`. A command takes "
-            "them as --storage credentials=environment, or from a config as --storage run.yaml."
-        )
-    try:
-        from planfeed.formats.storage.s3 import S3Client
-    except ModuleNotFoundError as error:
-        raise UnreachableError(f"{url} needs botocore. Run `pip install 'planfeed[s3]'`.") from error
-    return S3Client(storage)
-
-
 def changed_error(url: str) -> PlanfeedError:
     return PlanfeedError(f"{url} changed while it was read. Start again when it is complete.")
+
+
+def range_error(url: str) -> PlanfeedError:
+    return PlanfeedError(
+        f"The server of {url} does not heed ranges, which planfeed needs. If the file is stored with "
+        "`Content-Encoding: gzip`, upload it again without that."
+    )

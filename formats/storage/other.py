@@ -16,10 +16,12 @@ from planfeed.formats.storage.client import (
     Stat,
     TransientError,
     changed_error,
+    range_error,
 )
 from planfeed.formats.storage.settings import Storage
 
 _PIECE_BYTES = 8 << 20
+_LASTING_STATUSES = (400, 402, 405, 410, 451)
 # What file systems call the thing that changes with a file's content, the best first.
 _VERSIONS = (
     "ETag",
@@ -35,23 +37,27 @@ _VERSIONS = (
 
 
 class FsspecClient:
+    """For any file system. Those in `services.py` read a version of a range in one request."""
+
     def __init__(self, url: str, storage: Storage) -> None:
         self._storage = storage
+        options = storage.options_for(url.partition("://")[0])
         with self._sorting_failures(url):
             self._files, _ = fsspec.core.url_to_fs(
-                url, **{"skip_instance_cache": True, "use_listings_cache": False, **storage.options}
+                url, **{"skip_instance_cache": True, "use_listings_cache": False, **options}
             )
 
     def stat(self, url: str) -> Stat:
         with self._sorting_failures(url):
-            stat = _stat(self._files.info(self._path(url)))
+            stat = self._stat(url, self._files.info(self._path(url)))
         if stat is None:
             raise MissingError(f"{url} is a folder, or a file whose size its server does not tell.")
         return stat
 
     def list(self, url: str, *, deep: bool, page: str | None) -> tuple[dict[str, Stat | None], str | None]:
         """Not by `find`, which passes over folders that it cannot list."""
-        root = self._path(url).rstrip("/") + "/"
+        with self._sorting_failures(url):
+            root = self._path(url).rstrip("/") + "/"
         found: dict[str, Stat | None] = {}
         folders = [root]
         while folders:
@@ -65,11 +71,12 @@ class FsspecClient:
                 elif entry["type"] == "directory":
                     found[path[len(root) :]] = None
                 else:
-                    found[path[len(root) :]] = _stat(entry) or self.stat(f"{url}/{path[len(root) :]}")
+                    name = path[len(root) :]
+                    found[name] = self._stat(url, entry) or self.stat(f"{url}/{name}")
         return found, None
 
-    def get(self, url: str, start: int, end: int | None, etag: str | None) -> Body:
-        stat = self.stat(url)
+    def get(self, url: str, start: int, end: int | None, pinned: Stat | None) -> Body:
+        stat = pinned or self.stat(url)
         return Body(stat, None, self._pieces(url, start, stat.st_size if end is None else end, stat))
 
     def put(self, url: str, file: Path) -> None:
@@ -85,14 +92,36 @@ class FsspecClient:
         for at in range(start, min(end, stat.st_size), _PIECE_BYTES):
             stop = min(at + _PIECE_BYTES, end, stat.st_size)
             with self._sorting_failures(url):
-                piece = self._files.cat_file(self._path(url), start=at, end=stop)
-            if self.stat(url) != stat:  # fsspec has no conditional read.
-                raise changed_error(url)
+                piece = self._read(url, at, stop, stat)
             if len(piece) > stop - at:
-                raise PlanfeedError(f"The server of {url} does not heed ranges, which planfeed needs.")
+                raise range_error(url)
             yield piece
             if len(piece) < stop - at:
                 return
+
+    def _read(self, url: str, start: int, end: int, stat: Stat) -> bytes:
+        """A range of that version. fsspec has no conditional read, so a second request checks the version."""
+        # fsspec's own `cat_file` opens a file, which by default reads megabytes ahead.
+        opens = (
+            not self._files.async_impl and type(self._files).cat_file is fsspec.AbstractFileSystem.cat_file
+        )
+        options = {"cache_type": "none"} if opens else {}
+        piece: bytes = self._files.cat_file(self._path(url), start=start, end=end, **options)
+        self._check(url, stat, self.stat(url))
+        return piece
+
+    def _check(self, url: str, pinned: Stat, found: Stat) -> None:
+        if not pinned.is_same_version(found):
+            raise changed_error(url)
+
+    def _stat(self, url: str, info: Mapping[str, Any]) -> Stat | None:
+        """What a file's entry tells of it. None for a folder."""
+        if info["type"] == "directory" or info.get("size") is None:
+            return None
+        version = next((info[name] for name in _VERSIONS if info.get(name)), "")
+        # A listing may give as a number the time that `info` gives as a date.
+        etag = str(version.timestamp() if isinstance(version, datetime) else version)
+        return Stat(int(info["size"]), etag, str(info.get("generation") or ""))
 
     def _path(self, url: str) -> str:
         return str(self._files._strip_protocol(url))
@@ -101,29 +130,38 @@ class FsspecClient:
     def _sorting_failures(self, url: str) -> Iterator[None]:
         try:
             yield
+        except (PlanfeedError, TransientError):
+            raise
         except Exception as error:  # Each file system has errors of its own.
             raise self._failure(url, error) from None
 
     def _failure(self, url: str, error: Exception) -> Exception:
-        # Over HTTP, fsspec reports any failure as a missing file, with the real one as its cause.
-        cause = error.__cause__ or error
-        status = getattr(cause, "status", None)
-        reason = self._storage.without_secrets(str(cause) or type(cause).__name__).rstrip(".")
+        # Several report any failure as a missing file, with the real one as its cause.
+        cause = error if _status(error) else error.__cause__ or error
+        status = _status(cause)
+        reason = " ".join(self._storage.without_secrets(str(cause) or type(cause).__name__).split()).rstrip(
+            "."
+        )
         if isinstance(cause, PermissionError) or status in (401, 403):
             return RefusedError(f"Access to {url} was refused: {reason}. Check `storage.options`.")
+        if status == 416:  # The range lay within the version that was pinned.
+            return changed_error(url)
+        if status in _LASTING_STATUSES:
+            return PlanfeedError(f"Cannot use {url}: {reason}.")
         if isinstance(error, ImportError | NotImplementedError | TypeError | ValueError):
             reason = self._storage.without_secrets(str(error) or "its file system cannot do that").rstrip(".")
             return PlanfeedError(f"Cannot use {url}: {reason}.")
         is_passing = status not in (None, 404) or isinstance(cause, TimeoutError | ConnectionError)
         is_passing = is_passing or (type(cause).__module__.startswith("aiohttp") and status is None)
-        if isinstance(error, FileNotFoundError | NotADirectoryError) and not is_passing:
+        if status == 404 or (isinstance(error, FileNotFoundError | NotADirectoryError) and not is_passing):
             return MissingError(f"{url} does not exist.")
         return TransientError(reason)
 
 
-def _stat(info: Mapping[str, Any]) -> Stat | None:
-    if info["type"] == "directory" or info.get("size") is None:
-        return None
-    version = next((info[name] for name in _VERSIONS if info.get(name)), "")
-    # A listing may give as a number the time that `info` gives as a date.
-    return Stat(int(info["size"]), str(version.timestamp() if isinstance(version, datetime) else version))
+def _status(error: BaseException) -> int | None:
+    """The HTTP status in an error of aiohttp, Azure, gcsfs or the hub."""
+    if isinstance(error, OSError) and str(error).startswith("Forbidden: "):  # gcsfs keeps only these words.
+        return 403
+    holders = (error, getattr(error, "response", None))
+    found = (getattr(each, name, None) for each in holders for name in ("status", "status_code", "code"))
+    return next((each for each in found if isinstance(each, int) and 400 <= each < 600), None)

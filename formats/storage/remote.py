@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Literal, TypeVar
 
 from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.stopping import raise_if_stopped, stoppable
 from planfeed.formats.storage.client import (
     Body,
     Client,
@@ -17,8 +18,8 @@ from planfeed.formats.storage.client import (
     Stat,
     TransientError,
     changed_error,
-    client_for,
 )
+from planfeed.formats.storage.connections import client_for
 from planfeed.formats.storage.retry import CorruptError, back_off, rereading, retrying
 from planfeed.formats.storage.settings import Storage
 
@@ -127,7 +128,7 @@ class Remote:
 
             return consumer(pieces())
 
-        return rereading(attempt, self.storage.retries)
+        return stoppable(lambda: rereading(attempt, self.storage.retries))
 
     def read_bytes(self) -> bytes:
         return self.consume(b"".join)
@@ -180,7 +181,7 @@ class Remote:
 
     def _retrying(self, action: str, attempt: Callable[[Client], T]) -> T:
         """Making the client is part of the try: some connect at once."""
-        return retrying(lambda: attempt(self._client), f"{action} {self}", self.storage)
+        return stoppable(lambda: retrying(lambda: attempt(self._client), f"{action} {self}", self.storage))
 
     def _list(self, *, deep: bool) -> Iterator["Remote"]:
         page = None
@@ -202,7 +203,7 @@ class Remote:
         failures = 0
         while True:
             try:
-                body = self._client.get(self.url, start, end, self.pinned.etag if self.pinned else None)
+                body = self._client.get(self.url, start, end, self.pinned)
                 self._pin(body.stat)  # Not every server heeds the condition.
                 on_answer(body)
                 stop = body.stat.st_size if end is None else end
@@ -212,6 +213,7 @@ class Remote:
                         "the whole file."
                     )
                 for piece in filter(None, body.pieces):
+                    raise_if_stopped()
                     yield piece[: stop - start]
                     start, failures = min(stop, start + len(piece)), 0
                 if start < stop:
@@ -221,6 +223,6 @@ class Remote:
                 back_off(error, failures := failures + 1, f"read {self}", self.storage)
 
     def _pin(self, found: Stat) -> None:
-        size, etag = self.pinned = self.pinned or found
-        if size != found.st_size or (etag and found.etag and etag.strip('"') != found.etag.strip('"')):
+        self.pinned = self.pinned or found
+        if not self.pinned.is_same_version(found):
             raise changed_error(self.url)

@@ -1,11 +1,11 @@
 """Trying again."""
 
 import random
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.stopping import pause
 from planfeed.formats.storage.client import TransientError, UnreachableError
 from planfeed.formats.storage.settings import Storage
 
@@ -24,11 +24,8 @@ def back_off(error: TransientError, failures: int, action: str, storage: Storage
     """Wait after that many failures in a row, or give up."""
     if failures > storage.retries:
         reason = storage.without_secrets(str(error)).rstrip(".")
-        raise UnreachableError(
-            f"Cannot {action}, after {failures} tries: {reason}. Check the network and `storage.base_url`, "
-            "or raise `storage.retries` or `storage.timeout`."
-        ) from None
-    time.sleep(_JITTER.uniform(0.5, 1) * min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(failures - 1, 10)))
+        raise UnreachableError(f"Cannot {action}, after {failures} tries: {reason}. {error.remedy}") from None
+    pause(_JITTER.uniform(0.5, 1) * min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(failures - 1, 10)))
 
 
 def retrying(attempt: Callable[[], T], action: str, storage: Storage) -> T:

@@ -29,13 +29,22 @@ class Storage:
     virtual_hosted_style: bool = False
     anonymous: bool = False
     credentials: Literal["environment"] | None = None
+    requester_pays: bool = False
+    proxy: _Text | None = field(default=None, repr=False)  # It may hold a password.
+    ca_bundle: _Text | None = None
     retries: Annotated[int, Meta(ge=0, le=1000)] = 8
     timeout: Annotated[float, Meta(gt=0, le=86_400)] = 30.0
     options: dict[str, Any] = field(default_factory=dict, repr=False, hash=False)
 
+    def options_for(self, scheme: str) -> dict[str, Any]:
+        """Arguments for a scheme's file system: those for any scheme, and those under `scheme://`."""
+        shared = {name: value for name, value in self.options.items() if not name.endswith("://")}
+        return shared | dict(self.options.get(f"{scheme}://", {}))
+
     def without_secrets(self, text: str) -> str:
         """Servers and libraries may quote what they were sent."""
         secrets = [self.access_key_id, self.secret_access_key, self.session_token, *_secrets_in(self.options)]
+        secrets += re.findall("://(.*)@", self.proxy or "")
         # The longest first: one may hold another, as `minio-secret` does `minio`.
         for secret in sorted(filter(None, secrets), key=len, reverse=True):
             text = text.replace(secret, "***").replace(repr(secret)[1:-1], "***")
@@ -55,7 +64,7 @@ def _secrets_in(value: Any, name: str = "") -> list[str]:
 _TYPES = {each.name: each.type for each in fields(Storage)}
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 _EXPECTED = {
-    **dict.fromkeys(["virtual_hosted_style", "anonymous"], "true or false"),
+    **dict.fromkeys(["virtual_hosted_style", "anonymous", "requester_pays"], "true or false"),
     "credentials": "a source of logins, and the one choice is `environment`",
     "retries": "a whole number from 0 to 1,000",
     "timeout": "a number of seconds, above 0 and at most 86,400",
@@ -88,6 +97,12 @@ def storage_from(given: Storage | Mapping[str, Any] | None) -> Storage:
         raise PlanfeedError(
             "storage.base_url: expected http:// or https:// and a host, with no login or query."
         )
+    if storage.proxy and not re.fullmatch(r"https?://[^\s/]+/?", storage.proxy):
+        raise PlanfeedError(
+            "storage.proxy: expected http:// or https:// and a host, such as http://proxy:3128."
+        )
+    if any(name.endswith("://") and not isinstance(each, Mapping) for name, each in storage.options.items()):
+        raise PlanfeedError("storage.options: expected keys and values under a scheme, such as gs://.")
     return storage
 
 

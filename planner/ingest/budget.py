@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from planfeed.formats.stopping import raise_if_stopped
 from planfeed.formats.storage.locations import Location
 from planfeed.planner.ingest.workers import Workers
 from planfeed.planner.inputs import Limits
@@ -15,6 +16,7 @@ from planfeed.planner.memory_limit import memory_limit, require_memory
 
 _MOST_ROOM, _LEAST_ROOM = 8 << 20, 64 << 10
 _BUFFERS = 1 << 20  # of a worker's files and decompressors
+_STOP_CHECK_SECONDS = 0.1
 
 
 class Budget:
@@ -72,7 +74,8 @@ class Budget:
             if total <= self._limit or others <= self._waiting:
                 break
             self._waiting.add(owner)
-            self._changed.wait()
+            raise_if_stopped()
+            self._changed.wait(_STOP_CHECK_SECONDS)
         self._waiting.discard(owner)
         remedy = "use fewer `workers`" if others else "cut the file into smaller records"
         require_memory(self.limits, total, work, remedy)

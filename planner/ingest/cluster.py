@@ -13,9 +13,12 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
+from uuid import uuid4
+from weakref import WeakValueDictionary
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.hashing import digest_of
+from planfeed.formats.stopping import heeding
 from planfeed.formats.store import Store
 from planfeed.planner.ingest.kit import Kit
 from planfeed.planner.ingest.listing import Listed
@@ -28,6 +31,8 @@ from planfeed.planner.members import Member
 # Workers must make the planner's ids of this text, in which releases of tokenizers are likely to differ.
 _PROBE = " Tokens don't lie: 1234567, naïve  cafe\u0301, 東京 🙂\n\n\tfor(i=0;;)"
 _loading = threading.Lock()
+# By the name of an ingest, what stops those of its tasks that run on threads of the planner's own process.
+_stops: WeakValueDictionary[str, threading.Event] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -70,10 +75,12 @@ def ingest_on(
             if not future.cancelled():
                 progress("ingest", done := done + size, total)
 
+    run = uuid4().hex
+    stop = _stops[run] = threading.Event()
     futures: list[Future[Member | PlanfeedError]] = []
     try:
         for file, size in zip(files, sizes, strict=True):
-            futures.append(executor.submit(partial(_ingest_file, job, file)))
+            futures.append(executor.submit(partial(_ingest_file, job, file, run)))
             futures[-1].add_done_callback(partial(advance, size))
         return [_result(future, file) for future, file in zip(futures, files, strict=True)]
     except BrokenExecutor as error:
@@ -83,14 +90,15 @@ def ingest_on(
             "shards are kept: run again to go on."
         ) from error
     finally:
+        stop.set()
         for future in futures:
             future.cancel()
 
 
-def _ingest_file(job: _Job, file: Listed) -> Member | PlanfeedError:
+def _ingest_file(job: _Job, file: Listed, run: str) -> Member | PlanfeedError:
     """The task. An expected failure is its result, so that a cluster neither logs nor retries it."""
     try:
-        with one_thread_a_call:
+        with one_thread_a_call, heeding(_stops.get(run, threading.Event())):
             with _loading:
                 kit = _kit_for(job)
             if isinstance(file.path, Path) and not os.path.exists(file.path):

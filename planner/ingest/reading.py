@@ -17,6 +17,7 @@ from planfeed.formats.npy import Array
 from planfeed.formats.pages import PAGE_BYTES, hash_payload, page_hashes
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import RecordFormat
+from planfeed.formats.stopping import raise_if_stopped
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError, rereading
@@ -37,12 +38,18 @@ class Stamp(NamedTuple):
 
 def stamp_of(path: Location) -> Stamp:
     if isinstance(path, Remote):
-        return Stamp(path.url, *path.stat())
+        return Stamp(path.url, path.stat().st_size, path.stat().etag)
     with explaining("read", path):
         status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise PlanfeedError(f"{path} is not a regular file. Save its content to one.")
     return Stamp(str(path), status.st_size, status.st_mtime_ns)
+
+
+def _by_generation(part: Location, stamp: Stamp) -> Stamp:
+    """A generation outlasts a change of metadata, which gives a file on `gs://` another ETag."""
+    generation = part.stat().generation if isinstance(part, Remote) else ""
+    return stamp._replace(version=generation) if generation else stamp
 
 
 class Reading(ExitStack):
@@ -70,8 +77,14 @@ class Reading(ExitStack):
             self.begin()
             return answer()
 
-        stamps = self.stamps[part] if part else list(self.stamps.values())
-        return self._store.recall([name, stamps, *more], work, afresh=self._rehash)
+        def ask(stamps: dict[Location, Stamp], otherwise: Callable[[], T]) -> T:
+            question = [name, stamps[part] if part else list(stamps.values()), *more]
+            return self._store.recall(question, otherwise, afresh=self._rehash)
+
+        lasting = {each: _by_generation(each, stamp) for each, stamp in self.stamps.items()}
+        if lasting == self.stamps:
+            return ask(self.stamps, work)
+        return ask(lasting, lambda: ask(self.stamps, work))  # A store may know the file by its ETag alone.
 
     def digest(self, part: Location) -> str:
         return self.recall("digest", part, lambda: file_digest(self.source(part), self._go_on))
@@ -123,4 +136,4 @@ class Reading(ExitStack):
             )
 
     def _go_on(self, done: int) -> None:
-        self._workers.raise_if_stopping()
+        raise_if_stopped()

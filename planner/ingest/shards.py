@@ -32,6 +32,7 @@ from planfeed.formats.shard import (
     bad_records,
     read_shard,
 )
+from planfeed.formats.stopping import raise_if_stopped
 from planfeed.formats.storage.locations import Location, consume
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.store import Store
@@ -112,7 +113,7 @@ def ingest_files(job: Ingest, files: Sequence[Listed], progress: Progress) -> li
 
         def advance(share: float) -> None:
             nonlocal done, reached
-            job.workers.raise_if_stopping()
+            raise_if_stopped()
             if share >= reached:
                 with lock:
                     done, reached = done + (share - reached) * sizes[number], share
@@ -247,9 +248,8 @@ def _check_file(job: Ingest, file: Listed, reading: Reading) -> tuple[str, ...]:
         return consume(reading.copy(path), b"".join).startswith(_LFS_POINTER)
 
     def hash_of(algorithm: str) -> str:
-        stop = job.workers.raise_if_stopping
         return reading.recall(
-            algorithm, path, lambda: hash_file(declared, reading.source(path), algorithm, stop)
+            algorithm, path, lambda: hash_file(declared, reading.source(path), algorithm, raise_if_stopped)
         )
 
     if len(_LFS_POINTER) <= size < _LONGEST_POINTER and reading.recall("pointer", path, is_pointer):

@@ -3,11 +3,13 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
 
 from planfeed.formats.machine import usable_cores as usable_cores
+from planfeed.formats.parallel import DaemonPool
+from planfeed.formats.stopping import raise_if_stopped, result_of
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -24,24 +26,20 @@ class Workers:
         self.count, self.open_files = count, 2 * count if is_remote else count
         self._file_threads = max(self.open_files, _LOOKUPS if is_remote else 1)
         self._turns = threading.Semaphore(self.open_files)
-        self._chunks = ThreadPoolExecutor(count, "planfeed-chunk")
+        self._chunks = DaemonPool("planfeed-chunk", count)
         self._spare = threading.Semaphore(_SPARE_PER_WORKER * count)
-        self._stopping = threading.Event()
 
     def map_files(self, function: Callable[[A], B], files: Sequence[A]) -> list[B]:
-        """Call once. On an error or Ctrl-C, the files in hand stop at their next chunk."""
-        with self._chunks, ThreadPoolExecutor(self._file_threads, "planfeed-file") as pool:
-            try:
-                return list(pool.map(function, files))
-            finally:
-                self._stopping.set()
-                pool.shutdown(cancel_futures=True)
+        """Call once. On an error or Ctrl-C, the files in hand are told to stop."""
+        with self._chunks, DaemonPool("planfeed-file", self._file_threads) as pool:
+            futures = [pool.submit(function, file) for file in files]
+            return list(map(result_of, futures))
 
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Be one of the open files."""
         with self._turns:
-            self.raise_if_stopping()
+            raise_if_stopped()
             yield
 
     def map_chunks(self, function: Callable[[A], B], chunks: Iterable[A]) -> Iterator[B]:
@@ -50,24 +48,20 @@ class Workers:
         borrowed = 0
         try:
             for chunk in chunks:
-                self.raise_if_stopping()
+                raise_if_stopped()
                 pending.append(self._chunks.submit(function, chunk))
                 if self._spare.acquire(blocking=False):
                     borrowed += 1
                 else:
-                    yield pending.popleft().result()
+                    yield result_of(pending.popleft())
                     if borrowed > _SPARE_PER_WORKER:  # Give the other files their turn.
-                        yield pending.popleft().result()
+                        yield result_of(pending.popleft())
                         borrowed -= 1
                         self._spare.release()
             while pending:
-                yield pending.popleft().result()
+                yield result_of(pending.popleft())
         finally:
             for future in pending:
                 future.cancel()
             if borrowed:
                 self._spare.release(borrowed)
-
-    def raise_if_stopping(self) -> None:
-        if self._stopping.is_set():
-            raise CancelledError

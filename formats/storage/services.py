@@ -1,0 +1,146 @@
+"""The fsspec file systems that can read a range of one version of a file in one request."""
+
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import fsspec.asyn
+
+from planfeed.formats.parallel import Memo
+from planfeed.formats.storage.client import Stat, range_error
+from planfeed.formats.storage.other import FsspecClient
+from planfeed.formats.storage.settings import Storage
+
+_AZURE_TIMEOUTS = ("timeout", "connection_timeout", "read_timeout")
+
+
+class HttpClient(FsspecClient):
+    """It checks the version that each answer names, since many servers ignore `If-Match`."""
+
+    def _read(self, url: str, start: int, end: int, stat: Stat) -> bytes:
+        answers = []
+
+        async def keep(answer: Any) -> None:
+            """aiohttp shows each answer to its `raise_for_status`. fsspec raises the failures."""
+            answers.append(answer)
+
+        # As in `info`: a compressed answer would have another size and ETag.
+        headers = {**self._files.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
+        piece = self._files.cat_file(url, start=start, end=end, headers=headers, raise_for_status=keep)
+        told = answers[-1].headers
+        size = told.get("Content-Range", "").rpartition("/")[2] or str(len(piece))
+        version = told.get("ETag") or told.get("Last-Modified", "")
+        if (size, version) != (str(stat.st_size), stat.etag):  # A server may tell less than it does on HEAD.
+            self._check(url, stat, self.stat(url))
+        if start and answers[-1].status != 206:
+            raise range_error(url)
+        return bytes(piece)
+
+
+class GoogleClient(FsspecClient):
+    """It asks for the pinned generation."""
+
+    def _read(self, url: str, start: int, end: int, stat: Stat) -> bytes:
+        # Older releases of gcsfs take the argument, and ignore it.
+        if not stat.generation or "generation" not in inspect.signature(self._files.url).parameters:
+            return super()._read(url, start, end, stat)
+        try:
+            return bytes(
+                self._files.cat_file(self._path(url), start=start, end=end, generation=stat.generation)
+            )
+        except FileNotFoundError:
+            self._check(url, stat, self.stat(url))
+            raise
+
+
+class AzureClient(FsspecClient):
+    """It reads through adlfs's own Azure client, whose answers name their version."""
+
+    def _read(self, url: str, start: int, end: int, stat: Stat) -> bytes:
+        container, name, version = self._files.split_path(url)
+        options = self._storage.options_for(url.partition("://")[0])
+        timeouts = {key: options[key] for key in _AZURE_TIMEOUTS if options.get(key) is not None}
+
+        async def read() -> bytes:
+            blob = self._files.service_client.get_blob_client(container, name)
+            answer = await blob.download_blob(start, end - start, version_id=version, **timeouts)
+            self._check(url, stat, Stat(stat.st_size, answer.properties.etag))
+            return bytes(await answer.readall())
+
+        return bytes(fsspec.asyn.sync(self._files.loop, read))
+
+
+class HubClient(FsspecClient):
+    """A repository on the Hugging Face Hub. It reads a branch at the commit that it first finds there."""
+
+    def __init__(self, url: str, storage: Storage) -> None:
+        super().__init__(url, storage)
+        self._commits = Memo[str]()
+
+    def put(self, url: str, file: Path) -> None:
+        with self._sorting_failures(url):
+            self._files.put_file(str(file), url)
+        self._commits.clear()
+
+    def delete(self, url: str) -> None:
+        with self._sorting_failures(url):
+            self._files.rm_file(url)
+        self._commits.clear()
+
+    def _read(self, url: str, start: int, end: int, stat: Stat) -> bytes:
+        """Not through the file system, which lists the file's folder first and has retries of its own."""
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        file = self._files.resolve_path(url)
+        address = hf_hub_url(
+            file.repo_id,
+            file.path_in_repo,
+            repo_type=file.repo_type,
+            revision=stat.commit,
+            endpoint=self._files.endpoint,
+        )
+        headers = build_hf_headers(token=self._files.token)
+        headers |= {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        answer = get_session().get(address, headers=headers, timeout=self._storage.timeout)
+        hf_raise_for_status(answer)
+        if start and answer.status_code != 206:
+            raise range_error(url)
+        return bytes(answer.content)
+
+    def _stat(self, url: str, info: Mapping[str, Any]) -> Stat | None:
+        """The commit is the one that `_path` put in the entry's name."""
+        stat = super()._stat(url, info)
+        return stat and stat._replace(commit=info["name"].partition("@")[2].partition("/")[0])
+
+    def _path(self, url: str) -> str:
+        from huggingface_hub import HfApi
+
+        file = self._files.resolve_path(url)
+
+        def find_commit() -> str:
+            hub = HfApi(self._files.endpoint, self._files.token)
+            timeout = self._storage.timeout
+            found = hub.repo_info(
+                file.repo_id, revision=file.revision, repo_type=file.repo_type, timeout=timeout
+            )
+            return str(found.sha)
+
+        commit = self._commits.get((file.repo_type, file.repo_id, file.revision), find_commit)
+        kind = "" if file.repo_type == "model" else f"{file.repo_type}s/"
+        return f"{kind}{file.repo_id}@{commit}/{file.path_in_repo}".rstrip("/")
+
+
+def fsspec_client(url: str, storage: Storage) -> FsspecClient:
+    if url.startswith("hf://buckets/"):  # They have no commits.
+        return FsspecClient(url, storage)
+    return _CLIENTS.get(url.partition("://")[0], FsspecClient)(url, storage)
+
+
+_CLIENTS: dict[str, type[FsspecClient]] = {
+    **dict.fromkeys(["http", "https"], HttpClient),
+    **dict.fromkeys(["gs", "gcs"], GoogleClient),
+    **dict.fromkeys(["az", "abfs", "abfss"], AzureClient),
+    "hf": HubClient,
+}
