@@ -52,12 +52,19 @@ class _Team:
             self._batches[share] += trace.batches
 
     def whole_steps(self) -> Runs:
-        schedule = self._schedule
-        firsts = np.array([schedule.number(step) for step in range(schedule.steps)])
-        is_whole = np.full(schedule.steps, len(self._batches) == self._shares)
+        """The steps of which every share was handed every batch."""
+        if len(self._batches) < self._shares:
+            return ()
+        is_handed = np.ones(self._schedule.batches, bool)
         for batches in self._batches.values():
-            is_whole &= np.logical_and.reduceat(mask_of(batches, schedule.batches), firsts)
-        return runs_of(is_whole)
+            is_handed &= mask_of(batches, self._schedule.batches)
+        return tuple(self._steps_within(start, end) for start, end in runs_of(is_handed))
+
+    def _steps_within(self, start: int, end: int) -> tuple[int, int]:
+        """The steps whose batches all lie in a range. There may be none."""
+        first = self._schedule.slot(start)
+        last = self._schedule.slot(end - 1)
+        return first.step + (first.micro_step > 0), last.step + last.ends_step
 
     def touched(self, steps: int) -> Array:
         return mask_of((run for trace in self._traces for run in trace.steps), steps)
@@ -119,7 +126,8 @@ def coverage(traces: list[Traced], steps: int) -> Iterator[Finding]:
         yield from team.absences(done)
 
     reached = max((end for trace in traces for _, end in trace.steps), default=0)
-    complete = int(np.flatnonzero(done).max(initial=-1)) + 1
+    done_runs = runs_of(done)
+    complete = done_runs[-1][1] if done_runs else 0
     was_killed = reached < steps and reached - complete <= _RAGGED_STEPS
     jumped = mask_of((jump for trace in traces for jump in trace.jumps), steps) & ~done
     gaps = ~(done | jumped)[: complete if was_killed else reached]
@@ -130,7 +138,7 @@ def coverage(traces: list[Traced], steps: int) -> Iterator[Finding]:
             "jump", jumped, "Steps ", " were passed over by a seek to a stage.", is_fault=False
         )
     covered = f"The trace has {done.sum():,} of the plan's {steps:,} steps."
-    yield Finding("covered", covered, is_fault=False, ranges=runs_of(done))
+    yield Finding("covered", covered, is_fault=False, ranges=done_runs)
 
 
 def _shared_steps(earlier: Traced, later: Traced, steps: int) -> Array:

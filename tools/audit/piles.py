@@ -1,5 +1,6 @@
 """Ranges of tokens that come in the order of training, set aside on disk to be read in that of records."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -26,18 +27,18 @@ class Piles:
         order = np.argsort(piles, kind="stable")
         used, firsts = np.unique(piles[order], return_index=True)
         for pile, own in zip(used.tolist(), np.split(order, firsts)[1:], strict=True):
-            with explaining("write to", self._prefix.parent), self._path(pile).open("ab") as file:
+            with explaining("write to", self._prefix.parent), open(self._path(pile), "ab") as file:
                 file.write(entries[own].tobytes())
 
     def union(self, pile: int) -> TokenRanges:
         """A pile's ranges, with each one's number in the pile as its record."""
         union = TokenRanges.none()
-        if self._path(pile).exists():
-            with self._path(pile).open("rb") as file:
+        if os.path.exists(self._path(pile)):
+            with open(self._path(pile), "rb") as file:
                 while data := file.read(_READ_BYTES):  # Each epoch adds the same ranges again.
                     entries = np.frombuffer(data, _ENTRY)
                     union |= TokenRanges.of(entries["number"], entries["start"], entries["end"])
         return union
 
-    def _path(self, pile: int) -> Path:
-        return Path(f"{self._prefix}-{pile}")
+    def _path(self, pile: int) -> str:
+        return f"{self._prefix}-{pile}"
