@@ -15,7 +15,7 @@ from planfeed.planner.catalog import Catalog
 from planfeed.planner.config import Config
 from planfeed.planner.exclude import WHOLE_FILE
 from planfeed.planner.holdout import part_of
-from planfeed.planner.losses import REASONS, no_losses
+from planfeed.planner.losses import EMPTY, REASONS, no_losses
 from planfeed.planner.pack import RowShape, pack, split_pairs
 from planfeed.planner.rows import SLICE, join
 from planfeed.planner.settings import config_from
@@ -24,6 +24,7 @@ from planfeed.planner.token_ranges import TokenRanges
 
 _EXPLANATIONS = {
     "empty": "the record is empty",
+    "preprocess": "`preprocess` left the record out, or gave it no tokens",
     "min_tokens": "the record is shorter than min_tokens",
     "holdout": "it belongs to another part of the holdout",
     "no_targets": "the record has no target, or none within seq_len",
@@ -115,6 +116,8 @@ class _ShardRules:
         ):
             if fault := self._fault(record):
                 name, explanation = "bad", f"on_error skipped the record: {fault}"
+            elif verdict == EMPTY and "records_that_preprocess_leaves_out" in self._shard.notes:
+                name, explanation = "preprocess", None
             elif verdict >= 0 and not self._manifest.imported:
                 name, explanation = REASONS[verdict], None
             else:

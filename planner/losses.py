@@ -6,10 +6,11 @@ from planfeed.formats.jit import helper
 from planfeed.formats.npy import Array
 
 REASONS = (
-    *("bad", "empty", "min_tokens", "holdout", "no_targets"),
+    *("bad", "empty", "preprocess", "min_tokens", "holdout", "no_targets"),
     *("not_drawn", "exclude", "too_long", "skip_steps", "truncated"),  # All but the last are dropped.
 )
-BAD, EMPTY, MIN_TOKENS, HOLDOUT, NO_TARGETS, NOT_DRAWN, EXCLUDE, TOO_LONG, SKIP_STEPS, TRUNCATED = range(10)
+BAD, EMPTY, PREPROCESS, MIN_TOKENS, HOLDOUT, NO_TARGETS = range(6)
+NOT_DRAWN, EXCLUDE, TOO_LONG, SKIP_STEPS, TRUNCATED = range(6, len(REASONS))
 
 
 def no_losses() -> Array:

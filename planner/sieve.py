@@ -13,7 +13,7 @@ from planfeed.formats.manifest import Layout
 from planfeed.formats.npy import Array, read_only
 from planfeed.formats.shard import Index, Shard
 from planfeed.planner.inputs import Input
-from planfeed.planner.losses import BAD, EMPTY, HOLDOUT, MIN_TOKENS, NO_TARGETS, lose, no_losses
+from planfeed.planner.losses import BAD, EMPTY, HOLDOUT, MIN_TOKENS, NO_TARGETS, PREPROCESS, lose, no_losses
 from planfeed.planner.rows import SLICE
 
 _POLICIES = ("split", "truncate", "drop", "error")
@@ -73,8 +73,9 @@ class Sieve:
             self.shortest, self.longest = min(self.shortest, shortest), max(self.longest, longest)
             self.longest_split = max(self.longest_split, longest if rule["too_long"] == SPLIT else 0)
             yield out[:count], verdicts[: len(offsets) - 1]
-        # The index has bad records as empty ones.
-        self.losses[[BAD, EMPTY], 1] += np.array([1, -1]) * shard.notes.get("bad_records", 0)
+        # The index has these records as empty ones.
+        for reason, note in (BAD, "bad_records"), (PREPROCESS, "records_that_preprocess_leaves_out"):
+            self.losses[[reason, EMPTY], 1] += np.array([1, -1]) * shard.notes.get(note, 0)
 
 
 @helper

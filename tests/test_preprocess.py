@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from chats import examples_of, notes, shown
+from commands import call
 from support import X, plan, steps_of, write_jsonl
 
 from planfeed.executor import Loader
@@ -141,3 +142,12 @@ def test_a_failure_says_where_it_happened(name, records, message):
     Path("leaving.py").write_text("raise SystemExit(0)")
     with pytest.raises(PlanfeedError, match=message):
         shown(records, {"preprocess": name})
+
+
+def test_records_that_the_function_leaves_out_are_not_called_empty():
+    Path("mine.py").write_text("def keep(record): return None if record['tokens'] == [7] else record")
+    files = write_jsonl("data.jsonl", [{"tokens": each} for each in ([1, 2], [7], [], [7], [3, 4])])
+    source = {"files": files, "preprocess": "mine:keep"}
+    account = plan(sources={"a": source}, seq_len=4, global_batch_size=1)["sources"]["a"]
+    assert account["dropped_records"] == {"empty": 1, "preprocess": 2}
+    assert "`preprocess` left the record out" in call("locate", "plan", "--file", files, "--record", 1).out
