@@ -1,4 +1,4 @@
-"""One rank, and a consumer that does no work. Name parts to run them alone: `loading.py warm cold start`."""
+"""One rank, and a consumer that does no work. Name parts to run them alone: `loading.py warm checks`."""
 
 import itertools
 import json
@@ -32,6 +32,14 @@ LOADERS = {
     LITDATA: loaders.litdata,
     IDS_ALONE: partial(loaders.planfeed, outputs=["input_ids"]),
 }
+
+
+CHECKS = {
+    "no check, under `identity: index`": ("index", {}),
+    "a few pages of each shard (the default)": ("content", {}),
+    "`check_tokens=True`": ("content", {"check_tokens": True}),
+}
+CHECKED_CORPORA = {"W": corpora.corpus_w, "W in 10,000 files": corpora.corpus_w_in_pieces}
 
 
 def corpus_w7():
@@ -81,6 +89,23 @@ def measure_start(name):
         seconds = process_age()
         del batches  # Its thread may still be saving a kernel.
     return {"seconds": seconds}
+
+
+def checked_plan(corpus, identity):
+    prefix = CHECKED_CORPORA[corpus]()
+    return prefix.with_name(f"{prefix.name}-plan-by-{identity}")
+
+
+def measure_checks(name, corpus):
+    """One epoch in processor time, with the opening of its shards and without the loading of kernels."""
+    from planfeed.executor import Loader
+
+    identity, options = CHECKS[name]
+    plan = checked_plan(corpus, identity)
+    next(iter(Loader(plan, **options)))
+    started = time.process_time()
+    tokens = BATCH_TOKENS * sum(1 for _ in Loader(plan, **options))
+    return {"rate": tokens / (time.process_time() - started) / 1e6}
 
 
 def rehearse(prefix, names):
@@ -167,12 +192,36 @@ def start():
     )
 
 
-PARTS = {"warm": warm, "cold": cold, "start": start}
-MEASURES = {"--warm": measure_warm, "--cold": measure_cold, "--start": measure_start}
+def checks():
+    from planfeed.planner import build_plan
+
+    runs = []
+    for corpus, make in CHECKED_CORPORA.items():
+        prefix = make()
+        files = prefix / "*" if prefix.is_dir() else prefix
+        for identity in ("index", "content"):
+            build_plan(
+                corpora.plan_config(files, identity=identity), checked_plan(corpus, identity), force=True
+            )
+        runs.append(medians(__file__, CHECKS, 5, corpus, "--checks"))
+    print_table(
+        "Checked tokens",
+        ["million tokens a second of processor time, median of 5", *CHECKED_CORPORA],
+        [[name, *(f"{run[name]['rate']:,.0f}" for run in runs)] for name in CHECKS],
+    )
+
+
+PARTS = {"warm": warm, "cold": cold, "start": start, "checks": checks}
+MEASURES = {
+    "--warm": measure_warm,
+    "--cold": measure_cold,
+    "--start": measure_start,
+    "--checks": measure_checks,
+}
 
 if __name__ == "__main__":
     if sys.argv[-1] in MEASURES:
-        print(json.dumps(MEASURES[sys.argv[-1]](sys.argv[1])))
+        print(json.dumps(MEASURES[sys.argv[-1]](*sys.argv[1:-1])))
     elif set(sys.argv[1:]) - set(PARTS):
         sys.exit(__doc__)
     else:

@@ -56,6 +56,7 @@ class OpenShards:
         _close_all(self._open)
 
     def _open_payload(self, shard: int, position: int) -> tuple[int, int]:
+        line = self._plan.shard(shard)
         path = self._plan.checked_payload(shard)
         size, first_byte, width = (
             self._plan.shards[name].item(shard) for name in ("size", "first_byte", "width")
@@ -65,7 +66,7 @@ class OpenShards:
             try:
                 if hasattr(os, "posix_fadvise"):
                     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-                self._spot_check.check(shard, descriptor, first_byte + position * width)
+                self._spot_check.check(shard, line, descriptor, first_byte + position * width)
                 return (libc.map_descriptor(descriptor, size) if self._mapped else ~os.dup(descriptor)), size
             finally:
                 os.close(descriptor)

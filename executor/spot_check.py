@@ -26,28 +26,24 @@ class SpotCheck:
         self._plan = plan
         self._stores = plan.store_folders
         self._retries = retries_for(self._stores[-1])
+        # How many shards are worth checking at once.
+        self.width = _REQUESTS_AT_ONCE if isinstance(self._stores[-1], Remote) else 1
         self._stamps: dict[int, int] = {}  # of the files that passed, by shard
         self._has_warned = False
 
-    @property
-    def width(self) -> int:
-        """How many shards are worth checking at once."""
-        return _REQUESTS_AT_ONCE if any(isinstance(store, Remote) for store in self._stores) else 1
-
-    def check(self, shard: int, descriptor: int, wanted_byte: int) -> None:
+    def check(self, shard: int, line: ShardLine, descriptor: int, wanted_byte: int) -> None:
         """Refuse an open file unless its pages match. One that has passed and is untouched is not read."""
         status = os.fstat(descriptor)
         stamp = hash((status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
         if self._stamps.get(shard) == stamp:
             return
-        line = self._plan.shard(shard)
         if line.hashed:
             pages = sorted({wanted_byte // PAGE_BYTES, *spot_pages(status.st_size)})
             rereading(lambda: self._compare(shard, line, descriptor, pages), self._retries)
         self._stamps[shard] = stamp
 
     def _compare(self, shard: int, line: ShardLine, descriptor: int, pages: list[int]) -> None:
-        key = int(self._plan.shards["content"][shard]) % 2**64
+        key = self._plan.shards["content"].item(shard) % 2**64
         for page, planned in zip(pages, self._planned(line, pages), strict=False):
             found = xxhash.xxh3_64_intdigest(os.pread(descriptor, PAGE_BYTES, page * PAGE_BYTES))
             if found ^ key != int.from_bytes(planned, "little"):

@@ -66,7 +66,7 @@ def joined(folder: Location, name: str, storage: Storage) -> Location:
     """The opposite of `relative`. Unlike a user's path, the name is taken as it is, `~` and all."""
     if url_scheme(name) or os.path.isabs(name):
         return location(name, Path(), storage)
-    return folder / name if isinstance(folder, Remote) else Path(os.path.normpath(folder / name))
+    return folder / name if isinstance(folder, Remote) else Path(os.path.normpath(os.path.join(folder, name)))
 
 
 def _remote(scheme: str, rest: str, storage: Storage) -> Remote:
@@ -114,6 +114,8 @@ def first_present(candidates: Sequence[Location], marker: str = "") -> Location:
 
     A folder at a URL is known by its file `marker`, if one is given. That takes no right to list.
     """
+    if len(candidates) == 1:
+        return candidates[0]
     *others, last = dict.fromkeys(candidates)
     found = next((each for each in others if _exists(each, marker)), None)
     return found or (last if isinstance(last, Remote) or _exists(last) else candidates[0])
