@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,6 +27,21 @@ def usable_memory() -> int:
     for group in _cgroups("memory"):
         sizes += _numbers_in(group, "memory.max") or _numbers_in(group, "memory.limit_in_bytes")
     return min(sizes)
+
+
+def spare_memory() -> int:
+    """The bytes that this process may still take, within `usable_memory` and `ulimit -v` and `-d`."""
+    used = {}
+    for line in _lines(_PROCESS / "status"):
+        match line.split():
+            case [name, kilobytes, "kB"]:
+                used[name.removesuffix(":")] = 1024 * int(kilobytes)
+    spare = usable_memory() - used.get("RssAnon", 0)
+    for kind, name in (resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"):
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY:
+            spare = min(spare, limit - used.get(name, 0))
+    return max(spare, 0)
 
 
 def free_bytes(folder: Path) -> float:

@@ -17,6 +17,7 @@ from planfeed.formats.npy import Array
 from planfeed.planner.finetuning.conversations import BadRecordError
 
 _CONTEXT = 64  # characters before a place that may change how the text after it is spelled
+_JOINED = 1 << 16  # tokens at a time, since `bytes.join` takes 80 bytes for each piece
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -56,7 +57,7 @@ class Ruler:
         """For each span of the text's characters, in order, the span of its tokens that overlap it."""
         cuts = [0, *(place for span in spans for place in span), len(text)]
         ends = self._widths.take(ids, mode="clip").cumsum()
-        if b"".join(self._spellings.take(ids, mode="clip").tolist()) == text.encode():
+        if self._spell(ids) == text.encode():
             widths = (len(text[start:end].encode()) for start, end in pairwise(cuts))
             places = cuts if text.isascii() else [0, *accumulate(widths)]
         else:
@@ -68,6 +69,10 @@ class Ruler:
         firsts = ends.searchsorted(places[1:-1:2], "right").tolist()
         lasts = ends.searchsorted(places[2:-1:2], "left").tolist()
         return [(first, min(last + 1, len(ids))) for first, last in zip(firsts, lasts, strict=True)]
+
+    def _spell(self, ids: Array) -> bytes:
+        runs = (ids[at : at + _JOINED] for at in range(0, len(ids), _JOINED))
+        return b"".join(b"".join(self._spellings.take(run, mode="clip").tolist()) for run in runs)
 
     def _measure(self, text: str, cuts: list[int]) -> list[int]:
         """The width of the text up to each cut: the sum of what each piece adds to the words before it."""

@@ -13,6 +13,7 @@ from planfeed.formats.readers.base import Column, Faults, Records
 from planfeed.formats.readers.tables import is_list, plain_values
 from planfeed.formats.shard import MAX_TOKEN_ID
 from planfeed.planner.finetuning.markup import Encode
+from planfeed.planner.ingest.long_texts import TextTooLongError
 from planfeed.planner.ingest.recipe import Recipe
 from planfeed.planner.ingest.tokenizer import Tokenizer
 
@@ -67,11 +68,15 @@ def tokenize(encode: Encode, texts: list[str], name: str, faults: Faults) -> tup
     """A text that cannot be encoded has no tokens, and a fault."""
     try:
         return encode(texts)
+    except TextTooLongError:
+        raise
     except Exception:  # The library raises plain `Exception`, and does not say for which text.
         for place, text in enumerate(texts):
             try:
                 text.encode()
                 encode([text])
+            except TextTooLongError:
+                raise
             except UnicodeError as error:
                 faults[place] = f"{name} is not valid Unicode ({error})"
             except Exception as error:

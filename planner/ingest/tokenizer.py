@@ -21,6 +21,7 @@ from planfeed.formats.npy import Array
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.finetuning.markup import Encode, Markup, make_markup, markup_of_bytes
 from planfeed.planner.finetuning.template_files import templates_in
+from planfeed.planner.ingest.long_texts import Cost, within_memory
 from planfeed.planner.ingest.tokenizer_files import MAIN, SETTINGS, TokenizerFiles, read_tokenizer
 
 _IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")  # 1.x
@@ -89,21 +90,31 @@ def make_tokenizer(files: TokenizerFiles | None) -> Tokenizer:
     bos, eos, pad = (_named_token(role, [*settings.values()], spec) for role in ("bos", "eos", "pad"))
     eos = guesses[0] if eos is None else eos
 
+    cost = _memory_cost(spec)
     text = json.dumps(spec)  # It is kept for long, and is far smaller so.
 
     def load_markup() -> Markup:
-        with_special = partial(_encode, _batch_encoder(text, special_as_text=False))
+        with_special = within_memory(partial(_encode, _batch_encoder(text, special_as_text=False)), cost)
         known = {"bos_token": before[0] if bos is None and len(before) == 1 else bos, "eos_token": eos}
         templates = templates_in(files.contents, files.path_of, settings.get(SETTINGS[0], {}))
         return make_markup(with_special, json.loads(text), templates, settings, known)
 
-    encode = partial(_encode, encode_batch)
+    encode = within_memory(partial(_encode, encode_batch), cost)
     model = spec["model"]
     unknown = _named_token(
         "unk", [{"unk_token": model.get("unk_token"), "unk_token_id": model.get("unk_id")}], spec
     )
     unknown = None if unknown in (bos, eos) else unknown  # Else those that are added would count.
     return Tokenizer(digest_of(spec), encode, load_markup, before, bos, eos, pad, after, files, unknown)
+
+
+def _memory_cost(spec: dict[str, Any]) -> Cost:
+    """A little above the peaks of BPE and Unigram models on English, on Chinese, and at a token a byte."""
+    if not _IS_COMPILED:
+        return Cost(per_byte=100, per_token=210)
+    if "ByteLevel" in json.dumps(spec.get("pre_tokenizer")):
+        return Cost(per_byte=12, per_token=28)
+    return Cost(per_byte=50, per_token=55)
 
 
 class _OneThreadACall:

@@ -1,0 +1,82 @@
+"""Memory for tokenizing a very long text.
+
+The tokenizers library takes up to 300 bytes for each byte of a text, and aborts the process if it cannot
+have them. A text cannot be cut without the risk of other ids, so one that does not fit is refused.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.machine import spare_memory
+from planfeed.formats.npy import Array
+from planfeed.planner.finetuning.markup import Encode
+
+SMALLER_RECORDS = "cut the file into smaller records, as `records: paragraph` does for plain text"
+
+_UNCHECKED_BYTES = 64 << 20  # A text that needs about this much is not worth an estimate.
+_SAMPLES, _SAMPLE_CHARACTERS = 32, 256
+
+
+class TextTooLongError(PlanfeedError):
+    """It depends on the machine, so it is never a bad record that could be skipped."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The bytes of address space that a tokenizer takes while it encodes one text."""
+
+    per_byte: int
+    per_token: int
+
+
+def within_memory(encode: Encode, cost: Cost) -> Encode:
+    """The same encoder, which first waits until there is memory for the longest text, or refuses it."""
+
+    def guarded(texts: list[str]) -> tuple[Array, Array]:
+        longest = max(texts, key=len, default="")
+        if len(longest) * cost.per_byte < _UNCHECKED_BYTES:
+            return encode(texts)
+        with _RESERVATIONS.reserving(_estimate(longest, encode, cost), len(longest)):
+            return encode(texts)
+
+    return guarded
+
+
+def _estimate(text: str, encode: Encode, cost: Cost) -> int:
+    """The memory for a text, from the bytes and tokens of pieces spread over it."""
+    pieces = [text[at : at + _SAMPLE_CHARACTERS] for at in range(0, len(text), len(text) // _SAMPLES)]
+    sample = "".join(pieces)
+    _, tokens = encode(pieces)
+    return (cost.per_byte * len(sample.encode()) + cost.per_token * len(tokens)) * len(text) // len(sample)
+
+
+class _Reservations:
+    """Threads take turns with their long texts, unless the process has memory for them all."""
+
+    def __init__(self) -> None:
+        self._reserved = 0
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def reserving(self, size: int, characters: int) -> Iterator[None]:
+        with self._changed:
+            while self._reserved + size > (spare := spare_memory()):
+                if not self._reserved:
+                    raise TextTooLongError(
+                        f"Tokenizing a text of {characters:,} characters may need {size:,} bytes, and this "
+                        f"process has {spare:,} to spare. Give it more memory, or {SMALLER_RECORDS}."
+                    )
+                self._changed.wait()
+            self._reserved += size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._reserved -= size
+                self._changed.notify_all()
+
+
+_RESERVATIONS = _Reservations()
