@@ -212,10 +212,10 @@ def storage_of(*layers: Mapping[str, Any]) -> Storage:
 
 
 def _storage(value: Any) -> dict[str, Any]:
-    """It bypasses the schema, whose errors quote values. A key made of digits stays text."""
+    """One layer's keys. An access key that is made of digits stays text."""
     if value is None:
         return {}
-    if not (given := Given(value, "storage")).is_mapping:
+    if not (given := Given(value, "storage", is_secret=True)).is_mapping:
         raise given.error("expected keys and values, such as {credentials: environment}.")
     return {
         name: plain(entry) if entry.is_mapping else entry.value for name, entry in given.entries().items()

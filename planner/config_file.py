@@ -7,17 +7,10 @@ from typing import Any, ClassVar
 
 import yaml
 
+from planfeed.formats.decode import Pairs, Unquoted
 from planfeed.formats.errors import PlanfeedError, explaining
 
 _BRACES = str.maketrans("\ufdd0\ufdd1", "{}")
-
-
-class Pairs(list[tuple[str, Any]]):
-    """A mapping as it was written, so that a repeated key can be reported with its path."""
-
-
-class Unquoted(str):
-    """Text that may be meant as a number."""
 
 
 class _Loader(yaml.SafeLoader):

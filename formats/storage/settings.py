@@ -1,20 +1,20 @@
 """How to reach object storage. Nothing comes from the environment unless a value asks for it."""
 
-import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta
 
-from planfeed.formats.errors import PlanfeedError, choices
+from planfeed.formats.decode import Given, build, expand_variables, fields
+from planfeed.formats.errors import PlanfeedError
 
-_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}", re.ASCII)
 _SECRET_NAME = re.compile("pass|secret|token|key|auth", re.IGNORECASE)
 _SHORTEST_UNNAMED_SECRET = 8  # characters. To hide shorter texts would garble messages.
 _Text = Annotated[str, Meta(min_length=1)]
+_Switch = Annotated[bool, Meta(extra={"or_digit": True})]  # Environment variables often hold 1 or 0.
+_Arguments = Annotated[dict[str, Any], Meta(extra={"as_given": True})]  # A library may take any object.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,15 +26,15 @@ class Storage:
     access_key_id: _Text | None = field(default=None, repr=False)
     secret_access_key: _Text | None = field(default=None, repr=False)
     session_token: _Text | None = field(default=None, repr=False)
-    virtual_hosted_style: bool = False
-    anonymous: bool = False
+    virtual_hosted_style: _Switch = False
+    anonymous: _Switch = False
     credentials: Literal["environment"] | None = None
-    requester_pays: bool = False
+    requester_pays: _Switch = False
     proxy: _Text | None = field(default=None, repr=False)  # It may hold a password.
     ca_bundle: _Text | None = None
     retries: Annotated[int, Meta(ge=0, le=1000)] = 8
-    timeout: Annotated[float, Meta(gt=0, le=86_400)] = 30.0
-    options: dict[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    timeout: Annotated[float, Meta(gt=0, le=86_400, extra={"unit": "seconds"})] = 30.0
+    options: _Arguments = field(default_factory=dict, repr=False, hash=False)
 
     def options_for(self, scheme: str) -> dict[str, Any]:
         """Arguments for a scheme's file system: those for any scheme, and those under `scheme://`."""
@@ -61,31 +61,18 @@ def _secrets_in(value: Any, name: str = "") -> list[str]:
     return [text] if len(text) >= _SHORTEST_UNNAMED_SECRET or _SECRET_NAME.search(name) else []
 
 
-_TYPES = {each.name: each.type for each in fields(Storage)}
-_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
-_EXPECTED = {
-    **dict.fromkeys(["virtual_hosted_style", "anonymous", "requester_pays"], "true or false"),
-    "credentials": "a source of logins, and the one choice is `environment`",
-    "retries": "a whole number from 0 to 1,000",
-    "timeout": "a number of seconds, above 0 and at most 86,400",
-    "options": "keys and values",
-}
-
-
 def storage_from(given: Storage | Mapping[str, Any] | None) -> Storage:
     """Check a user's settings. No error quotes a value, since any may be a misplaced secret."""
     if isinstance(given, Storage):
         return given
     if not isinstance(given, Mapping | None):
         raise PlanfeedError("storage: expected keys and values, such as {credentials: environment}.")
-    values = {}
-    for name, value in (given or {}).items():
-        if name not in _TYPES:
-            shown = f".{name}" if re.fullmatch(r"[a-z]+([A-Z_-][a-z]+)*", str(name)) else ""
-            raise PlanfeedError(f"storage{shown}: unknown key. {choices(name, _TYPES)}")
-        if value is not None:
-            values[name] = _converted(name, _expanded(value, f"storage.{name}"))
-    storage = Storage(**values)
+    values = {
+        name: _expanded(entry.value, entry.path)
+        for name, entry in Given(given or {}, "storage", is_secret=True).entries().items()
+        if entry.value is not None or name not in fields(Storage)  # A null stands for the default.
+    }
+    storage = build(Storage, Given(values, "storage", is_secret=True), {})
     if (storage.access_key_id is None) != (storage.secret_access_key is None) or (
         storage.session_token and not storage.access_key_id
     ):
@@ -104,27 +91,6 @@ def storage_from(given: Storage | Mapping[str, Any] | None) -> Storage:
     if any(name.endswith("://") and not isinstance(each, Mapping) for name, each in storage.options.items()):
         raise PlanfeedError("storage.options: expected keys and values under a scheme, such as gs://.")
     return storage
-
-
-def _converted(name: str, value: Any) -> Any:
-    """Switches and counts may be spelt as in the rest of a config."""
-    if isinstance(value, str) and name in _EXPECTED:
-        value = _SWITCHES.get(value.lower(), value.replace("_", ""))
-    try:
-        return msgspec.convert(value, _TYPES[name], strict=False)
-    except msgspec.ValidationError:
-        raise PlanfeedError(f"storage.{name}: expected {_EXPECTED.get(name, 'some text')}.") from None
-
-
-def expand_variables(text: str, place: str) -> str:
-    """Replace each `${NAME}` by that environment variable."""
-
-    def value_of(match: re.Match[str]) -> str:
-        if not os.environ.get(match[1]):
-            raise PlanfeedError(f"{place}: the environment variable {match[1]} is not set. Set it.")
-        return os.environ[match[1]]
-
-    return _VARIABLE.sub(value_of, text)
 
 
 def _expanded(value: Any, place: str) -> Any:
