@@ -54,6 +54,21 @@ def differences(old: Plan, settings: dict[str, Any], lines: Sequence[ShardLine],
         yield from _file_changes(name, old_files[name], new_files[name])
 
 
+def doubts(old_lines: Iterable[ShardLine], lines: Iterable[ShardLine]) -> Iterator[str]:
+    """For each source, the first file that stands in another's place with no digest to show it."""
+    new_files = _by_source(lines)
+    for source, old_files in _by_source(old_lines).items():
+        for was, now in zip(old_files, new_files[source], strict=False):
+            # Paths start at the folder that a plan's files share, which is higher if more were added.
+            shorter, longer = sorted((f"/{was.file}", f"/{now.file}"), key=len)
+            if not was.hashed and was.content == now.content and not longer.endswith(shorter):
+                yield (
+                    f"sources.{source}: {now.file} stands where {was.file} stood. Under `identity: index` "
+                    "they look alike, so steps that count as equal hold other tokens, unless it is a copy."
+                )
+                break
+
+
 def _by_source(lines: Iterable[ShardLine]) -> dict[str, list[ShardLine]]:
     found = defaultdict(list)
     for line in lines:
@@ -79,14 +94,14 @@ def _changes(path: str, was: Any, now: Any) -> Iterator[str]:
 
 def _file_changes(source: str, was: list[ShardLine], now: list[ShardLine]) -> Iterator[str]:
     """Files are told apart by content, since they may have moved."""
-    if [line.content for line in was] == [line.content for line in now]:
+    if [_identity(line) for line in was] == [_identity(line) for line in now]:
         return
-    old_contents, new_contents = ({line.content for line in each} for each in (was, now))
-    gone = {line.file.rpartition("/")[2]: line.file for line in was if line.content not in new_contents}
+    old_contents, new_contents = ({_identity(line) for line in each} for each in (was, now))
+    gone = {_name(line): line.file for line in was if _identity(line) not in new_contents}
     for line in now:
-        if line.content in old_contents:
+        if _identity(line) in old_contents:
             continue
-        if gone.pop(line.file.rpartition("/")[2], None):
+        if gone.pop(_name(line), None):
             yield f"sources.{source}: {line.file} gives other tokens. Put back the file or its options"
         else:
             yield (
@@ -97,3 +112,12 @@ def _file_changes(source: str, was: list[ShardLine], now: list[ShardLine]) -> It
         yield f"sources.{source}: {file} is gone. Keep it listed, and `exclude` it in a new stage"
     if old_contents == new_contents:
         yield f"sources.{source}: its files come in another order or number. List them as they were"
+
+
+def _identity(line: ShardLine) -> tuple[str, ...]:
+    """Under `identity: index`, files of one size and index have one `content`."""
+    return (line.content,) if line.hashed else (line.content, _name(line))
+
+
+def _name(line: ShardLine) -> str:
+    return line.file.rpartition("/")[2]

@@ -1,6 +1,7 @@
 """The guard for a run in flight: the steps that it has trained on must come out the same."""
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from planfeed.formats.plan import PathLike, Plan
 from planfeed.formats.shard_table import ShardLine
 from planfeed.formats.storage.settings import Storage
 from planfeed.formats.topology import whole_number
-from planfeed.planner.differences import differences
+from planfeed.planner.differences import differences, doubts
 
 _MOST_CAUSES = 12
 
@@ -45,4 +46,7 @@ class Keeper:
                 f"The steps before {self._until:,} of {self._old.path} are not kept: {symptom}. No plan was "
                 "written. What differs:" + "".join(f"\n  {cause}" for cause in causes or ["nothing recorded"])
             )
+        if steps is None and self._until and self._old.manifest.unhashed_files:
+            for doubt in doubts(self._old.lines(), lines):
+                warnings.warn(doubt, stacklevel=1)
         self._seen += 0 if steps is None else len(steps)

@@ -14,6 +14,7 @@ from support import as_lists, plan, steps_of, tokens_in, write_megatron
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError
 from planfeed.formats.hashing import digest_of
+from planfeed.planner import build_plan
 from planfeed.tools.baking import bake
 
 BAKE = ["bake", "plan", "-o", "baked"]
@@ -116,6 +117,22 @@ def test_work_that_was_baked_from_other_files_is_not_kept(share):
     assert call(*BAKE, "--force").code == 0
     assert set(tokens_in(steps_of("baked"))) == {2}
     assert ask(*BAKE)["parts_written"] == 0
+
+
+def test_diff_and_keep_point_out_a_lookalike_in_another_files_place():
+    save(a=1, b=2, c=3)
+    plan_files("[ab].npy", output="old")
+    plan_files("[ab].npy")
+    assert ask("diff", "old", "plan")["notes"] == []
+    config, note = (
+        {"sources": {"s": {"files": "[ac].npy", **BY_INDEX}}, **SHAPE},
+        "c.npy stands where b.npy stood",
+    )
+    with pytest.warns(UserWarning, match=note):
+        build_plan(config, "new", keep=("old", 4))
+    assert note in call("diff", "old", "new").out
+    plan_files("*.npy")
+    assert "c.npy is new" in call("diff", "old", "plan").out
 
 
 def test_a_lone_record_is_not_taken_for_its_lookalike():

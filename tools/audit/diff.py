@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from planfeed.formats.plan import Plan
-from planfeed.planner.differences import differences
+from planfeed.planner.differences import differences, doubts
 from planfeed.tools.options import json_option, storage_option
 from planfeed.tools.scan import shared_steps
 from planfeed.tools.terminal import print_json, printable, table
@@ -39,6 +39,8 @@ def command(a: str, b: str, storage: dict[str, Any], as_json: bool) -> int:
             for name, own in found["tokens"].items()
         ]
         click.echo("\n".join(table(["tokens of", a, b, "change"], rows)))
+    for note in [] if as_json else found["notes"]:
+        click.echo(printable(f"note: {note}"))
     return int(step is not None)
 
 
@@ -55,4 +57,5 @@ def _compare(a: Plan, b: Plan) -> dict[str, Any]:
         "steps": steps,
         "causes": [] if is_same else list(differences(a, b.manifest.settings, b.lines(), step)),
         "tokens": tokens,
+        "notes": list(doubts(a.lines(), b.lines())) if step and a.manifest.unhashed_files else [],
     }
