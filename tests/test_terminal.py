@@ -64,3 +64,12 @@ def test_an_unforeseen_error_is_neither_a_failed_check_nor_an_interruption(error
     with pytest.raises(SystemExit) as ending:
         entry_point.main()
     assert (ending.value.code, error.__name__ in capsys.readouterr().err) == (2, True)
+
+
+@pytest.mark.parametrize("expect", ["", "a.jsonl"])
+def test_an_expectation_that_is_empty_or_a_file_is_a_mistake(expect):
+    write_jsonl("a.jsonl", [{"tokens": [1]}])
+    answer = call(
+        "plan", "a.jsonl", "--seq-len", 1, "--global-batch-size", 1, "--dry-run", "--expect", expect
+    )
+    assert (answer.code, "--expect takes a fingerprint" in answer.err) == (2, True)

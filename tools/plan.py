@@ -90,6 +90,10 @@ def command(
     """
     if not output and not dry_run:
         raise click.UsageError("Say where the plan goes, with -o DIR.")
+    if expect is not None and (not expect.strip() or os.path.exists(expect)):  # No check could pass.
+        raise click.UsageError(
+            f'--expect takes a fingerprint, not {expect!r}. For one in a file, write --expect "$(cat FILE)".'
+        )
     config, overrides = _config_and_overrides(inputs, overrides_from(pairs, keys, storage))
     if locked and (scheduler or not isinstance(config, str)):
         raise click.UsageError("--locked needs a config, and takes no --scheduler, since it ingests nothing.")

@@ -1,6 +1,6 @@
 """Finding many token sequences at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,14 +24,13 @@ class Patterns:
     following: Array  # the next pattern in the same bucket
 
     @classmethod
-    def of(cls, sequences: Sequence[Array]) -> "Patterns":
-        lengths = [len(sequence) for sequence in sequences]
-        buckets = 1 << max(16, (4 * len(sequences)).bit_length())
-        tokens, offsets = np.concatenate(sequences).astype(np.int32), np.cumsum([0, *lengths])
+    def of(cls, tokens: Array, lengths: Array) -> "Patterns":
+        """`tokens` are int32."""
+        buckets = 1 << max(16, (4 * len(lengths)).bit_length())
         made = cls(
             tokens,
-            offsets,
-            min(_MOST_HASHED, *lengths),
+            np.append(0, np.cumsum(lengths)),
+            min(_MOST_HASHED, int(lengths.min())),
             np.full(buckets, -1),
             np.empty(len(lengths), np.int64),
         )

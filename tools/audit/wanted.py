@@ -1,5 +1,6 @@
 """What `locate` is asked for, as numbered ranges of tokens in records."""
 
+import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -145,19 +146,20 @@ def matches_of(plan: Plan, asked: list[Query], ngram: int | None, tokenizer_name
     if plan.manifest.layout.fields or not asked:
         raise PlanfeedError("There is nothing to search: the plan holds fields, or no query was given.")
     tokenizer = tokenizer_of(plan, tokenizer_name) if any(isinstance(each, str) for each in asked) else None
-    sequences: list[Array] = []
-    owners = []
+    tokens, lengths = [], []  # of each query's patterns
     for number, query in enumerate(asked):
         forms = _forms_of(query, tokenizer)
         if not len(forms[0]):
             raise PlanfeedError(f"Query {number}, {brief(query)}, has no tokens.")
         windows = (sliding_window_view(form, min(ngram or len(form), len(form))) for form in forms)
         own = dict.fromkeys(tuple(window) for each in windows for window in each.tolist())
-        sequences += map(np.array, own)
-        owners += [number] * len(own)
+        tokens.append(np.fromiter(itertools.chain.from_iterable(own), np.int32))
+        lengths.append(np.fromiter(map(len, own), np.int64))
 
-    keys, starts, ends, pattern = matches_in(plan, Patterns.of(sequences)).T.copy()
-    return Matches(Ranges(keys, starts, ends, np.array(owners)[pattern]))
+    patterns = Patterns.of(np.concatenate(tokens), np.concatenate(lengths))
+    query_of_pattern = np.repeat(np.arange(len(asked)), list(map(len, lengths)))
+    keys, starts, ends, pattern = matches_in(plan, patterns).T.copy()
+    return Matches(Ranges(keys, starts, ends, query_of_pattern[pattern]))
 
 
 def _forms_of(query: Query, tokenizer: Tokenizer | None) -> list[Array]:
