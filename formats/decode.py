@@ -51,9 +51,9 @@ class Given:
     is_secret: bool = False  # Then errors quote no value in it, and only the keys that look like keys.
 
     @property
-    def shown(self) -> str:
-        """The value, for an error."""
-        return "what is given" if self.is_secret else brief(self.value)
+    def instead(self) -> str:
+        """What an error adds after it has said what was expected."""
+        return "" if self.is_secret else f", not {brief(self.value)}"
 
     @property
     def is_mapping(self) -> bool:
@@ -75,7 +75,7 @@ class Given:
 
     def entries(self) -> dict[str, "Given"]:
         if not self.is_mapping:
-            raise self.error(f"expected keys and values, not {self.shown}.")
+            raise self.error(f"expected keys and values{self.instead}.")
         entries: dict[str, Given] = {}
         for key, value in self.value if isinstance(self.value, Pairs) else self.value.items():
             name = Given(key, self.path).text
@@ -139,9 +139,9 @@ def _convert(kind: inspect.Type, given: Given, defaults: Mapping[str, Given]) ->
             return value
     wanted = " or ".join(_describe(option) for option in options if not isinstance(option, inspect.NoneType))
     # Keys and values may be a login, under `store` instead of `storage`.
-    found = "keys and values" if given.is_mapping else given.shown
+    instead = ", not keys and values" if given.is_mapping else given.instead
     remedy = " Text with braces or a colon needs quotes." if given.is_mapping and wanted == "text" else ""
-    raise given.error(f"expected {wanted}, not {found}.{remedy}")
+    raise given.error(f"expected {wanted}{instead}.{remedy}")
 
 
 def _fit(kind: inspect.Type, given: Given, defaults: Mapping[str, Given]) -> Any:
@@ -173,7 +173,8 @@ def _fit(kind: inspect.Type, given: Given, defaults: Mapping[str, Given]) -> Any
         case inspect.LiteralType() if value is not None:
             if matches := [option for option in kind.values if str(option) == given.text]:
                 return matches[0]
-            raise given.error(f"{given.shown} is unknown. {choices(value, map(str, kind.values))}")
+            subject = "its value" if given.is_secret else brief(value)
+            raise given.error(f"{subject} is unknown. {choices(value, map(str, kind.values))}")
         case inspect.StructType() if given.is_mapping or (value is not None and hasattr(kind.cls, "expand")):
             return build(kind.cls, given, defaults)
         case inspect.DictType() if given.is_mapping:
@@ -197,7 +198,7 @@ def plain(given: Given) -> Any:
     if isinstance(given.value, Unquoted) and _JSON_NUMBER.fullmatch(given.value):
         return json.loads(given.value)
     if not isinstance(given.value, str | int | float | None):
-        raise given.error(f"expected text, a number, a list or keys and values, not {given.shown}.")
+        raise given.error(f"expected text, a number, a list or keys and values{given.instead}.")
     text = given.text  # JSON cannot hold a number that has none.
     return text if isinstance(given.value, str) else given.value
 

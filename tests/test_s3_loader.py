@@ -266,7 +266,7 @@ def test_the_environment_counts_only_when_asked(bucket, url, monkeypatch):
         ({SECRET: "x"}, "storage: unknown key"),
         ({"access_key_id": "x"}, "needs both"),
         ({"anonymous": True, "credentials": "environment"}, "exclude each other"),
-        ({"credentials": SECRET}, "the one choice is `environment`"),
+        ({"credentials": SECRET}, "The choices are: environment"),
         ({"base_url": f"http://me:{SECRET}@127.0.0.1:1"}, "with no login"),
         ({"retries": -1}, "storage.retries"),
         ({"timeout": SECRET}, "storage.timeout"),
