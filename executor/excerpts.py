@@ -13,11 +13,13 @@ from planfeed.formats.excerpt import NOT_GATHERED, Excerpt
 from planfeed.formats.npy import Array, read_only
 from planfeed.formats.parallel import in_parallel
 from planfeed.formats.plan import Plan
+from planfeed.formats.plan_arrays import ARRAYS
 from planfeed.formats.storage.locations import retries_for
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import rereading
 
-ROW_FILES = ("boundaries.npy", "samples.npy", "positions.npy", "checksums.npy", "shards.npy")
+_ROW_ARRAYS = ("boundaries", "samples", "positions", "checksums", "shards")  # in an excerpt's order
+ROW_FILES = tuple(ARRAYS[name].file for name in _ROW_ARRAYS)
 
 # To save a request, read on through the rows of other ranks while that costs a byte for this many tokens.
 _TOKENS_PER_SPARE_BYTE = 64
@@ -47,12 +49,13 @@ def read_shares(plan: Plan, slots: Sequence[Slot]) -> list[Share]:
 
 def read_digest(plan: Plan, step: int) -> int:
     """The digest of the run through a step."""
-    names = ("boundaries", "samples", "positions", "checksums", "shards")
-    no_rows = [plan.read(name, 0, 0) for name in names]
+    no_rows = [plan.read(name, 0, 0) for name in _ROW_ARRAYS]
 
     def read() -> int:
         steps = plan.read("steps", step, step + 1)
-        if not fetch.check_step(Excerpt._make([*no_rows, steps, 0, step, NOT_GATHERED]), 0):
+        if not fetch.check_step(
+            Excerpt._make([*no_rows, steps, plan.manifest.key, 0, step, NOT_GATHERED]), 0
+        ):
             refuse_rows(plan, BAD_STEP, step)
         return int(steps[0, DIGEST])
 
@@ -91,7 +94,14 @@ def _read(plan: Plan, slots: Sequence[Slot]) -> list[Share | tuple[int, int]]:
     def share(number: int, slot: Slot) -> Share | tuple[int, int]:
         own = {name: arrays[number] for name, arrays in found.items()}
         baked, boundaries = own.pop("baked", None), read_only(own.pop("boundaries") - slices[number][0])
-        excerpt = Excerpt(boundaries, **own, shards=entries, first_row=slot.first_row, first_step=slot.step)
+        excerpt = Excerpt(
+            boundaries,
+            **own,
+            shards=entries,
+            key=plan.manifest.key,
+            first_row=slot.first_row,
+            first_step=slot.step,
+        )
         if not fetch.check_step(excerpt, 0):
             return BAD_STEP, slot.step
         status, row = fetch.hash_rows(excerpt, 0, len(boundaries) - 1, sides * slot.stage.seq_len)

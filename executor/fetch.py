@@ -48,7 +48,7 @@ def slice_length(samples: Array, i: int) -> int:
 def _step_is_intact(plan: Excerpt, step: int) -> bool:
     own = plan.steps[step]
     checksum = step_checksum(plan.first_step + step, own[FIRST_ROW], own[TARGETS], own[DIGEST])
-    return checksum == int64(own[CHECKSUM])
+    return checksum ^ plan.key == int64(own[CHECKSUM])
 
 
 @helper
@@ -65,7 +65,7 @@ def check_row(plan: Excerpt, row: int, most_tokens: int) -> tuple[bool, int]:
         tokens += slice_length(samples, i)
     what, where = hash_row(samples, plan.positions, shards, first, last)
     checksum = row_checksum(plan.first_row + row, what, where)
-    return tokens <= most_tokens and checksum == plan.checksums[row], what
+    return tokens <= most_tokens and checksum ^ plan.key == plan.checksums[row], what
 
 
 @helper

@@ -3,7 +3,6 @@
 import mmap
 import threading
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias, cast
 
@@ -12,6 +11,7 @@ import numpy as np
 from planfeed.executor import fetch
 from planfeed.executor.excerpts import ROW_FILES, read_digest, read_shares, refuse_rows
 from planfeed.executor.fetch import ALL_SHARDS, BAD_READ, BAD_ROW, BAD_SLICE, BAD_STEP, FINE, NOT_OPEN
+from planfeed.executor.mixed_files import MixedFilesGuard
 from planfeed.executor.schedule import Slot
 from planfeed.executor.shards import OpenShards
 from planfeed.formats.digests import END, RECORD, SHARD, START, TARGETS
@@ -29,6 +29,7 @@ class Reader:
     def __init__(self, plan: Plan, *, mapped: bool = True, cap: int | None = None) -> None:
         self._plan, manifest = plan, plan.manifest
         self._shards = OpenShards(plan, mapped=mapped, cap=cap)
+        self._guard = MixedFilesGuard(plan)
         self._sides = manifest.layout.sides
         longest = max(
             sum(field.size for field in manifest.layout.fields), *(stage.seq_len for stage in manifest.stages)
@@ -37,15 +38,10 @@ class Reader:
         self._direct: dict[Kernel, Kernel] = {}
         self._lock = threading.Lock()  # A shard must not be closed under another thread's kernel.
 
-    @cached_property
-    def _arrays(self) -> Excerpt:
-        plan = self._plan
-        return Excerpt(plan.boundaries, plan.samples, plan.positions, plan.checksums, plan.shards, plan.steps)
-
     def run(self, kernel: Kernel, slot: Slot, *arguments: object) -> int:
         """Run a batch kernel, opening the shards that it needs, and return its number."""
         request = (slot.step, slot.first_row, slot.last_row, self._sides * slot.stage.seq_len, 0, ALL_SHARDS)
-        plan, handles, direct = self._arrays, self._shards.handles, self._direct.get(kernel)
+        plan, handles, direct = self._plan.whole, self._shards.handles, self._direct.get(kernel)
         with self._lock:
             status, number = (direct or kernel)(plan, handles, self._buffer, request, *arguments)
             if not direct:
@@ -66,7 +62,7 @@ class Reader:
     def advise(self, slot: Slot) -> None:
         """Have the system start reading a batch that is not yet due. Its faults can wait until it is."""
         rows = (slot.first_row, slot.last_row, self._sides * slot.stage.seq_len)
-        arguments = (self._arrays, self._shards.handles, *rows, mmap.PAGESIZE)
+        arguments = (self._plan.whole, self._shards.handles, *rows, mmap.PAGESIZE)
         with self._lock:
             for group in self._shard_groups(slot) if fetch.advise(*arguments) else []:
                 try:
@@ -77,6 +73,7 @@ class Reader:
 
     def excerpt(self, slot: Slot) -> Excerpt:
         """A slot's rows and its step, checked, and read by range."""
+        self._guard.check()
         return read_shares(self._plan, [slot])[0].excerpt
 
     def row_lengths(self, slot: Slot) -> Array:
@@ -89,7 +86,8 @@ class Reader:
         return np.asarray(np.diff(ends[boundaries - boundaries[0]]))
 
     def loss_tokens(self, slot: Slot) -> int:
-        """Call after `run`, which checks the step."""
+        """Call after `run`, which checks the step, and before the batch is handed over."""
+        self._guard.check()
         rows = self._around(slot)
         return int(rows.steps.item(slot.step - rows.first_step, TARGETS))
 
@@ -102,6 +100,7 @@ class Reader:
         return number
 
     def digest_before(self, step: int) -> int:
+        self._guard.check()
         return read_digest(self._plan, step - 1) if step else 0
 
     def close(self) -> None:
@@ -121,7 +120,7 @@ class Reader:
 
     def _around(self, slot: Slot) -> Excerpt:
         """An excerpt that includes a slot's rows."""
-        return self._arrays if isinstance(self._plan.path, Path) else self.excerpt(slot)
+        return self._plan.whole if isinstance(self._plan.path, Path) else self.excerpt(slot)
 
     def _refuse(self, rows: Excerpt, status: int, number: int) -> NoReturn:
         plan = self._plan

@@ -60,7 +60,7 @@ def describe_attempt(
     split = style.context_split
     return Attempt(
         fingerprint=manifest.fingerprint,
-        deal=manifest.files["checksums.npy"],
+        deal=manifest.deal,
         rank=topology.rank,
         ranks=len(topology.rank_list),
         data_rank=topology.data_rank,

@@ -1,4 +1,7 @@
-"""What a plan's digests and checksums cover. The planner writes them and the executor checks them."""
+"""What a plan's digests and checksums cover. The planner writes them and the executor checks them.
+
+A checksum is stored xor the plan's key, so that it holds in no other plan. The key of version 1 is 0.
+"""
 
 import numpy as np
 

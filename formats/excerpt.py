@@ -18,6 +18,7 @@ class Excerpt(NamedTuple):
     checksums: Array
     shards: Array
     steps: Array
+    key: int  # the plan's, which every checksum includes
     first_row: int = 0  # in the plan, which checksums cover
     first_step: int = 0
     addresses: Array = NOT_GATHERED  # of each slice's bytes, if they were brought into memory beforehand

@@ -8,7 +8,7 @@ import msgspec
 from planfeed.formats.hashing import key_of
 from planfeed.formats.shard import FIELD_DTYPES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # What each of these adds to a plan's arrays.
 SLICE_BYTES = 16 + 8  # in samples.npy and positions.npy
@@ -137,6 +137,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]
     shards: int
     skipped_slices: int
+    exclusions: int = 0  # the items of excluded.list
     imported: dict[str, int] | None = None  # for an order that was not made here: its packs, by fate
     baked: Baked | None = None
     caching: dict[str, Caching]  # by source
@@ -144,6 +145,19 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     store: Place
     data: Place  # the folder that holds the data files, but for those named by URL
     files: dict[str, str]  # digests, by name
+    # Version 1 has neither of these.
+    checksum_key: str = "0"  # in hex
+    unkeyed_checksums: str | None = None  # the digest that checksums.npy would have without the key
+
+    @property
+    def key(self) -> int:
+        """What each checksum is xored with, to tie it to this plan. It is signed, as every hash is."""
+        return int.from_bytes(int(self.checksum_key, 16).to_bytes(8, "big"), "big", signed=True)
+
+    @property
+    def deal(self) -> str:
+        """Names the rows and their order, alike in every format version. Traces record it."""
+        return self.unkeyed_checksums or self.files["checksums.npy"]
 
     @property
     def array_bytes(self) -> int:

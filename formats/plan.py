@@ -6,17 +6,19 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
 import xxhash
 
 from planfeed.formats.disk import file_digest, read_sealed
 from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.excerpt import Excerpt
+from planfeed.formats.exclusions import joined_exclusions
 from planfeed.formats.hashing import digest_of
 from planfeed.formats.manifest import FORMAT_VERSION, Manifest, Place
 from planfeed.formats.npy import Array, NpyFile, map_file
 from planfeed.formats.parallel import in_parallel
+from planfeed.formats.plan_arrays import ARRAYS, KNOWN_FILES, PlanArray, arrays_of
 from planfeed.formats.shard import PAYLOAD, SHARD_FILE, Shard, read_shard
-from planfeed.formats.shard_table import SHARD_ENTRY, ShardLine, ShardTable
+from planfeed.formats.shard_table import SHARD_LINES, ShardLine, ShardTable, exclusions_in_lines
 from planfeed.formats.storage.client import MissingError, NoBucketError
 from planfeed.formats.storage.locations import (
     Location,
@@ -30,12 +32,6 @@ from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError, rereading
 from planfeed.formats.storage.settings import Storage, storage_from
 from planfeed.formats.store import Store
-
-# Beside plan.json, which holds their digests.
-FILES = (
-    *("boundaries.npy", "samples.npy", "positions.npy", "checksums.npy", "steps.npy"),
-    *("shards.npy", "shards.jsonl", "skipped.npy"),
-)
 
 # The columns of a baked plan's baked.npy, which has a line for each row. The last is the xor of the
 # others and of the row's checksum.
@@ -55,12 +51,30 @@ def read_manifest(path: PathLike | Remote, storage: Storage | Mapping[str, Any] 
         problem = "has no plan.json" if os.path.exists(folder) else "does not exist"
     else:
         try:
-            return read_sealed(folder / "plan.json", Manifest, FORMAT_VERSION, _REMEDY)
+            return _read_known_manifest(folder / "plan.json")
         except NoBucketError:
             problem = "lies in no bucket that exists"
         except MissingError:
             problem = "has no plan.json"
     raise PlanfeedError(f"{folder} is not a plan: it {problem}. Make one with `planfeed plan`.")
+
+
+def _read_known_manifest(path: Location) -> Manifest:
+    manifest = read_sealed(path, Manifest, FORMAT_VERSION, _REMEDY)
+    if unknown := manifest.files.keys() - KNOWN_FILES:
+        raise PlanfeedError(
+            f"{path} lists {min(unknown)}, which this planfeed cannot read. Upgrade planfeed."
+        )
+    return manifest
+
+
+def read_exclusions(folder: Location, manifest: Manifest) -> Array:
+    """What a plan's stages leave out, as `formats/exclusions.py` describes it. It needs no other array."""
+    if manifest.format_version == 1:
+        return exclusions_in_lines(_checked_bytes(folder / SHARD_LINES, manifest).tobytes().splitlines())
+    if ARRAYS["excluded"] in arrays_of(manifest):
+        return _checked_array(folder, manifest, ARRAYS["excluded"])
+    return joined_exclusions([])
 
 
 class Plan:
@@ -84,21 +98,13 @@ class Plan:
         ]
         self.store_folders = candidates(self.path, manifest.store, self._told[0], self.storage)
         self.data_folders = candidates(self.path, manifest.data, self._told[1], self.storage)
-        shapes: dict[str, tuple[Any, ...]] = {
-            "boundaries": ("<i8", manifest.rows + 1),
-            "samples": ("<u4", manifest.slices, 4),
-            "positions": ("<i8", manifest.slices),
-            "checksums": ("<i8", manifest.rows),
-            "steps": ("<i8", manifest.steps, 4),
-            "shards": (SHARD_ENTRY, manifest.shards),
-            "skipped": ("<u4", manifest.skipped_slices, 4),
-            **({"baked": ("<i8", manifest.rows, 3)} if manifest.baked else {}),
-        }
+        # The arrays that training reads. Those for audits are opened when they are named.
         self.files = {
-            name: NpyFile(self.path / f"{name}.npy", np.dtype(dtype), tuple(shape), _REMEDY)
-            for name, (dtype, *shape) in shapes.items()
+            array.name: _npy_file(self.path, manifest, array)
+            for array in arrays_of(manifest)
+            if not array.is_for_audits
         }
-        self._table = ShardTable(self.files["shards"], partial(_refuse, self.path, manifest))
+        self._table = ShardTable(self.files["shards"], manifest.key, partial(_refuse, self.path, manifest))
         self._arrays: dict[str, Array] = {}
         if isinstance(self.path, Remote):
             self._pin_files()
@@ -135,21 +141,23 @@ class Plan:
     def skipped(self) -> Array:
         return self.array("skipped")
 
+    @cached_property
+    def exclusions(self) -> Array:
+        return read_exclusions(self.path, self.manifest)
+
+    @cached_property
+    def whole(self) -> Excerpt:
+        """All its rows and steps, as kernels take them."""
+        rows = (self.boundaries, self.samples, self.positions, self.checksums)
+        return Excerpt(*rows, self.shards, self.steps, self.manifest.key)
+
     def __reduce__(self) -> tuple[object, ...]:
         """A copy opens the plan again, since pickling a map would copy all of it."""
         return _reopen, (self.path, self._told, self.storage, digest_of(self.manifest.files))
 
     def array(self, name: str) -> Array:
-        file = self.files[name]
-
-        def download() -> Array:
-            array = file.view(data := map_file(file.path))
-            if xxhash.xxh3_128_hexdigest(data.data) != self.manifest.files[f"{name}.npy"]:
-                raise CorruptError(f"{file.path} is damaged: its content is not what was planned. {_REMEDY}")
-            return array
-
         if name not in self._arrays:
-            self._arrays[name] = rereading(download, retries_for(file.path))
+            self._arrays[name] = _checked_array(self.path, self.manifest, ARRAYS[name])
         return self._arrays[name]
 
     def read(self, name: str, first: int, last: int) -> Array:
@@ -253,6 +261,27 @@ def candidates(
     if told is not None:
         return [location(told, Path.cwd(), storage)]
     return [joined(plan, path, storage) for path in (place.relative, place.absolute)]
+
+
+def _npy_file(folder: Location, manifest: Manifest, array: PlanArray) -> NpyFile:
+    return NpyFile(folder / array.file, array.dtype, array.shape(manifest), _REMEDY)
+
+
+def _checked_array(folder: Location, manifest: Manifest, array: PlanArray) -> Array:
+    file = _npy_file(folder, manifest, array)
+    return file.view(_checked_bytes(file.path, manifest))
+
+
+def _checked_bytes(path: Location, manifest: Manifest) -> Array:
+    """All of a file of the plan, if it has the digest that plan.json gives."""
+
+    def read() -> Array:
+        data = map_file(path)
+        if xxhash.xxh3_128_hexdigest(data.data) != manifest.files[path.name]:
+            raise CorruptError(f"{path} is damaged: its content is not what was planned. {_REMEDY}")
+        return data
+
+    return rereading(read, retries_for(path))
 
 
 def _damaged(folder: Location, manifest: Manifest, names: Iterable[str]) -> list[str]:

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from planfeed.formats.exclusions import exclusions_of, joined_exclusions
 from planfeed.formats.npy import Array, NpyFile, map_file, read_only
 from planfeed.formats.parallel import in_parallel
 from planfeed.formats.storage.remote import Remote
@@ -26,7 +27,11 @@ SHARD_ENTRY = np.dtype(
     ]
 )
 
+SHARD_LINES = "shards.jsonl"
+
 _SHARDS_AT_ONCE = 64  # from a table that is read by range
+# In format version 1 a line ends with its shard's exclusions. No JSON string can hold these bare quotes.
+_EXCLUDED = b', "excluded": '
 
 
 class ShardLine(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -40,15 +45,25 @@ class ShardLine(msgspec.Struct, frozen=True, omit_defaults=True):
     records: int
     payload: str | None = None  # if it is not in the store
     hashed: bool = True  # whether the shard has pages.npy
-    excluded: list[tuple[int, int]] = []  # the stage, and the record or -1 for all
 
     @classmethod
     def decode(cls, line: bytes) -> Self:
-        return msgspec.convert(json.loads(line), cls)
+        head, is_cut, _ = line.partition(_EXCLUDED)  # They may be millions, and a rank needs none.
+        return msgspec.convert(json.loads(head + b"}" if is_cut else line), cls)
 
     def encode(self) -> bytes:
         # The standard library's JSON, because it carries file names that are not valid Unicode.
         return json.dumps(msgspec.to_builtins(self)).encode() + b"\n"
+
+
+def exclusions_in_lines(lines: Iterable[bytes]) -> Array:
+    """The exclusions of a plan of format version 1, whose lines list pairs of a stage and a record."""
+    found = []
+    for shard, line in enumerate(lines):
+        if _EXCLUDED in line:
+            pairs = np.array(json.loads(line)["excluded"], np.int64).reshape(-1, 2)
+            found.append(exclusions_of(pairs[:, 0], shard, pairs[:, 1]))
+    return joined_exclusions(found)
 
 
 def entry_checksum(entry: Array, line: bytes) -> int:
@@ -58,8 +73,11 @@ def entry_checksum(entry: Array, line: bytes) -> int:
 class ShardTable:
     """Mapped, or at a URL read by range as shards are asked for."""
 
-    def __init__(self, file: NpyFile, refuse: Callable[[str, str, str], NoReturn]) -> None:
-        self._file, self.lines_file, self._refuse = file, file.path.with_name("shards.jsonl"), refuse
+    def __init__(self, file: NpyFile, key: int, refuse: Callable[[str, str, str], NoReturn]) -> None:
+        self._file = file
+        self._key = key
+        self._refuse = refuse
+        self.lines_file = file.path.with_name(SHARD_LINES)
         self._groups: dict[int, tuple[int, Array]] = {}  # the first byte and the text of those that were read
         if isinstance(file.path, Remote):
             self._entries = np.zeros(file.shape, SHARD_ENTRY)  # Pages that stay zero take no memory.
@@ -92,6 +110,6 @@ class ShardTable:
 
     def _checked_line(self, number: int, entry: Array, start: int, text: Array) -> bytes:
         line = text[int(entry["line_start"]) - start : int(entry["line_end"]) - start].tobytes()
-        if entry_checksum(entry, line) != entry["checksum"]:
-            self._refuse(f"shard {number} does not match its checksum", "shards.npy", "shards.jsonl")
+        if entry_checksum(entry, line) ^ self._key != entry["checksum"]:
+            self._refuse(f"shard {number} does not match its checksum", self._file.path.name, SHARD_LINES)
         return line

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from planfeed.formats.exclusions import RECORD, STAGE, WHOLE_FILE, of_shard
 from planfeed.formats.npy import Array, read_only
 from planfeed.formats.plan import Plan
 from planfeed.formats.shard import bad_records, read_index
 from planfeed.planner.catalog import Catalog
 from planfeed.planner.config import Config
-from planfeed.planner.exclude import WHOLE_FILE
 from planfeed.planner.holdout import part_of
 from planfeed.planner.losses import EMPTY, REASONS, no_losses
 from planfeed.planner.pack import RowShape, pack, split_pairs
@@ -77,7 +77,7 @@ class _ShardRules:
         self._index = read_index(folder, self._shard)
         self._bad_records = bad_records(folder, self._shard)
         self._next_bad = next(self._bad_records, None)
-        self._exclusions = np.array(line.excluded, np.int64).reshape(-1, 2)
+        self._exclusions = of_shard(plan.exclusions, number)
 
         options = config.sources[line.source].inputs[line.input]
         part = part_of(config, manifest.settings["holdout_used"])
@@ -160,7 +160,7 @@ class _ShardRules:
             )
             yield is_lost, lost_whole, _EXPLANATIONS[lost_whole] + doubt
 
-        stages, records = self._exclusions.T
+        stages, records = self._exclusions[:, STAGE], self._exclusions[:, RECORD]
         for number in np.unique(stages).tolist():
             excluded = records[stages == number]
             is_excluded = np.isin(gaps.records, excluded) | (WHOLE_FILE in excluded)

@@ -207,14 +207,14 @@ def write_plan(
     config = corpus.config
     part = part_of(config, corpus.settings["holdout_used"])
     catalog = make_catalog(config, corpus.members, corpus.layout, part, draft.folder)
-    table = make_shard_table(corpus.members, list(config.sources), corpus.exclusions)
-    with nullcontext() if draft.is_dry else PlanWriter(draft.folder, table) as writer:
+    table = make_shard_table(corpus.members, list(config.sources))
+    with nullcontext() if draft.is_dry else PlanWriter(draft.folder, table, corpus.exclusions) as writer:
         run = make_run(catalog, table, writer.append if writer else lambda _: None)
         manifest = _manifest(corpus, run, table, draft.target)
         enforce(config.checks, expect, manifest)
         if writer:
             manifest = writer.finish(manifest, run.skipped)
-            install(draft.folder, draft.target, manifest, force=draft.force)
+            manifest = install(draft.folder, draft.target, manifest, force=draft.force)
     return manifest
 
 
@@ -269,6 +269,7 @@ def _manifest(corpus: Corpus, run: Run, table: ShardTable, target: Location) -> 
         settings=corpus.settings,
         shards=len(corpus.members),
         skipped_slices=len(run.skipped),
+        exclusions=len(corpus.exclusions),
         imported=run.imported,
         caching=plan_caching(corpus.config, corpus.members, run.accounts, run.stages),
         payloads=table.payloads,

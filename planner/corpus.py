@@ -9,18 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from planfeed.formats.disk import file_digest
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.machine import usable_cores
 from planfeed.formats.manifest import Layout
 from planfeed.formats.npy import Array
 from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan import PathLike, candidates, read_manifest
+from planfeed.formats.plan import PathLike, candidates, read_exclusions, read_manifest
 from planfeed.formats.readers.base import DEFAULT_RECORD_LENGTH
 from planfeed.formats.shard import SHARD_FILE, read_shard
-from planfeed.formats.shard_table import ShardLine
+from planfeed.formats.shard_table import SHARD_LINES, ShardLine
 from planfeed.formats.storage.locations import Location, first_present, joined, location, url_scheme
 from planfeed.formats.storage.settings import Storage
 from planfeed.formats.store import Store
@@ -123,8 +121,8 @@ def _check_record_lengths(config: Config, members: list[Member]) -> None:
 
 
 def recall_corpus(folder: Location, store_folder: PathLike | None, storage: Storage) -> Corpus:
-    """From a plan's plan.json and shards.jsonl, and the store. No data file is read."""
-    manifest, table = read_manifest(folder), folder / "shards.jsonl"
+    """From a plan's plan.json, shards.jsonl and exclusions, and the store. No data file is read."""
+    manifest, table = read_manifest(folder), folder / SHARD_LINES
     if manifest.imported:
         raise PlanfeedError(f"{folder} has an imported order, which no settings describe. Import it again.")
     if file_digest(table) != manifest.files[table.name]:
@@ -142,10 +140,7 @@ def recall_corpus(folder: Location, store_folder: PathLike | None, storage: Stor
         return _recall_member(line, store.folder(line.key), path, payload)
 
     members = in_parallel(member, lines)
-    excluded = [
-        (stage, number, record) for number, line in enumerate(lines) for stage, record in line.excluded
-    ]
-    exclusions = np.array(sorted(excluded), np.int64).reshape(-1, 3)
+    exclusions = read_exclusions(folder, manifest)
     return Corpus(
         config_from(manifest.settings), manifest.settings, manifest.layout, store, members, exclusions
     )

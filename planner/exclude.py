@@ -1,73 +1,176 @@
 """The files and records that stages leave out."""
 
+import posixpath
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
-from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.errors import PlanfeedError, choices
+from planfeed.formats.exclusions import RECORD, SHARD, STAGE, WHOLE_FILE, exclusions_of, joined_exclusions
 from planfeed.formats.npy import Array
-from planfeed.formats.storage.locations import location
-from planfeed.planner.config import Config
+from planfeed.formats.storage.locations import Location, location, relative
+from planfeed.formats.storage.settings import Storage
+from planfeed.planner.config import Config, Stage
 from planfeed.planner.members import Member
 from planfeed.planner.paths import KnownFiles, without_secrets
+from planfeed.planner.shard_table import data_folder_of
 
-WHOLE_FILE = -1
+_HASHED_AT_ONCE = 1 << 14  # records
+
+
+def list_exclusions(config: Config, base: Path, shards: Sequence[Member]) -> Array:
+    """What the config's stages leave out, as `formats/exclusions.py` describes it."""
+    files = _NamedFiles(shards, base, config.storage)
+    return joined_exclusions(
+        exclusions_of(number, shard, np.array(records))
+        for number, stage in enumerate(config.stages)
+        for shard, records in _records_by_shard(stage, number, files, shards).items()
+    )
+
+
+def _records_by_shard(
+    stage: Stage, stage_number: int, files: "_NamedFiles", shards: Sequence[Member]
+) -> dict[int, list[int]]:
+    found = defaultdict(list)
+    for entry_number, entry in enumerate(stage.exclude):
+        place = f"stages[{stage_number}].exclude[{entry_number}]"
+        records = entry.records or [WHOLE_FILE]
+        for shard in files.shards_of(entry.file, place):
+            count = shards[shard].shard.records
+            if max(records) >= count:
+                raise PlanfeedError(
+                    f"{place}: {shards[shard].path} has no record {max(records)}. "
+                    f"It has {count:,}, numbered from 0."
+                )
+            found[shard] += records
+    return found
+
+
+class _NamedFiles:
+    """Finds the shards of the file that an entry of `exclude` names."""
+
+    def __init__(self, shards: Sequence[Member], base: Path, storage: Storage) -> None:
+        self._shards = shards
+        self._base = base
+        self._storage = storage
+        self._found: dict[str, list[int]] = {}  # A file may be named once for each of its records.
+
+    def shards_of(self, name: str, place: str) -> list[int]:
+        if name not in self._found:
+            self._found[name] = self._known.owners(self._from_config(name)) or self._as_printed(name, place)
+        return self._found[name]
+
+    def _from_config(self, name: str) -> Location:
+        return location(name, self._base, self._storage)
+
+    def _as_printed(self, name: str, place: str) -> list[int]:
+        """The shards of a path that an audit printed, which starts at its plan's data folder.
+
+        That folder moves up when a config gains data, so the end of a path will do if it fits one file.
+        """
+        namesakes = self._by_file_name.get(posixpath.basename(name), {})
+        if name in namesakes:
+            return namesakes[name]
+        fitting = [
+            path
+            for path, numbers in namesakes.items()
+            if str(self._shards[numbers[0]].path).endswith(f"/{name}")
+        ]
+        if not fitting or self._from_config(name).is_file():  # Another file must not pass for this one.
+            raise PlanfeedError(
+                f"{place}: no source reads {without_secrets(name)}: no file matches it. Give its path from "
+                f"{self._base}, or as `planfeed show` prints it."
+            )
+        if len(fitting) > 1:
+            raise PlanfeedError(f"{place}: {name} could be several files. {choices(name, fitting)}")
+        return namesakes[fitting[0]]
+
+    @cached_property
+    def _known(self) -> KnownFiles:
+        return KnownFiles([each.parts for each in self._shards])
+
+    @cached_property
+    def _by_file_name(self) -> dict[str, dict[str, list[int]]]:
+        """The shards, by the name of their file and then by its path from the data folder."""
+        folder = data_folder_of(self._shards)
+        found: dict[str, dict[str, list[int]]] = defaultdict(dict)
+        for number, each in enumerate(self._shards):
+            found[each.path.name].setdefault(relative(each.path, folder), []).append(number)
+        return found
+
+
+def describe_exclusions(exclusions: Array, stages: int, shards: Sequence[Member]) -> Iterator[str | None]:
+    """For each stage, the counts and a digest of what it adds to the list, as plan.json records them."""
+    contents, content_numbers = np.unique([each.shard.content for each in shards], return_inverse=True)
+    for own in _groups(exclusions, exclusions[:, STAGE], stages):
+        if not len(own):
+            yield None
+            continue
+        numbers, records = content_numbers[own[:, SHARD]], own[:, RECORD]
+        order = np.lexsort((records, numbers))
+        digest = _digest_of_pairs(contents, numbers[order], records[order])
+        files = int((records == WHOLE_FILE).sum())
+        yield f"{files} files and {len(own) - files} records ({digest[:8]})"
+
+
+def _digest_of_pairs(contents: Array, numbers: Array, records: Array) -> str:
+    """What `digest_of` gives for the list of all `(contents[number], record)`, without making that list."""
+    state = xxhash.xxh3_128(b"[[")
+    for at in range(0, len(records), _HASHED_AT_ONCE):
+        some = slice(at, at + _HASHED_AT_ONCE)
+        pairs = zip(contents[numbers[some]].tolist(), records[some].tolist(), strict=True)
+        text = ",".join(f'["{content}",{record}]' for content, record in pairs)
+        state.update((f",{text}" if at else text).encode())
+    state.update(b"]]")
+    return state.hexdigest()
 
 
 @dataclass(frozen=True)
 class Excluded:
-    shards: Array  # sorted
-    records: Array  # `shard << 32 | record`, sorted
+    """What is left out of one source in one stage. All its stages share the two arrays."""
+
+    keys: Array  # from `_keys`, sorted: each file and record that any stage excludes
+    first_stages: Array  # the first stage that excludes each of them
+    stage: int = 0
+    count: int = 0  # of those that this stage or an earlier one excludes
 
     def covers(self, slices: Array) -> Array:
         shards = slices["shard"].astype(np.int64)
-        return np.asarray(_among(shards, self.shards) | _among(shards << 32 | slices["record"], self.records))
+        return np.asarray(self._has(_keys(shards, WHOLE_FILE)) | self._has(_keys(shards, slices["record"])))
 
     def __len__(self) -> int:
-        return len(self.shards) + len(self.records)
+        return self.count
+
+    def _has(self, keys: Array) -> Array:
+        at = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+        return np.asarray((self.keys[at] == keys) & (self.first_stages[at] <= self.stage))
 
 
-def list_exclusions(config: Config, base: Path, shards: Sequence[Member]) -> Array:
-    """int64 `[n, 3]`: the stage from which a record is left out, its shard, and its number or WHOLE_FILE."""
-    found: list[tuple[int, int, int]] = []
-    known = KnownFiles(
-        [each.parts for each in shards] if any(stage.exclude for stage in config.stages) else []
-    )
-    for stage_number, stage in enumerate(config.stages):
-        for entry_number, entry in enumerate(stage.exclude):
-            place = f"stages[{stage_number}].exclude[{entry_number}]"
-            named = known.owners(location(entry.file, base, config.storage))
-            if not named:
-                raise PlanfeedError(
-                    f"{place}: no source reads {without_secrets(entry.file)}: of their files, no file "
-                    f"matches it. Name one that a source lists. Relative paths start at {base}."
-                )
-            for shard in named:
-                count = shards[shard].shard.records
-                if max(entry.records or [WHOLE_FILE]) >= count:
-                    raise PlanfeedError(
-                        f"{place}: {shards[shard].path} has no record {max(entry.records or [])}. "
-                        f"It has {count:,}, numbered from 0."
-                    )
-                found += [(stage_number, shard, record) for record in entry.records or [WHOLE_FILE]]
-    return np.array(sorted(set(found)), np.int64).reshape(-1, 3)
+def excluded_by_source(config: Config, exclusions: Array, source_of_shard: Array) -> list[Iterator[Excluded]]:
+    """For each of the config's sources, what is left out of it in one stage after another."""
+    sources = source_of_shard[exclusions[:, SHARD]]
+    return [_by_stage(own, len(config.stages)) for own in _groups(exclusions, sources, len(config.sources))]
 
 
-def excluded_by_source(exclusions: Array, stage: int, shards: Sequence[Member]) -> dict[str, Excluded]:
-    """What is left out in a stage, for the sources that lose anything."""
-    of_source = defaultdict(list)
-    for _, shard, record in exclusions[exclusions[:, 0] <= stage].tolist():
-        of_source[shards[shard].source].append((shard, record))
-    result = {}
-    for name, pairs in of_source.items():
-        shard, record = np.array(pairs).T
-        is_whole = record == WHOLE_FILE
-        result[name] = Excluded(np.unique(shard[is_whole]), np.unique((shard << 32 | record)[~is_whole]))
-    return result
+def _by_stage(exclusions: Array, stages: int) -> Iterator[Excluded]:
+    keys, firsts = np.unique(_keys(exclusions[:, SHARD], exclusions[:, RECORD]), return_index=True)
+    first_stages = exclusions[firsts, STAGE]
+    counts = np.bincount(first_stages, minlength=stages).cumsum()
+    return (Excluded(keys, first_stages, stage, int(count)) for stage, count in enumerate(counts))
 
 
-def _among(values: Array, members: Array) -> Array:
-    return np.asarray(np.searchsorted(members, values) != np.searchsorted(members, values, side="right"))
+def _keys(shards: Array, records: Array | int) -> Array:
+    """One integer for each record. A shard's WHOLE_FILE comes just before its record 0."""
+    return np.asarray((shards << 33) + records)
+
+
+def _groups(items: Array, numbers: Array, count: int) -> Iterator[Array]:
+    """The items of each number below `count`, in their order."""
+    order = np.argsort(numbers, kind="stable")
+    for own in np.split(order, np.searchsorted(numbers[order], np.arange(1, count))):
+        yield items[own]

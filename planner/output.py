@@ -10,7 +10,10 @@ from planfeed.formats.disk import TRANSFERS_AT_ONCE, drafting, file_digest, publ
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.manifest import Manifest
 from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan import FILES, read_manifest
+from planfeed.formats.plan import Plan, read_manifest
+from planfeed.formats.plan_arrays import PLANNED_FILES
+from planfeed.formats.shard_table import SHARD_LINES, ShardLine
+from planfeed.formats.storage.client import RefusedError, UnreachableError
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError
@@ -31,18 +34,42 @@ def check_output(output: Location) -> None:
         raise PlanfeedError(f"{output} is the working folder. Give the plan a folder of its own.")
     names = {each.name for each in output.iterdir()} - {_FINDER_FILE}
     is_plan = ("plan.json" in names and len(names) > 1) or (is_remote and _FIRST in names)
-    if foreign := names - {"plan.json", *FILES} if is_plan else names:
+    if foreign := names - {"plan.json", *PLANNED_FILES} if is_plan else names:
         raise PlanfeedError(
             f"{output} holds {min(foreign)}, so it is not just a plan, and planfeed will not replace it. "
             "Choose another place for the plan, or move what is there."
         )
 
 
-def install(draft: Path, output: Location, manifest: Manifest, *, force: bool) -> None:
+def install(draft: Path, output: Location, manifest: Manifest, *, force: bool) -> Manifest:
+    """Returns the manifest of the plan that is then at `output`."""
+    if not force and (old := _same_in_older_format(draft, output, manifest)):
+        return old
     if isinstance(output, Remote):
         _update_objects(draft, output, manifest, force=force)
     else:
         _rename(draft, output, manifest, force=force)
+    return manifest
+
+
+def _same_in_older_format(draft: Path, output: Location, new: Manifest) -> Manifest | None:
+    """The manifest at `output`, if it is of a sound plan that has the same rows and reads the same files.
+
+    Such a plan is left alone, since new checksums would stop a job that is reading it.
+    """
+    try:
+        old = read_manifest(output)
+        if old.format_version == new.format_version or old.baked:
+            return None
+        if (_deal_of(old), old.store, old.data) != (_deal_of(new), new.store, new.data):
+            return None
+        plan = Plan(output)
+        lines = list(map(ShardLine.decode, (draft / SHARD_LINES).read_bytes().splitlines()))
+        return old if plan.lines() == lines and not plan.damaged(*old.files) else None
+    except (RefusedError, UnreachableError):
+        raise
+    except PlanfeedError:  # There is no plan, or a damaged one.
+        return None
 
 
 def _update_objects(draft: Path, output: Remote, manifest: Manifest, *, force: bool) -> None:
@@ -54,12 +81,16 @@ def _update_objects(draft: Path, output: Remote, manifest: Manifest, *, force: b
     marker = output / "plan.json"
     if marker.is_file() and not force:
         _check_equal(output, manifest)
-    is_right = in_parallel(lambda name: _same(draft / name, output / name), FILES, TRANSFERS_AT_ONCE)
+    names = list(manifest.files)
+    is_right = in_parallel(lambda name: _same(draft / name, output / name), names, TRANSFERS_AT_ONCE)
     if all(is_right) and _same(draft / "plan.json", marker):
         return
     if not all(is_right) and marker.is_file():
         marker.delete()
-    right = set(itertools.compress(FILES, is_right))
+    for name in PLANNED_FILES:
+        if name not in names and (output / name).is_file():  # an optional array of the plan before
+            (output / name).delete()
+    right = set(itertools.compress(names, is_right))
     if _FIRST not in right:
         (output / _FIRST).upload(draft / _FIRST)
     upload(draft, output, "plan.json", skip=right | {_FIRST})
@@ -73,7 +104,7 @@ def _rename(draft: Path, output: Path, manifest: Manifest, *, force: bool) -> No
         check_output(output)
         if not force:
             _check_equal(output, manifest)
-        if all(_same(draft / name, output / name) for name in ("plan.json", *FILES)):
+        if all(_same(draft / name, output / name) for name in ("plan.json", *manifest.files)):
             return
         with drafting(output.parent) as aside:
             try:
@@ -98,9 +129,7 @@ def _check_equal(output: Location, new: Manifest) -> None:
         raise PlanfeedError(
             f"{output} holds a plan that cannot be read. Use --force to replace it."
         ) from error
-    arrays = ("boundaries.npy", "samples.npy", "steps.npy")
-    old_deal, new_deal = ([each.mesh, each.stages, *map(each.files.get, arrays)] for each in (old, new))
-    if old_deal != new_deal:
+    if _deal_of(old) != _deal_of(new):
         difference = "the same steps, named or dealt out differently"
         if old.fingerprint != new.fingerprint:
             difference = f"fingerprint {old.fingerprint}, and this one has {new.fingerprint}"
@@ -108,6 +137,11 @@ def _check_equal(output: Location, new: Manifest) -> None:
             f"{output} holds a different plan: it has {difference}. Choose another place, or use --force "
             "to replace it."
         )
+
+
+def _deal_of(plan: Manifest) -> list[object]:
+    """What decides each rank's batches, in any format version."""
+    return [plan.fingerprint, plan.mesh, plan.stages, plan.files["boundaries.npy"], plan.files["samples.npy"]]
 
 
 def _same(a: Path, b: Location) -> bool:

@@ -50,16 +50,16 @@ def plan_run(
     mixer = Mixer(streams, [each.source for each in catalog.shards])
     sealer, skipper = Sealer(catalog, table), _Skipper(config, table)
     balancer, summaries = Balancer(data_parallel_size(config)), []
+    excluded = excluded_by_source(config, exclusions, table["source"])
 
     def finish(rows: Rows, batch_size: int, stage: Stage, reorder: bool) -> None:
         dealt = balancer.balance(rows, batch_size, stage.micro_batch_size, reorder=reorder)
         emit(sealer.seal(dealt, batch_size, layout.shape_key(stage.seq_len, stage.align)))
 
-    for number, (name, stage) in enumerate(zip(config.stage_names, config.stages, strict=True)):
-        excluded = excluded_by_source(exclusions, number, catalog.shards)
+    for name, stage in zip(config.stage_names, config.stages, strict=True):
         shape = RowShape(stage.seq_len, stage.packing, stage.align, layout.sides == 2)
-        for stream in streams:
-            stream.reshape(shape, excluded.get(stream.name))
+        for stream, own in zip(streams, excluded, strict=True):
+            stream.reshape(shape, next(own))
         weights = whole_weights(stage, catalog.sources)
         reorder = stage.balance and all(config.sources[source].shuffle for source in weights)
         first_step, tokens_before = sealer.steps, sealer.tally["tokens"].copy()

@@ -6,12 +6,11 @@ from typing import Any
 
 import msgspec
 
-from planfeed.formats.hashing import digest_of
 from planfeed.formats.manifest import Layout
 from planfeed.formats.npy import Array
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.config import Config, parse_config
-from planfeed.planner.exclude import WHOLE_FILE
+from planfeed.planner.exclude import describe_exclusions
 from planfeed.planner.ingest.tokenizer import TokenizerFacts
 from planfeed.planner.members import Member
 from planfeed.planner.paths import without_secrets
@@ -41,12 +40,9 @@ def recorded_settings(
         for each in source["inputs"]:
             del each["files"]
             each |= {key: without_secrets(each[key]) for key in ("manifest", "dataset") if each[key]}
-    for number, stage in enumerate(settings["stages"]):
-        own = exclusions[exclusions[:, 0] == number].tolist()
-        files = sum(record == WHOLE_FILE for _, _, record in own)
-        digest = digest_of(sorted((shards[shard].shard.content, record) for _, shard, record in own))
-        stage["name"] = config.stage_names[number]
-        stage["exclude"] = f"{files} files and {len(own) - files} records ({digest[:8]})" if own else None
+    descriptions = describe_exclusions(exclusions, len(config.stages), shards)
+    for stage, name, excluded in zip(settings["stages"], config.stage_names, descriptions, strict=True):
+        stage |= {"name": name, "exclude": excluded}
     return settings
 
 

@@ -1,6 +1,5 @@
 """The table of a plan's shards, and how the plan finds their files."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -28,12 +27,9 @@ class ShardTable:
         return sorted({"store" if path is None else "url" if url_scheme(path) else "data" for path in paths})
 
 
-def make_shard_table(shards: Sequence[Member], sources: Sequence[str], exclusions: Array) -> ShardTable:
-    folder = _data_folder({part.parent for each in shards for part in each.parts})
+def make_shard_table(shards: Sequence[Member], sources: Sequence[str]) -> ShardTable:
+    folder = data_folder_of(shards)
     identities = {name: (number, key_of(name)) for number, name in enumerate(sources)}
-    excluded = defaultdict(list)
-    for stage, number, record in exclusions.tolist():
-        excluded[number].append((stage, record))
     entries, lines, text = np.zeros(len(shards), SHARD_ENTRY), [], bytearray()
     for number, each in enumerate(shards):
         shard, payload = each.shard, each.shard.payload
@@ -47,7 +43,6 @@ def make_shard_table(shards: Sequence[Member], sources: Sequence[str], exclusion
                 records=shard.records,
                 payload=relative(each.parts[-1], folder) if payload.in_place else None,
                 hashed=payload.hashed,
-                excluded=excluded[number],
             )
         )
         line = lines[-1].encode()
@@ -66,8 +61,9 @@ def place_of(folder: Location, plan: Location) -> Place:
     return Place(relative(folder, plan), str(folder))
 
 
-def _data_folder(folders: set[Location]) -> Location:
-    """The deepest that holds the local files, or if there are none, those of the first bucket."""
+def data_folder_of(shards: Sequence[Member]) -> Location:
+    """The deepest folder that holds the local files, or if there are none, those of the first bucket."""
+    folders = {part.parent for each in shards for part in each.parts}
     root = min(each.parts[0] for each in folders)  # "/" comes before any scheme.
     own = [each for each in folders if each.parts[0] == root]
     above = [own[0], *own[0].parents]

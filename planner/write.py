@@ -1,43 +1,44 @@
 """Writing a plan's arrays as its steps are made."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 import numpy as np
+import xxhash
 
 from planfeed.formats.disk import file_digest, write_sealed
+from planfeed.formats.hashing import as_hex, key_of
 from planfeed.formats.manifest import Manifest
-from planfeed.formats.npy import Array, NpyWriter
-from planfeed.formats.plan import FILES
-from planfeed.formats.shard_table import SHARD_ENTRY
-from planfeed.formats.threads import Follower, mapping_ahead
+from planfeed.formats.npy import Array, NpyWriter, npy_header
+from planfeed.formats.plan_arrays import ARRAYS, PlanArray
+from planfeed.formats.shard_table import SHARD_LINES
+from planfeed.formats.threads import Follower
 from planfeed.planner.seal import Sealed
 from planfeed.planner.shard_table import ShardTable
 
 _SYNC_BYTES, _SYNCS_BEHIND = 32 << 20, 4
+_ITEMS_KEYED_AT_ONCE = 1 << 15
+
+_KEYED = [array for array in ARRAYS.values() if array.keyed_column is not None]
 
 
 class PlanWriter:
     """Fills a draft folder as the steps are made. The disk takes them meanwhile, and not all at the end."""
 
-    def __init__(self, draft: Path, table: ShardTable) -> None:
+    def __init__(self, draft: Path, table: ShardTable, exclusions: Array) -> None:
         self._draft = draft
-        self._disk, self._unsynced = Follower("sync", _SYNCS_BEHIND), 0
-        self._writers = {
-            "boundaries": NpyWriter(draft / "boundaries.npy", "<i8"),
-            "samples": NpyWriter(draft / "samples.npy", "<u4", 4),
-            "positions": NpyWriter(draft / "positions.npy", "<i8"),
-            "checksums": NpyWriter(draft / "checksums.npy", "<i8"),
-            "steps": NpyWriter(draft / "steps.npy", "<i8", 4),
-            "shards": NpyWriter(draft / "shards.npy", SHARD_ENTRY),
-            "skipped": NpyWriter(draft / "skipped.npy", "<u4", 4),
-        }
-        self._writers["boundaries"].append(np.zeros(1))
-        self._writers["shards"].append(table.entries)
-        (draft / "shards.jsonl").write_bytes(table.text)
+        self._disk = Follower("sync", _SYNCS_BEHIND)
+        self._unsynced = 0
+        self._writers: dict[PlanArray, NpyWriter] = {}
+        self._append("boundaries", np.zeros(1))
+        self._append("shards", table.entries)
+        (draft / SHARD_LINES).write_bytes(table.text)
+        if len(exclusions):
+            self._append("excluded", exclusions)
 
     def __enter__(self) -> Self:
         return self
@@ -47,26 +48,68 @@ class PlanWriter:
 
     def append(self, sealed: Sealed) -> None:
         for field in fields(sealed):
-            self._writers[field.name].append(array := getattr(sealed, field.name))
-            self._unsynced += array.nbytes
+            self._append(field.name, getattr(sealed, field.name))
         if self._unsynced >= _SYNC_BYTES:
             self._unsynced = 0
-            self._disk.call(self._sync)
+            self._disk.call(_sync, self._unkeyed_paths())  # The others will be written again.
 
     def finish(self, manifest: Manifest, skipped: Array) -> Manifest:
-        self._writers["skipped"].append(skipped)
+        self._append("skipped", skipped)
         for writer in self._writers.values():
             writer.finish()
-        self._disk.call(self._sync)
+        paths = [*self._unkeyed_paths(), self._draft / SHARD_LINES]
+        self._disk.call(_sync, paths)
         # A file's digest begins with its header, which holds the count, so it could not be begun sooner.
-        with mapping_ahead(file_digest, [self._draft / name for name in FILES], 2) as found:
-            digests = dict(zip(FILES, found, strict=True))
+        with ThreadPoolExecutor(2, "planfeed-digest") as pool:
+            found = pool.map(file_digest, paths)
+            manifest = self._tie_checksums(manifest)
+            digests = manifest.files | {path.name: digest for path, digest in zip(paths, found, strict=True)}
         self._disk.wait()
-        manifest = msgspec.structs.replace(manifest, files=digests)
+        manifest = msgspec.structs.replace(manifest, files=dict(sorted(digests.items())))
         write_sealed(self._draft / "plan.json", manifest)
         return manifest
 
-    def _sync(self) -> None:
-        for writer in self._writers.values():
-            with writer.path.open("rb") as file:
-                os.fsync(file.fileno())
+    def _append(self, name: str, items: Array) -> None:
+        array = ARRAYS[name]
+        if array not in self._writers:
+            self._writers[array] = NpyWriter(self._draft / array.file, array.dtype, *array.item_shape)
+        self._writers[array].append(items)
+        self._unsynced += items.nbytes
+
+    def _unkeyed_paths(self) -> list[Path]:
+        return [writer.path for array, writer in self._writers.items() if array not in _KEYED]
+
+    def _tie_checksums(self, manifest: Manifest) -> Manifest:
+        """Put the plan's key into every checksum, and record it and the digests of those files.
+
+        The key is a hash of all the checksums, so it is known only now. Plans share it only if training
+        reads the same bytes from their files.
+        """
+        unkeyed = {array.name: file_digest(self._draft / array.file) for array in _KEYED}
+        key = key_of(unkeyed)
+        files = {array.file: _add_key(self._draft, array, manifest, key) for array in _KEYED}
+        self._disk.call(_sync, [self._draft / name for name in files])
+        return msgspec.structs.replace(
+            manifest, checksum_key=as_hex(key), unkeyed_checksums=unkeyed["checksums"], files=files
+        )
+
+
+def _add_key(folder: Path, array: PlanArray, manifest: Manifest, key: int) -> str:
+    """Xor the key into an array's checksums, in its file. Returns the file's new digest."""
+    header_bytes = len(npy_header(array.dtype, array.shape(manifest)))
+    with (folder / array.file).open("r+b") as stream:
+        digest = xxhash.xxh3_128(stream.read(header_bytes))
+        buffer = np.empty((_ITEMS_KEYED_AT_ONCE, array.item_bytes // 8), "<i8")
+        while size := stream.readinto(buffer.data):
+            items = buffer[: size // array.item_bytes]
+            items[:, array.keyed_column] ^= key
+            digest.update(items.data)
+            stream.seek(-size, os.SEEK_CUR)
+            stream.write(items.data)
+    return digest.hexdigest()
+
+
+def _sync(paths: list[Path]) -> None:
+    for path in paths:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())

@@ -179,7 +179,7 @@ def test_verify_does_not_call_a_plan_of_a_newer_format_damaged():
     plan(sources={"s": write_tokens("a.jsonl", [[1]])}, seq_len=1, global_batch_size=1)
     path = Path("plan/plan.json")
     manifest = json.loads(path.read_text())
-    for change, code in ({"steps": 2}, 1), ({"format_version": 2}, 2):
+    for change, code in ({"steps": 2}, 1), ({"format_version": 99}, 2):
         path.write_text(json.dumps(manifest | change))
         assert call("verify", "plan").code == code
 

@@ -62,7 +62,7 @@ def test_an_array_that_is_cut_short_or_pickled_does_not_open(name):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"steps": 1}, "plan.json is damaged"), ({"format_version": 2}, "version 2")]
+    ("change", "message"), [({"steps": 1}, "plan.json is damaged"), ({"format_version": 99}, "version 99")]
 )
 def test_an_edited_or_newer_plan_is_refused(change, message):
     Path("plan/plan.json").write_text(json.dumps(plan_records(RECORDS, **SHAPE) | change))

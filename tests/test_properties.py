@@ -187,7 +187,7 @@ def test_the_past_is_fixed_when_a_run_is_cut_and_extended(seed):
 
     old_steps, new_steps = steps_of("old"), steps_of("new")
     assert new_steps[:cut] == old_steps[:cut]
-    assert (np.load("new/steps.npy")[:cut] == np.load("old/steps.npy")[:cut]).all()
+    assert (np.load("new/steps.npy")[:cut, :3] == np.load("old/steps.npy")[:cut, :3]).all()
     before, after = Loader("old"), Loader("new")
     for step in range(len(old_steps) + 1):
         before.seek(step)
@@ -235,7 +235,9 @@ def test_a_damaged_plan_gives_right_batches_or_an_error_that_names_the_file(seed
     random = Random(seed)
     plan_leniently(random_run(random)[1])
     expected = [(as_lists(batch), vars(batch)) for batch in Loader("plan", outputs=OUTPUTS)]
-    files = sorted(path for path in Path("plan").iterdir() if path.name != "skipped.npy")
+    files = sorted(
+        path for path in Path("plan").iterdir() if path.name not in ("skipped.npy", "excluded.list")
+    )
     refused = 0
     for path in random.choices(files, k=30):
         whole, at = path.read_bytes(), random.randrange(path.stat().st_size)

@@ -19,7 +19,7 @@ from corpora import write_web_and_pile
 from support import blocks, files_of, steps_of
 
 from planfeed.formats import CheckFailedError, PlanfeedError
-from planfeed.formats.plan import FILES, read_manifest
+from planfeed.formats.plan import read_manifest
 from planfeed.planner import build_lock, build_plan
 from planfeed.planner.corpus import load_config
 
@@ -46,7 +46,7 @@ def objects(bucket, prefix):
 def assert_is_local(bucket, prefix="plan/"):
     there, here = objects(bucket, prefix), files_of("local")
     assert there.keys() == here.keys()
-    assert [name for name in FILES if there[name] != here[name]] == []
+    assert [name for name in here if name != "plan.json" and there[name] != here[name]] == []
 
 
 def writes(bucket):

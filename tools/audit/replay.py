@@ -32,7 +32,7 @@ def replay(
     paths = sorted(folder.glob(f"*{SUFFIX}"))
     if not paths:
         return [Finding("missing_ranks", f"{folder} holds no trace. Pass it to the loader as trace=.")]
-    plans = {each.manifest.files["checksums.npy"]: each for each in (*earlier, plan)}
+    plans = {each.manifest.deal: each for each in (*earlier, plan)}
     findings: list[Finding] = []
     traces: list[Traced] = []
     for done, path in enumerate(paths):
@@ -82,7 +82,7 @@ def _replay_lines(
 
     if wrong.any():
         lead, hint = f"{path}: rank {attempt.rank} got other data than the plan's at steps ", "."
-        if attempt.deal != used.manifest.files["checksums.npy"]:
+        if attempt.deal != used.manifest.deal:
             hint = (
                 f". It read another plan, with fingerprint {attempt.fingerprint}: name that with --earlier."
             )

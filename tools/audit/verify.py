@@ -18,7 +18,7 @@ from planfeed.formats.jit import lean_kernel
 from planfeed.formats.lookalikes import Lookalikes
 from planfeed.formats.pages import PAGES
 from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan import FILES, Plan, read_manifest
+from planfeed.formats.plan import Plan, read_manifest
 from planfeed.formats.shard import read_index, remedy_for
 from planfeed.formats.storage.client import RefusedError, UnreachableError
 from planfeed.formats.storage.locations import Location, location, retries_for
@@ -100,15 +100,15 @@ def _check_files(folder: Location) -> list[Finding]:
         return [Finding("plan", str(error))]
 
     def check(name: str) -> list[Finding]:
-        return _caught("plan", partial(_check_digest, folder / name, manifest.files.get(name), _REMEDY))
+        return _caught("plan", partial(_check_digest, folder / name, manifest.files[name], _REMEDY))
 
-    return list(chain(*in_parallel(check, [*FILES, *(["baked.npy"] if manifest.baked else [])], _READERS)))
+    return list(chain(*in_parallel(check, list(manifest.files), _READERS)))
 
 
 def _check_steps(plan: Plan) -> None:
     """Check every row's checksum, and work the fingerprint out again from the rows."""
     manifest, scan = plan.manifest, Scan(plan)
-    arrays = Excerpt(plan.boundaries, plan.samples, plan.positions, plan.checksums, plan.shards, plan.steps)
+    arrays = plan.whole
 
     def check(slot: Slot) -> None:
         stage, size = slot.stage, scan.schedule.deal(slot.step).global_batch_size
@@ -141,7 +141,7 @@ def _follow(plan: Excerpt, span: tuple[int, ...]) -> tuple[int, int]:
                 return BAD_ROW, row
             rows = with_row(rows, what, shape_key)
         digest, own = fold(digest, rows), plan.steps[step]
-        checksum = step_checksum(step, start, own[TARGETS], digest)
+        checksum = step_checksum(step, start, own[TARGETS], digest) ^ plan.key
         if own[FIRST_ROW] != start or own[DIGEST] != digest or own[CHECKSUM] != checksum:
             return BAD_STEP, step
         step += 1

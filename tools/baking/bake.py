@@ -21,7 +21,8 @@ from planfeed.formats.lookalikes import Lookalikes
 from planfeed.formats.manifest import Baked, Manifest, Place
 from planfeed.formats.npy import Array, npy_header
 from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan import FILES, Plan, read_manifest
+from planfeed.formats.plan import Plan, read_manifest
+from planfeed.formats.plan_arrays import ARRAYS, PLANNED_FILES
 from planfeed.formats.shard import SHARD_FILE, remedy_for
 from planfeed.formats.shard_table import ShardLine
 from planfeed.formats.storage.locations import (
@@ -47,7 +48,7 @@ from planfeed.tools.terminal import Show, in_parallel_showing, print_json, print
 
 PART_BYTES = 64 << 20
 _BYTES_A_SLICE = 64  # of memory, while its part is made
-_LINE_BYTES = 3 * 8  # in baked.npy
+_BAKED = ARRAYS["baked"]
 _FILES_AT_ONCE = 16  # small ones
 
 
@@ -186,7 +187,7 @@ class _Bake:
 
     def _describe(self, manifest: Manifest, glimpse: str | None) -> bytes:
         """The same for plans that give every rank the same batches, wherever they find their data."""
-        arrays = [manifest.files[name] for name in ("boundaries.npy", "samples.npy", "checksums.npy")]
+        arrays = [manifest.files["boundaries.npy"], manifest.files["samples.npy"], manifest.deal]
         deal = digest_of(arrays, manifest.mesh, msgspec.to_builtins(manifest.stages))
         text = f"plan {manifest.fingerprint}, dealt as {deal}, in parts of {self.rows_per_part} rows"
         return (f"{text}, of files that look like {glimpse}\n" if glimpse else f"{text}\n").encode()
@@ -220,7 +221,7 @@ class _Bake:
                 lines, rows_per_part = baked.array("baked"), old.baked.rows_per_part
 
                 def check(number: int) -> None:
-                    part = Part.of(self.plan, rows_per_part, number)
+                    part = Part.of(baked, rows_per_part, number)  # Its key may be another.
                     self._check_part(part, lines[part.rows])
 
                 parts = range(count_parts(baked, rows_per_part))
@@ -248,7 +249,7 @@ class _Bake:
     def _lines_of(self, part: Part) -> Array:
         name = f"{UNFINISHED}/{part.name}"
         data = self.output.read(name) or b""
-        lines = np.frombuffer(data[: len(data) // _LINE_BYTES * _LINE_BYTES], "<i8").reshape(-1, 3)
+        lines = np.frombuffer(data[: len(data) - len(data) % _BAKED.item_bytes], "<i8").reshape(-1, 3)
         if not part.owns(lines):
             raise CorruptError(f"{self.output.path / name} is missing or damaged. Bake again to mend it.")
         return lines
@@ -269,7 +270,8 @@ class _Bake:
 
     def _copy_plan_and_store(self) -> None:
         plan, remedy = self.plan, "Copy the plan again, or make it again."
-        in_parallel(lambda name: self._copy(plan.path / name, name, plan.manifest.files[name], remedy), FILES)
+        names = [name for name in plan.manifest.files if name in PLANNED_FILES]
+        in_parallel(lambda name: self._copy(plan.path / name, name, plan.manifest.files[name], remedy), names)
         lines = {line.key: line for line in plan.lines()}
         in_parallel_showing(self._copy_shard, list(lines.values()), _FILES_AT_ONCE, "indexes", self.show)
         if _has_saved_tokenizer(plan) and (tokenizer := tokenizer_of(plan, None)) and tokenizer.files:
@@ -300,12 +302,12 @@ class _Bake:
 
     def _finish(self) -> None:
         plan, output = self.plan, self.output
-        state = xxhash.xxh3_128(header := npy_header(np.dtype("<i8"), (plan.manifest.rows, 3)))
+        state = xxhash.xxh3_128(header := npy_header(_BAKED.dtype, _BAKED.shape(plan.manifest)))
 
         def lines_of(number: int) -> bytes:
             return rereading(lambda: self._lines_of(self._part(number)).tobytes(), retries_for(output.path))
 
-        with output.writing("baked.npy") as file:
+        with output.writing(_BAKED.file) as file:
             file.write(header)
             numbers = range(count_parts(plan, self.rows_per_part))
             for first in numbers[::_FILES_AT_ONCE]:
@@ -314,7 +316,7 @@ class _Bake:
                     file.write(lines)
         # Both are true wherever the baked plan goes.
         store, data = Place("store", "store"), Place(*[str(_data_folder(plan))] * 2)
-        files = plan.manifest.files | {"baked.npy": state.hexdigest()}
+        files = plan.manifest.files | {_BAKED.file: state.hexdigest()}
         baked = Baked(self.rows_per_part, self._glimpse)
         manifest = msgspec.structs.replace(plan.manifest, baked=baked, store=store, data=data, files=files)
         output.sync()

@@ -16,7 +16,7 @@ from typing import IO, NoReturn
 from planfeed.formats.disk import drafting, sweep_drafts
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan import FILES
+from planfeed.formats.plan_arrays import KNOWN_FILES
 from planfeed.formats.shard import SHARD_FILE
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
@@ -28,7 +28,7 @@ INDEXES = ("offsets.npy", "targets.npy", "skipped.jsonl")
 _OURS = re.compile(
     "|".join(
         [
-            *map(re.escape, ["plan.json", "baked.npy", MARKER, *FILES]),
+            *map(re.escape, ["plan.json", MARKER, *KNOWN_FILES]),
             r"(unfinished/)?tokens/\d{6,}\.bin",
             *(r"store/shards/\w\w/\w+/" + re.escape(name) for name in (SHARD_FILE, *INDEXES)),
             r"store/tokenizers/\w+/tokenizer\.json",
