@@ -57,7 +57,7 @@ class OpenShards:
 
     def _open_payload(self, shard: int, position: int) -> tuple[int, int]:
         line = self._plan.shard(shard)
-        path = self._plan.checked_payload(shard)
+        path = self._plan.checked_payload(shard, line)
         size, first_byte, width = (
             self._plan.shards[name].item(shard) for name in ("size", "first_byte", "width")
         )

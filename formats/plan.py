@@ -212,25 +212,20 @@ class Plan:
             )
         )
 
-    def checked_payload(self, number: int) -> Location:
-        """A shard's payload, if it is there with the planned size."""
-        line, entry = self.shard(number), self.entries()[number]
-        path, size = self.payload(line), int(entry["size"])
-        if line.payload is None:
-            name, moved = f"{path}, the shard of {line.file},", "the store has moved, pass store= or --store"
-            mend = f"delete {path.parent} and plan again"
-        else:
-            name, moved = str(path), "the data has moved, pass data= or --data"
-            mend = "put back the file that was planned"
+    def checked_payload(self, number: int, line: ShardLine | None = None) -> Location:
+        """A shard's payload, if it is there with the planned size. Give its `line` if that is at hand."""
+        line = line or self.shard(number)
+        entries = self.entries()
+        size, first_byte, tokens, width = (
+            entries[name].item(number) for name in ("size", "first_byte", "tokens", "width")
+        )
+        path = self.payload(line)
         if not (path.is_file() if isinstance(path, Remote) else os.path.lexists(path)):
-            if line.payload is None and (path.parents[3].parent / "baked.npy").is_file():
-                mend = "use the baked plan around it, whose store has no payloads"
-            raise PlanfeedError(f"{name} is missing. If {moved}; otherwise {mend}.")
+            _refuse_payload(line, path, "is missing", is_missing=True)
         with explaining("read", path):
             found = path.stat().st_size
-        used = int(entry["tokens"]) * int(entry["width"])
-        if found != size or not 0 <= int(entry["first_byte"]) <= size - used:
-            raise PlanfeedError(f"{name} has {found:,} bytes, and was planned with {size:,}: {mend}.")
+        if found != size or not 0 <= first_byte <= size - tokens * width:
+            _refuse_payload(line, path, f"has {found:,} bytes, and was planned with {size:,}")
         return path
 
     def damaged(self, *names: str) -> list[str]:
@@ -260,7 +255,21 @@ def candidates(
     """Where a folder that a plan needs may be, the likeliest first."""
     if told is not None:
         return [location(told, Path.cwd(), storage)]
-    return [joined(plan, path, storage) for path in (place.relative, place.absolute)]
+    return list(dict.fromkeys(joined(plan, path, storage) for path in (place.relative, place.absolute)))
+
+
+def _refuse_payload(line: ShardLine, path: Location, problem: str, *, is_missing: bool = False) -> NoReturn:
+    if line.payload is None:
+        name, moved = f"{path}, the shard of {line.file},", "the store has moved, pass store= or --store"
+        mend = f"delete {path.parent} and plan again"
+    else:
+        name, moved = str(path), "the data has moved, pass data= or --data"
+        mend = "put back the file that was planned"
+    if not is_missing:
+        raise PlanfeedError(f"{name} {problem}: {mend}.")
+    if line.payload is None and (path.parents[3].parent / "baked.npy").is_file():
+        mend = "use the baked plan around it, whose store has no payloads"
+    raise PlanfeedError(f"{name} {problem}. If {moved}; otherwise {mend}.")
 
 
 def _npy_file(folder: Location, manifest: Manifest, array: PlanArray) -> NpyFile:

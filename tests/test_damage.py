@@ -96,7 +96,7 @@ def test_plain_reads_survive_a_file_that_shrinks():
 
 @pytest.mark.parametrize("dtype", ["<i4", "<i8"])
 def test_a_value_that_is_no_id_is_not_trained_on(dtype):
-    plan(sources={"s": write_megatron("a", [RECORDS], dtype)}, **SHAPE)
+    plan(sources={"s": {"files": write_megatron("a", [RECORDS], dtype), "identity": "index"}}, **SHAPE)
     np.full(570, -1, dtype).tofile("a.bin")
     assert not read_until_refused("a.bin is damaged: record 0 holds a value that is no token id")
 
