@@ -1,12 +1,15 @@
 """Ranges, versions and refusals on `http://`, `hf://` and any other file system, with the real clients."""
 
 import pickle
+from pathlib import Path
 
 import fsspec
 import huggingface_hub.constants
 import pytest
+from commands import call
+from fsspec.implementations.memory import MemoryFileSystem
 from object_servers import Answer, Hub, Server
-from support import records_of
+from support import numbered, plan_records, records_of
 from url_checks import (
     DATA,
     assert_a_replaced_file_is_noticed,
@@ -16,6 +19,7 @@ from url_checks import (
     line_of,
 )
 
+from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import storage_from
@@ -52,6 +56,24 @@ def test_a_range_is_one_request_of_those_bytes(request, scheme):
 
 def test_a_file_that_is_replaced_on_a_web_server_is_noticed(web):
     assert_a_replaced_file_is_noticed(web, web.file, "file")
+
+
+def test_a_baked_part_is_asked_for_its_version_once_and_can_be_mended(web):
+    plan_records(numbered([16] * 8), seq_len=16, global_batch_size=2)
+    assert call("bake", "plan", "-o", "baked").code == 0
+    web.files = {str(path): path.read_bytes() for path in Path("baked").rglob("*") if path.is_file()}
+    loader = Loader(f"{web.url}/baked", storage={"retries": 0})
+    for step in range(3):
+        loader.batch(step)
+    part = next(each.path[1:] for each in web.log if "part" in each.path)
+    assert [each.method for each in web.log if each.path[1:] == part] == ["HEAD", "GET", "GET", "GET"]
+    web.files[part] = bytes(len(web.files[part]))
+    with pytest.raises(PlanfeedError, match="changed"):
+        loader.batch(3)
+    with pytest.raises(PlanfeedError, match="damaged"):
+        loader.batch(3)
+    web.files[part] = Path(part).read_bytes()
+    assert loader.batch(3)["input_ids"].tolist() == Loader("plan").batch(3)["input_ids"].tolist()
 
 
 def test_a_web_server_that_ignores_ranges_is_refused(web):
@@ -118,3 +140,31 @@ def test_no_file_system_reads_ahead_of_a_range():
     fsspec.register_implementation("buffered", Buffered)
     assert Remote("buffered://host/file", storage_from({})).read(5, 4101) == DATA[5:4101]
     assert Buffered.fetched == 4096
+
+
+class Remembering(MemoryFileSystem):
+    """It keeps what it knows of a file until it is told to forget, as that of the hub's buckets does."""
+
+    protocol = "remembering"
+    known = None
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("remembering://"))
+
+    def info(self, path):
+        self.known = self.known or super().info(path)
+        return self.known
+
+    def invalidate_cache(self, path):
+        self.known = None
+
+
+def test_a_file_system_s_own_cache_hides_no_change():
+    fsspec.register_implementation("remembering", Remembering)
+    file = Remote("remembering://host/file", storage_from({}))
+    file.write_bytes(DATA[:20])
+    assert file.read(0, 10) == DATA[:10]
+    Remote(file.url, file.storage).write_bytes(DATA[20:50])
+    with pytest.raises(PlanfeedError, match="changed while it was read"):
+        file.read(10, 20)

@@ -10,6 +10,7 @@ import xxhash
 from planfeed.executor.excerpts import ROW_FILES, Share
 from planfeed.executor.gathering import slice_sizes
 from planfeed.formats.digests import SHARD
+from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.excerpt import Excerpt
 from planfeed.formats.hashing import key_of
 from planfeed.formats.lookalikes import Lookalikes
@@ -87,6 +88,8 @@ class BakedBlocks:
         assert plan.manifest.baked
         self._plan, self._rows_per_part = plan, plan.manifest.baked.rows_per_part
         self._first_key = _first_key(plan.manifest.files["baked.npy"])
+        # A part at a URL remembers its version, which fsspec would else ask for before each range.
+        self._parts: dict[int, Location] = {}
         self._lookalikes = Lookalikes(plan)
 
     def pieces(self, shares: Sequence[Share]) -> Array:
@@ -105,7 +108,8 @@ class BakedBlocks:
         return np.asarray(pieces[sizes > 0])
 
     def download(self, run: Array) -> list[bytes]:
-        path = self._plan.path / part_name(int(run["file"][0]))
+        number = int(run["file"][0])
+        path = self._parts.setdefault(number, self._plan.path / part_name(number))
 
         def read() -> list[bytes]:
             blocks = _cut(read_range(path, int(run["first"][0]), int(run["last"][-1])), run)
@@ -116,7 +120,11 @@ class BakedBlocks:
                     )
             return blocks
 
-        return rereading(read, retries_for(path))
+        try:
+            return rereading(read, retries_for(path))
+        except PlanfeedError:
+            self._parts.pop(number, None)  # The next try may find it mended.
+            raise
 
 
 def _row_numbers(excerpts: Sequence[Excerpt]) -> Array:

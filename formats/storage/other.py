@@ -49,7 +49,7 @@ class FsspecClient:
 
     def stat(self, url: str) -> Stat:
         with self._sorting_failures(url):
-            stat = self._stat(url, self._files.info(self._path(url)))
+            stat = self._stat(self._files.info(self._path(url)))
         if stat is None:
             raise MissingError(f"{url} is a folder, or a file whose size its server does not tell.")
         return stat
@@ -72,7 +72,7 @@ class FsspecClient:
                     found[path[len(root) :]] = None
                 else:
                     name = path[len(root) :]
-                    found[name] = self._stat(url, entry) or self.stat(f"{url}/{name}")
+                    found[name] = self._stat(entry) or self.stat(f"{url}/{name}")
         return found, None
 
     def get(self, url: str, start: int, end: int | None, pinned: Stat | None) -> Body:
@@ -107,6 +107,7 @@ class FsspecClient:
         )
         options = {"cache_type": "none"} if opens else {}
         piece: bytes = self._files.cat_file(self._path(url), start=start, end=end, **options)
+        self._files.invalidate_cache(self._path(url))  # Some keep listings, whatever they are told.
         self._check(url, stat, self.stat(url))
         return piece
 
@@ -114,7 +115,7 @@ class FsspecClient:
         if not pinned.is_same_version(found):
             raise changed_error(url)
 
-    def _stat(self, url: str, info: Mapping[str, Any]) -> Stat | None:
+    def _stat(self, info: Mapping[str, Any]) -> Stat | None:
         """What a file's entry tells of it. None for a folder."""
         if info["type"] == "directory" or info.get("size") is None:
             return None

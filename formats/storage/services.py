@@ -109,9 +109,9 @@ class HubClient(FsspecClient):
             raise range_error(url)
         return bytes(answer.content)
 
-    def _stat(self, url: str, info: Mapping[str, Any]) -> Stat | None:
+    def _stat(self, info: Mapping[str, Any]) -> Stat | None:
         """The commit is the one that `_path` put in the entry's name."""
-        stat = super()._stat(url, info)
+        stat = super()._stat(info)
         return stat and stat._replace(commit=info["name"].partition("@")[2].partition("/")[0])
 
     def _path(self, url: str) -> str:
