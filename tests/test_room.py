@@ -1,11 +1,13 @@
 """A plan that cannot fit on its disk is refused at once, and one that can is never refused."""
 
 import random
+import re
 import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
+from commands import call
 from random_runs import plan_leniently, random_run
 from support import numbered, write_tokens
 
@@ -104,3 +106,15 @@ def test_a_plan_fits_in_its_own_size(seed):
     size = 24 * made["slices"] + 16 * (made["rows"] + made["skipped_slices"]) + 32 * made["steps"]
     assert size < sum(path.stat().st_size for path in Path("plan").glob("*.npy"))
     assert build_plan(config | {"limits": {"plan_bytes": size}}, None).fingerprint == made["fingerprint"]
+
+
+def test_a_bake_that_cannot_fit_is_refused_and_what_it_replaces_counts_as_room(disks):
+    build_plan(config_of([1024] * 8, seq_len=1024, stages={"steps": 64}), "plan")
+    disks[Path.cwd()] = 1 << 19
+    answer = call("bake", "plan", "-o", "baked")
+    assert re.search("at least 1.0 MiB, and .*baked has room for 512.0 KiB", answer.err)
+    assert not Path("baked").exists()
+    disks.clear()
+    assert not call("bake", "plan", "-o", "baked").code
+    disks[Path.cwd() / "baked"] = 0
+    assert not call("bake", "plan", "-o", "baked", "--force").code

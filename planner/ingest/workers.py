@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
 
-from planfeed.formats.machine import usable_cores as usable_cores
 from planfeed.formats.parallel import DaemonPool
 from planfeed.formats.stopping import raise_if_stopped, result_of
 

@@ -16,6 +16,7 @@ from planfeed.formats.excerpt import Excerpt
 from planfeed.formats.hashing import as_hex, fold
 from planfeed.formats.jit import lean_kernel
 from planfeed.formats.lookalikes import Lookalikes
+from planfeed.formats.machine import usable_cores
 from planfeed.formats.pages import PAGES
 from planfeed.formats.parallel import in_parallel
 from planfeed.formats.plan import Plan, read_manifest
@@ -23,7 +24,6 @@ from planfeed.formats.shard import read_index, remedy_for
 from planfeed.formats.storage.client import RefusedError, UnreachableError
 from planfeed.formats.storage.locations import Location, location, retries_for
 from planfeed.formats.storage.retry import CorruptError, rereading
-from planfeed.planner.ingest.workers import usable_cores
 from planfeed.tools.audit.findings import Finding
 from planfeed.tools.audit.replay import replay
 from planfeed.tools.baking.parts import Part, count_parts

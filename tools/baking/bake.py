@@ -18,6 +18,7 @@ from planfeed.formats.disk import drafting, sealed
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.hashing import digest_of
 from planfeed.formats.lookalikes import Lookalikes
+from planfeed.formats.machine import usable_cores
 from planfeed.formats.manifest import Baked, Manifest, Place
 from planfeed.formats.npy import Array, npy_header
 from planfeed.formats.parallel import in_parallel
@@ -38,7 +39,6 @@ from planfeed.formats.storage.locations import (
 from planfeed.formats.storage.retry import CorruptError, rereading
 from planfeed.planner.ingest.saved_tokenizer import tokenizer_of
 from planfeed.planner.ingest.tokenizer_files import MAIN
-from planfeed.planner.ingest.workers import usable_cores
 from planfeed.tools.baking.output import INDEXES, MARKER, UNFINISHED, Output
 from planfeed.tools.baking.parts import Part, count_parts, row_hashes
 from planfeed.tools.baking.source import Source, glimpse_of
@@ -159,6 +159,8 @@ class _Bake:
         is_resumed = self._is_resumed(what, force=force)
         (index, shares), parts = share or (0, 1), count_parts(plan, self.rows_per_part)
         numbers = list(range(index * parts // shares, (index + 1) * parts // shares))
+        token_bytes = sum(in_parallel(lambda number: self._part(number).size, numbers, self.workers))
+        output.check_room(token_bytes if share else token_bytes + plan.manifest.array_bytes)
         if is_resumed:
             is_done = in_parallel_showing(self._is_done, numbers, self.workers, "resume", self.show)
             numbers = [number for number, done in zip(numbers, is_done, strict=True) if not done]

@@ -15,11 +15,13 @@ from typing import IO, NoReturn
 
 from planfeed.formats.disk import drafting, sweep_drafts
 from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.machine import free_bytes
 from planfeed.formats.parallel import in_parallel
 from planfeed.formats.plan_arrays import KNOWN_FILES
 from planfeed.formats.shard import SHARD_FILE
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
+from planfeed.tools.terminal import size
 
 UNFINISHED = "unfinished"
 MARKER = f"{UNFINISHED}/what.txt"
@@ -56,6 +58,21 @@ class Output:
                 self.names.add(name)
         if self.names and not (MARKER in self.names or {"plan.json"} < self.names):
             self._refuse(min(self.names))
+
+    def check_room(self, needed: int) -> None:
+        """Refuse a disk that cannot hold so many bytes. The files that are there will be used or removed."""
+        if isinstance(self.path, Remote):
+            return
+        with explaining("write to", self.path):
+            room = free_bytes(next(each for each in (self.path, *self.path.parents) if each.exists()))
+            for name in self.names:
+                with suppress(FileNotFoundError):  # Another bake may be at work here.
+                    room += (self.path / name).stat().st_size
+        if needed > room:
+            raise PlanfeedError(
+                f"The bake would take at least {size(needed)}, and {self.path} has room for {size(room)}. "
+                "Choose a larger disk, or a URL."
+            )
 
     def read(self, name: str) -> bytes | None:
         with explaining("read", self.path / name):
