@@ -53,7 +53,9 @@ def check_room_before_ingest(config: Config, folders: Iterable[Path]) -> None:
     _require(config, [_Length(count, count) for count in rows], _find_room(config, folders))
 
 
-def check_room(config: Config, catalog: Catalog, exclusions: Array, folders: Iterable[Path]) -> None:
+def check_room(
+    config: Config, catalog: Catalog, exclusions: Array, source_of_shard: Array, folders: Iterable[Path]
+) -> None:
     """Count all stages, with what the catalog tells of the records."""
     room = _find_room(config, folders)
 
@@ -62,11 +64,12 @@ def check_room(config: Config, catalog: Catalog, exclusions: Array, folders: Ite
 
     if _bytes(config, _lengths(config, catalog, whole_epoch)) <= room.size:
         return  # This spares most plans a pass over the catalog.
-    excluded = excluded_by_source(exclusions, len(config.stages) - 1, catalog.shards)
+    by_stage = dict(zip(config.sources, excluded_by_source(config, exclusions, source_of_shard), strict=True))
+    excluded = {name: list(stages)[-1] for name, stages in by_stage.items()}  # by the end of the run
 
     @cache
     def least_epoch(name: str, seq_len: int) -> _Epoch:
-        return _least_epoch(catalog, catalog.sources[name], seq_len, excluded.get(name))
+        return _least_epoch(catalog, catalog.sources[name], seq_len, excluded[name])
 
     _require(config, _lengths(config, catalog, least_epoch), room)
 
@@ -157,7 +160,7 @@ def _most_rows_an_epoch(config: Config, catalog: Catalog, name: str, seq_len: in
     return 2 * source.slot_tokens // seq_len + windows
 
 
-def _least_epoch(catalog: Catalog, source: SourceCatalog, seq_len: int, excluded: Excluded | None) -> _Epoch:
+def _least_epoch(catalog: Catalog, source: SourceCatalog, seq_len: int, excluded: Excluded) -> _Epoch:
     """Leave out each record that `too_long` or `exclude` might drop."""
     records = tokens = 0
     for _, first, count, draws in source.inputs.tolist():
