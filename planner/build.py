@@ -226,7 +226,7 @@ def _plan(
         if holdout is not None:
             sizes = {name: each.size for name, each in catalog.sources.items()}
             config = without_empty_sources(config, sizes, holdout)
-        check_room(config, catalog, corpus.exclusions, draft.possible_disks)
+        check_room(config, catalog, corpus.exclusions, table.entries["source"], draft.possible_disks)
         progress("memory", check_planning_memory(config, catalog), None)
         steps, total = 0, total_steps(config)
 
@@ -237,7 +237,7 @@ def _plan(
             write(sealed)
             progress("plan", steps := steps + len(sealed.steps), total)
 
-        run = plan_run(config, catalog, table.entries, corpus.exclusions, corpus.layout, emit)
+        run = plan_run(config, catalog, table.entries, corpus.exclusions, corpus.layout, emit, holdout)
         if keeper:
             keeper.check(None, corpus.settings, table.lines)
         return run

@@ -16,6 +16,7 @@ from planfeed.planner.balance import Balancer
 from planfeed.planner.catalog import Catalog
 from planfeed.planner.config import Config, Stage, data_parallel_size
 from planfeed.planner.exclude import excluded_by_source
+from planfeed.planner.holdout import weights_of_sources_with_rows
 from planfeed.planner.losses import SKIP_STEPS, no_losses
 from planfeed.planner.mix import Mixer
 from planfeed.planner.pack import RowShape
@@ -44,8 +45,12 @@ def plan_run(
     exclusions: Array,
     layout: Layout,
     emit: Callable[[Sealed], None],
+    holdout: str | None = None,
 ) -> Run:
-    """Make every step, and hand them to `emit` a few at a time, in order and on another thread."""
+    """Make every step, and hand them to `emit` a few at a time, in order and on another thread.
+
+    `holdout` names the part that the run evaluates, if it is an evaluation.
+    """
     streams = [Stream(config, name, catalog) for name in config.sources]
     mixer = Mixer(streams, [each.source for each in catalog.shards])
     sealer, skipper = Sealer(catalog, table), _Skipper(config, table)
@@ -61,6 +66,8 @@ def plan_run(
         for stream, own in zip(streams, excluded, strict=True):
             stream.reshape(shape, next(own))
         weights = whole_weights(stage, catalog.sources)
+        if holdout is not None:
+            weights = weights_of_sources_with_rows(weights, streams, holdout)
         reorder = stage.balance and all(config.sources[source].shuffle for source in weights)
         first_step, tokens_before = sealer.steps, sealer.tally["tokens"].copy()
         steps_of_size: dict[int, int] = defaultdict(int)

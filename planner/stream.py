@@ -102,6 +102,10 @@ class Stream:
             del self._marks[: self._first_mark_with(self.taken - keep)]
             self._marks.append(mark)
 
+    def has_rows_in_first_epoch(self) -> bool:
+        self.look_ahead(1, last_epoch=0)
+        return self.rows_through(0) > 0
+
     def fill_queue(self) -> None:
         """Put all the rows that are made and not taken in `queue`."""
         if self._unqueued:

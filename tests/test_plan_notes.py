@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from commands import call
-from support import numbered, write_tokens
+from support import numbered, steps_of, tokens_in, write_tokens
 
 
 def planned(*flags, **config):
@@ -48,3 +48,23 @@ def test_padding_of_another_cause_is_not_blamed_on_the_window(lengths, keys):
     assert not answer.code
     assert "padding      0.000%" not in answer.out
     assert "pack_window" not in answer.out
+
+
+def test_an_evaluation_goes_on_without_a_source_whose_records_are_all_too_long():
+    config = {"seq_len": 8, "too_long": "drop", "holdout": {"val": 0.5}}
+    short, long = (
+        write_tokens("a.jsonl", numbered([4] * 40)),
+        write_tokens("b.jsonl", numbered([9] * 8, 1000)),
+    )
+    assert not planned("--holdout", "val", sources={"short": short}, **config).code
+    alone = tokens_in(steps_of())
+    answer = planned("--holdout", "val", sources={"long": long, "short": short}, **config)
+    assert tokens_in(steps_of()) == alone
+    assert "long: nothing of it is evaluated" in answer.out
+    account = json.loads(Path("plan/plan.json").read_text())["sources"]["long"]
+    assert (account["unread"], sum(account["dropped"].values())) == (0, 72)
+    assert account["dropped"]["too_long"]
+    assert not call("plan", "plan", "-o", "again").code
+
+    assert "an epoch has no rows" in planned(sources={"long": long, "short": short}, **config).err
+    assert "all its records are longer" in planned("--holdout", "val", sources={"long": long}, **config).err
