@@ -21,6 +21,7 @@ from url_checks import (
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError
+from planfeed.formats.plan import part_name
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import storage_from
 
@@ -65,7 +66,7 @@ def test_a_baked_part_is_asked_for_its_version_once_and_can_be_mended(web):
     loader = Loader(f"{web.url}/baked", storage={"retries": 0})
     for step in range(3):
         loader.batch(step)
-    part = next(each.path[1:] for each in web.log if "part" in each.path)
+    part = f"baked/{part_name(0)}"
     assert [each.method for each in web.log if each.path[1:] == part] == ["HEAD", "GET", "GET", "GET"]
     web.files[part] = bytes(len(web.files[part]))
     with pytest.raises(PlanfeedError, match="changed"):
