@@ -1,13 +1,10 @@
 """From the paths, folders and globs of a config to files, in an order that no machine changes."""
 
-import glob
 import os
 import re
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,7 +12,8 @@ from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.storage.locations import Location, location, url_scheme
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage
-from planfeed.planner.remote_paths import candidates, folders_of, glob_root, is_own_folder
+from planfeed.planner.globs import Glob
+from planfeed.planner.remote_paths import candidates, glob_root, is_own_folder
 
 L = TypeVar("L", bound=Location)
 
@@ -61,18 +59,39 @@ def _local_matches(path: Path) -> list[Path]:
         return [Path(f"{path}.idx")]
     # The folders that exist are not patterns, even if their names have brackets.
     root = next(parent for parent in path.parents if os.path.isdir(parent))
-    pattern, found = path.relative_to(root), []
+    pattern = path.relative_to(root)
     wants_hidden = any(map(is_hidden, pattern.parts))
-    is_own = cache(lambda folder: _is_own(root / folder))
-    for name in glob.glob(str(pattern), root_dir=root, recursive=True):
-        is_visible = wants_hidden or not any(map(is_hidden, Path(name).parts))
-        if not is_visible or any(map(is_own, folders_of(name))):
+    with explaining("list", root):
+        return list(_search(root, Glob.of(str(pattern)), wants_hidden))
+
+
+def _search(
+    folder: Path, glob: Glob, wants_hidden: bool, above: frozenset[tuple[Path, Glob]] = frozenset()
+) -> Iterator[Path]:
+    """The files that match, and those of the folders that match."""
+    if (visit := (folder.resolve(), glob)) in above:  # `**` would find the same files again and again.
+        raise _loop_error(folder)
+    try:
+        names = os.listdir(folder)
+    except PermissionError:  # As in a shell. Such a folder is someone else's, or `lost+found`.
+        return
+    for name in names:
+        rest = glob.after(name)
+        if not rest.rests or (is_hidden(name) and not wants_hidden):
             continue
-        if not (root / name).is_dir():
-            found.append(root / name)
-        elif not is_own(name):
-            found += _walk(root / name)
-    return found
+        path = folder / name
+        if not os.path.isdir(path):
+            if rest.is_matched:
+                yield path
+        elif not _is_own(path):
+            if rest.is_matched:
+                yield from _walk(path)
+            if rest.goes_deeper and (wants_hidden or not rest.is_matched):
+                yield from _search(path, rest, wants_hidden, above | {visit})
+
+
+def _loop_error(folder: Path) -> PlanfeedError:
+    return PlanfeedError(f"{folder} links to a folder that holds it. Remove the link.")
 
 
 def _is_own(path: Path) -> bool:
@@ -95,27 +114,31 @@ def _glob(root: Remote, pattern: str) -> list[Remote]:
     return [file for name, file in found.items() if fits(name, pattern)]
 
 
-def walk(folder: Location) -> list[Location]:
-    """The files under a folder that are neither hidden nor planfeed's."""
-    return [*(_glob(folder, "") if isinstance(folder, Remote) else _walk(folder))]
+def walk(folder: Location, skip: Callable[[str], bool] = is_hidden) -> list[Location]:
+    """The files under a folder, but for planfeed's own, and for files and folders with a name to `skip`."""
+    if isinstance(folder, Remote):
+        return [file for name, file in candidates(folder, []).items() if not any(map(skip, name.split("/")))]
+    return [*_walk(folder, skip)]
 
 
 def in_order(paths: Iterable[L]) -> list[L]:
     return sorted(set(paths), key=lambda path: (unicodedata.normalize("NFC", str(path)), str(path)))
 
 
-def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
+def _walk(
+    folder: Path, skip: Callable[[str], bool] = is_hidden, above: frozenset[Path] = frozenset()
+) -> list[Path]:
     if (real := folder.resolve()) in above:
-        raise PlanfeedError(f"{folder} links to a folder that holds it. Remove the link.")
+        raise _loop_error(folder)
     found = []
     with explaining("list", folder):
         for path in folder.iterdir():
-            if is_hidden(path.name):
+            if skip(path.name):
                 continue
             if not path.is_dir():
                 found.append(path)
             elif not _is_own(path):
-                found += _walk(path, above | {real})
+                found += _walk(path, skip, above | {real})
     return found
 
 
@@ -159,15 +182,12 @@ def fits(name: str, pattern: str) -> bool:
     >>> fits("a/b.txt", "*"), fits("a/b.txt", "*.txt"), fits("a/b.txt", "**/*.txt"), fits("a/_b.txt", "a")
     (True, False, True, False)
     """
-    wanted = [part for part in pattern.split("/") if part]
-    wants_hidden = any(map(is_hidden, wanted))
-
-    def goes_on(parts: list[str], wanted: list[str]) -> bool:
-        if not wanted:
-            return not any(map(is_hidden, parts))
-        if wanted[0] == "**":
-            return any(goes_on(parts[at:], wanted[1:]) for at in range(len(parts) + 1))
-        return bool(parts) and fnmatchcase(parts[0], wanted[0]) and goes_on(parts[1:], wanted[1:])
-
     parts = name.split("/")
-    return (wants_hidden or not any(map(is_hidden, parts))) and goes_on(parts, wanted)
+    if any(map(is_hidden, parts)) and not any(map(is_hidden, pattern.split("/"))):
+        return False
+    glob = Glob.of(pattern)
+    for depth, part in enumerate(parts):
+        if glob.is_matched and not any(map(is_hidden, parts[depth:])):
+            return True
+        glob = glob.after(part)
+    return glob.is_matched

@@ -3,11 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from fnmatch import fnmatchcase
 
 from planfeed.formats.shard import SHARD_FILE
 from planfeed.formats.storage.client import Stat
 from planfeed.formats.storage.remote import Remote
+from planfeed.planner.globs import name_matches
 
 _MAGIC = re.compile(r"[*?\[]")
 
@@ -82,7 +82,7 @@ def _listing(folder: Remote, pattern: list[str]) -> Iterator[tuple[Remote, bool]
         yield from _listing(folder / pattern[0], pattern[1:])
     else:
         for entry in folder.iterdir():
-            is_match = fnmatchcase(entry.name, pattern[0])
+            is_match = name_matches(entry.name, pattern[0])
             if entry.pinned:
                 yield entry, is_match
             elif is_match:
