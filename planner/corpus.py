@@ -28,7 +28,7 @@ from planfeed.planner.exclude import list_exclusions
 from planfeed.planner.holdout import evaluation_config
 from planfeed.planner.ingest.cluster import ingest_on
 from planfeed.planner.ingest.kit import load_kit
-from planfeed.planner.ingest.listing import check_inputs, list_files, resolve_inputs
+from planfeed.planner.ingest.listing import check_inputs, check_splits, list_files, resolve_inputs
 from planfeed.planner.ingest.saved_tokenizer import save_tokenizer
 from planfeed.planner.ingest.shards import Progress, ingest_files, make_ingest
 from planfeed.planner.ingest.tokenizer import Tokenizer, TokenizerFacts
@@ -87,6 +87,7 @@ def ingest_corpus(
     store.sweep()
     work = store, kit, files, config.limits, workers, rehash, progress
     members = ingest_on(executor, *work) if executor else ingest_files(make_ingest(*work), files, progress)
+    members = check_splits(config, members)
     corpus = _corpus(config, base, members, kit.tokenizer.facts if kit.tokenizer else None, holdout)
     return dataclasses.replace(corpus, tokenizer=kit.tokenizer)
 

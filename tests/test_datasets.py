@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
+import signal
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -13,7 +16,7 @@ import huggingface_hub.constants
 import pytest
 from chats import write_tokenizer
 from data_files import texts_of
-from support import records_of, run, steps_of
+from support import COMMAND, records_of, run, steps_of
 
 from planfeed.formats import PlanfeedError
 
@@ -152,7 +155,11 @@ class Handler(BaseHTTPRequestHandler):
                 tree = [{"type": "file", "path": each, "size": 1, "oid": "0"} for each in commits[commit]]
                 body = json.dumps(tree if kind == "tree" else {"id": "org/set", "sha": commit}).encode()
         self.server.asked.append(self.path)
-        self.send_response(404 if body is None else 200)
+        status = 404 if body is None else 200
+        if self.server.refusal and self.server.refusal[0] in path:
+            _, status, headers = self.server.refusal
+            body, headers = b"", dict(headers)
+        self.send_response(status)
         body = body or b""
         headers |= {"Content-Length": len(body)}
         if self.server.has_etags:
@@ -161,7 +168,11 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[: self.server.cut])
+            stalls = self.server.stalls and path.endswith(".jsonl") and body
+            self.wfile.write(body[: 1 if stalls else self.server.cut])
+            if stalls:
+                self.server.stalled.set()
+                self.server.closing.wait()
 
     do_HEAD = do_GET
 
@@ -173,6 +184,8 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.commits, server.asked, server.cut, server.has_etags = {}, {}, [], None, True
+        server.refusal = None  # a part of the paths to refuse, the status and the headers
+        server.stalls, server.stalled, server.closing = False, threading.Event(), threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -180,6 +193,7 @@ def server(monkeypatch, tmp_path):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
+        server.closing.set()
         server.shutdown()
 
 
@@ -203,7 +217,6 @@ def test_a_hub_tokenizer_is_read_at_a_commit_which_the_plan_records(server):
         server.commits[commit] = {file.name: file.read_bytes() for file in Path(family).iterdir()}
     file = write.jsonl("a.jsonl", [{"text": "the weather"}])
     flags = "--tokenizer org/set --set tokenizer_revision=v1 --seq-len 9 --global-batch-size 1 -o plan --json"
-    # In a new process, because the client reads HF_ENDPOINT when it is imported.
     done = run("plan", file, *flags.split(), env={"HF_HUB_CACHE": "hub", "HF_HUB_DISABLE_TELEMETRY": "1"})
     assert json.loads(done.stdout)["settings"]["tokenizer_revision"] == OLD
     assert steps_of() == [[records_of(file, tokenizer="qwen")]]
@@ -220,6 +233,96 @@ def test_a_hub_data_set_that_is_only_a_script_is_refused(server):
 def test_a_name_that_is_neither_a_folder_nor_on_the_hub_says_both(server):
     with pytest.raises(PlanfeedError, match="org/other does not exist, and the hub did not give 'org/other'"):
         read("org/other")
+
+
+REASON = "Access to org/set is restricted. Ask its owner."
+REFUSALS = [
+    ("/resolve/", 403, {"X-Error-Code": "GatedRepo", "X-Error-Message": REASON}),
+    ("/resolve/", 401, {"X-Error-Code": "GatedRepo", "X-Error-Message": REASON}),
+    ("/resolve/", 403, {"X-Error-Message": REASON}),
+    ("/api/", 403, {"X-Error-Message": REASON}),
+]
+
+
+@pytest.mark.parametrize("refusal", REFUSALS)
+@pytest.mark.parametrize("wanted", ["data set", "tokenizer"])
+def test_the_hub_s_refusal_comes_at_once_with_its_whole_reason(server, refusal, wanted):
+    server.commits[NEW], server.refusal = {"train.jsonl": record("a"), "tokenizer.json": b"{}"}, refusal
+    source = {"dataset": "org/set"} if wanted == "data set" else write.jsonl("a.jsonl", [{"text": "a"}])
+    with pytest.raises(PlanfeedError, match=f"{refusal[1]} .*{REASON}.* has access"):
+        records_of(source, tokenizer="bytes" if wanted == "data set" else "org/set")
+    assert len([path for path in server.asked if refusal[0] in path]) == 1
+
+
+@pytest.mark.parametrize("outage", ["offline mode", "no connection", "hub is down"])
+def test_without_the_hub_a_branch_is_the_commit_that_it_last_stood_for(server, monkeypatch, outage):
+    server.commits = {OLD: {"train.jsonl": record("old")}, NEW: {"train.jsonl": record("new")}}
+    assert (read("org/set"), read("org/set", revision="v1")) == (["new"], ["old"])
+    assert "cached_revision" not in Path("records-plan/plan.json").read_text()
+    if outage == "offline mode":
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    elif outage == "no connection":
+        monkeypatch.setattr(Handler, "do_GET", lambda self: None)  # It hangs up.
+    else:
+        server.refusal = "/", 500, {}
+    assert (read("org/set"), recorded()["revision"]) == (["new"], NEW)
+    assert (read("org/set", revision="v1"), recorded()["revision"]) == (["old"], OLD)
+    assert "cached_revision" in Path("records-plan/plan.json").read_text()
+    with pytest.raises(PlanfeedError, match="the hub did not give 'org/set'"):
+        read("org/set", revision="v2")
+
+
+def test_the_cache_does_not_hide_a_refusal(server):
+    server.commits[NEW] = {"train.jsonl": record("a")}
+    assert read("org/set") == ["a"]
+    server.refusal = REFUSALS[-1]
+    with pytest.raises(PlanfeedError, match=REASON):
+        read("org/set")
+
+
+@pytest.mark.skipif(not hasattr(huggingface_hub, "get_cached_repo_tree"), reason="it caches no listing")
+def test_a_data_set_that_the_hub_s_client_fetched_is_read_offline_if_the_split_is_whole(server, monkeypatch):
+    server.commits[NEW] = {name: record(name) for name in ("train.jsonl", "test1.jsonl", "test2.jsonl")}
+    huggingface_hub.snapshot_download(
+        "org/set", repo_type="dataset", endpoint=server.url, ignore_patterns="test2.jsonl"
+    )
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert (read("org/set"), recorded()["revision"]) == (["train.jsonl"], NEW)
+    with pytest.raises(PlanfeedError, match="the hub did not give 'org/set'"):
+        read("org/set", split="test")
+
+
+def test_on_the_hub_too_the_card_may_be_in_yaml_and_a_table_is_refused(server):
+    card = b"configs: [{config_name: default, data_files: '_*.jsonl'}]"
+    server.commits[NEW] = {".huggingface.yaml": card, "_a.jsonl": record("a"), "b.jsonl": record("b")}
+    assert read("org/set") == ["a"]
+    server.commits[OLD] = {"_delta_log/00.json": b"{}", "a.parquet": b""}
+    with pytest.raises(PlanfeedError, match="Delta table"):
+        read("org/set", revision="v1")
+
+
+@pytest.mark.parametrize("where", ["hub", "url"])
+def test_ctrl_c_ends_a_stalled_download(server, where):
+    server.commits[NEW] = {"train1.jsonl": record("a"), "train2.jsonl": record("b")}
+    server.files["/train.jsonl"], server.stalls = record("a"), True
+    source = {"dataset": "org/set" if where == "hub" else server.url}
+    config = {"sources": {"data": source}, "tokenizer": "bytes", "seq_len": 1, "global_batch_size": 1}
+    Path("run.yaml").write_text(json.dumps(config))
+    # The client's own timeout must not be what ends the wait.
+    env = os.environ | {
+        "HF_HUB_CACHE": "hub",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DOWNLOAD_TIMEOUT": "600",
+    }
+    command = [*COMMAND, "plan", "run.yaml", "-o", "plan"]
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert server.stalled.wait(300)
+            process.send_signal(signal.SIGINT)
+            errors = process.communicate(timeout=30)[1]
+        finally:
+            process.kill()
+    assert (process.returncode, "Traceback" in errors) == (130, False)
 
 
 @pytest.mark.parametrize("has_etags", [True, False])

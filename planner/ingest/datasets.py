@@ -3,164 +3,215 @@
 Only data files are read. A data set's script is never fetched or run.
 """
 
+import dataclasses
 import glob
-import os
 import re
-from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import msgspec
-import yaml
+from msgspec.structs import replace
 
-from planfeed.formats.errors import PlanfeedError, choices, explaining
+from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.formats.readers import FORMATS, format_by_suffix
 from planfeed.formats.storage.locations import Location, location, relative, url_scheme
 from planfeed.formats.storage.settings import Storage
 from planfeed.formats.store import Store
-from planfeed.planner.ingest.downloads import HubDataset, download_first
+from planfeed.planner.ingest.cards import CARD_FILES, Card, Subset, family_of, input_keys, read_card
+from planfeed.planner.ingest.downloads import download_first
+from planfeed.planner.ingest.hub import HubDataset
+from planfeed.planner.ingest.splits import (
+    Splits,
+    hub_format,
+    is_data,
+    matching,
+    missing_shards,
+    named_like_held_out,
+    splits_by_name,
+)
+from planfeed.planner.ingest.table_folders import names_in, refuse_tables
 from planfeed.planner.inputs import FileEntry, Input
+from planfeed.planner.members import Member
 from planfeed.planner.paths import in_order, is_hidden, walk, without_secrets
 
-_CARD = "README.md"
 _URL_SUFFIXES = (".csv", ".json", ".jsonl", ".parquet", ".jsonl.gz", ".jsonl.zst", ".arrow", ".tsv", ".txt")
-# The words for a split in a file's or a folder's name, as the hub reads them.
-_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "dev", "val"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
-_NUMBERED = r"(?:data/)?([\w.]+)-\d{5}-of-\d{5}.*"
-_NO_SPLITS = {"data", "part", "shard"}  # Numbered files are often called so.
-_INDEX_NAMES = {name for each in FORMATS.values() for name in each.indexes}
+_COLUMN_KEYS = ("text", "tokens", "prompt", "messages", "turns", "fields")
 
 
-class _SplitFiles(msgspec.Struct):
-    split: str
-    path: str | list[str]
+class SplitFacts(msgspec.Struct, frozen=True):
+    """What a data set says of a split, besides its files."""
+
+    keys: dict[str, Any] = {}  # of an input, which do what the card's options say
+    records: int | None = None
+    notes: dict[str, int] = {}  # for the summary
 
 
-class _Subset(msgspec.Struct):
-    """An entry of `configs` in a data set's card."""
+class SplitFile(FileEntry, frozen=True, kw_only=True):
+    """A file of a split. The facts travel with it, since an input's own keys record what the user wrote."""
 
-    config_name: str | int = "default"
-    data_files: str | list[str | _SplitFiles] | dict[str, str | list[str]] | None = None
-    data_dir: str = ""
-    default: bool = False
+    facts: SplitFacts
+
+
+def facts_of(settings: Input) -> SplitFacts:
+    """Empty unless the input is a resolved data set."""
+    first = next(iter(settings.files), None)
+    return first.facts if isinstance(first, SplitFile) else SplitFacts()
 
 
 def resolve_dataset(settings: Input, base: Path, storage: Storage, store: Store, place: str) -> Input:
+    """The input with its `files`, its `split`, and on the hub a commit for its `revision`."""
     assert settings.dataset
-    name, split, commit = settings.dataset, settings.split or "train", None
-    is_url = url_scheme(name) in ("http", "https")
-    folder = None if is_url else location(name, base, storage)
+    name = settings.dataset
+    folder = None if url_scheme(name) in ("http", "https") else location(name, base, storage)
     if settings.revision and (folder is None or folder.is_dir()):
         raise PlanfeedError(f"{place}.revision: only a data set on the hub has one. Leave it out.")
+    settings = replace(settings, split=settings.split or "train")
     if folder is None:
-        suffixes = [each for each in _URL_SUFFIXES if settings.format in (None, format_by_suffix(each))]
-        stem = f"{settings.subset}/{split}" if settings.subset else split
-        ends = suffixes or FORMATS[settings.format or ""].suffixes
-        paths: Sequence[Location] = [
-            download_first(name, [stem + end for end in ends], store, f"{place}.dataset")
-        ]
-        name = without_secrets(name)
-    elif folder.is_dir():
-        names = [relative(path, folder) for path in walk(folder)]
-        paths = [folder / each for each in _select(names, lambda: folder / _CARD, settings, split, place)]
-    elif folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        return _from_url(settings, name, store, place)
+    if folder.is_dir():
+        return _from_folder(settings, folder, place)
+    if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise PlanfeedError(f"{place}.dataset: {folder} is not a folder. To read one file, use `files`.")
-    else:
-        hub = HubDataset(name, settings.revision, store, f"{place}.dataset: {folder} does not exist")
-        names = [each for each in hub.names if not any(map(is_hidden, each.split("/")))]
-        paths = hub.fetch(_select(names, lambda: hub.fetch([_CARD])[0], settings, split, place))
-        commit = hub.commit
-    files = [FileEntry(uri=str(path)) for path in paths]
-    return msgspec.structs.replace(settings, files=files, dataset=name, split=split, revision=commit)
+    hub = HubDataset(name, settings.revision, store, f"{place}.dataset: {folder} does not exist")
+    return _from_hub(settings, hub, place)
 
 
-def _select(
-    names: list[str], card: Callable[[], Location], settings: Input, split: str, place: str
-) -> list[str]:
+def check_split(settings: Input, members: Sequence[Member], place: str) -> list[Member]:
+    """Check an input's ingested files against its card's count, and add the split's notes to the first."""
+    facts = facts_of(settings)
+    records = sum(member.shard.records for member in members)
+    if facts.records not in (None, records):
+        raise PlanfeedError(
+            f"{place}.dataset: the card of {settings.dataset} gives the split {settings.split!r} "
+            f"{facts.records:,} records (`num_examples`), and its {len(members):,} files hold {records:,}. "
+            "A file is missing or cut short, or the card is out of date. Mend that, or list the data in "
+            "`files`."
+        )
+    first, *others = members
+    shard = replace(first.shard, notes=first.shard.notes | facts.notes)
+    return [dataclasses.replace(first, shard=shard), *others]
+
+
+def _from_url(settings: Input, url: str, store: Store, place: str) -> Input:
+    suffixes = [each for each in _URL_SUFFIXES if settings.format in (None, format_by_suffix(each))]
+    stem = f"{settings.subset}/{settings.split}" if settings.subset else settings.split
+    names = [f"{stem}{suffix}" for suffix in suffixes or FORMATS[settings.format or ""].suffixes]
+    path = download_first(url, names, store, f"{place}.dataset")
+    return replace(settings, files=[FileEntry(uri=str(path))], dataset=without_secrets(url))
+
+
+def _from_folder(settings: Input, folder: Location, place: str) -> Input:
+    card = read_card({name: folder / name for name in CARD_FILES if (folder / name).is_file()})
+    # Hidden folders, such as `.git`, can be large. They are entered only if the card names something hidden.
+    wants_hidden = any(map(_names_hidden_files, card.subsets.values()))
+    found = walk(folder, skip=lambda name: name.startswith(".") and not wants_hidden)
+    names, facts = _select([relative(path, folder) for path in found], card, settings, place)
+    paths = [folder / name for name in names]
+    refuse_tables(paths, names_in, f"{place}.dataset")
+    return _with_files(settings, paths, facts)
+
+
+def _from_hub(settings: Input, hub: HubDataset, place: str) -> Input:
+    present = [name for name in CARD_FILES if name in hub.names]
+    card = read_card(dict(zip(present, hub.fetch(present), strict=True)))
+    names, facts = _select(hub.names, card, settings, place)
+    by_folder = defaultdict(list)
+    for path in map(PurePosixPath, hub.names):
+        by_folder[path.parent].append(path.name)
+    refuse_tables(map(PurePosixPath, names), lambda folder: by_folder.get(folder, []), f"{place}.dataset")
+    if hub.may_be_stale:
+        facts = replace(facts, notes=facts.notes | {"cached_revision_used_as_the_hub_was_not_reached": 1})
+    return _with_files(replace(settings, revision=hub.commit), hub.fetch(names), facts)
+
+
+def _with_files(settings: Input, paths: Sequence[Location], facts: SplitFacts) -> Input:
+    return replace(settings, files=[SplitFile(uri=str(path), facts=facts) for path in paths])
+
+
+def _names_hidden_files(subset: Subset) -> bool:
+    paths = [subset.folder, *(path for own in (subset.patterns or {}).values() for path in own)]
+    return any(re.search(r"(^|/)\.[^./]", path) for path in paths)
+
+
+def _select(names: list[str], card: Card, settings: Input, place: str) -> tuple[list[str], SplitFacts]:
     """The names of a split's files, in order."""
-    subsets = _subsets(card()) if _CARD in names else {}
-    data = [str(path) for path in in_order(Path(name) for name in names if _is_data(name, settings.format))]
-    if not data:
+    assert settings.split
+    split = settings.split
+    where = f"{place}.dataset: {settings.dataset}"
+    in_card = f"{place}.dataset: the {card.name} of {settings.dataset}"
+    names = [str(path) for path in in_order(map(Path, names))]
+    subset = _subset(card, names, settings, place)
+    prefix = f"{PurePosixPath(subset.folder)}/".removeprefix("./")
+    inside = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    data = [name for name in inside if is_data(name, settings.format)]
+    if not any(is_data(name, settings.format) for name in names):
         raise PlanfeedError(
-            f"{place}.dataset: {settings.dataset} has no data file in a format that planfeed reads. If a "
-            "script makes its data, save that to files: planfeed runs no script."
+            f"{where} has no data file in a format that planfeed reads. If a script makes its data, save "
+            "that to files: planfeed runs no script."
         )
-    subset = _subset(subsets, data, settings, place)
-    prefix = f"{PurePosixPath(subset.data_dir)}/".removeprefix("./")
-    inside = [name.removeprefix(prefix) for name in data if name.startswith(prefix)]
-    if subset.data_files is None:
-        splits = _splits_by_name(inside, split)
+    if subset.patterns is None:
+        visible = matching(data, "**")
+        splits = splits_by_name(visible, split, where)
+        known = [name for name, own in splits.items() if own]
+        chosen = splits.get(split, [])
+        notes = _notes_on_names(visible, splits, chosen)
     else:
-        patterns = _patterns(subset)
-        splits = {key: _matching(inside, own) for key, own in patterns.items()}
-        present = set(data)
-        for pattern in patterns.get(split, []):
-            name = str(PurePosixPath(prefix, pattern))
-            is_left_out = settings.format and not _is_data(name, settings.format)  # on purpose
-            if not (glob.has_magic(pattern) or is_left_out or name in present):
-                raise PlanfeedError(
-                    f"{place}.dataset: the {_CARD} of {settings.dataset} names {pattern!r}, which is missing "
-                    "or in no format that planfeed reads. Put it there, or list the data in `files`."
-                )
-    if not splits.get(split):
-        known = choices(split, [key for key, files in splits.items() if files])
+        listed = _listed(subset.patterns.get(split, []), data, settings.format, in_card)
+        known = [name for name in subset.patterns if name != split]
+        chosen = list(dict.fromkeys(listed))
+        notes = {"repeated_files_of_the_card_read_once_(see_`repeat`)": len(listed) - len(chosen)}
+    if not chosen:
         raise PlanfeedError(
-            f"{place}.split: {settings.dataset} has no files for the split {split!r}. {known}"
+            f"{place}.split: {settings.dataset} has no files for the split {split!r}. {choices(split, known)}"
         )
-    return [prefix + name for name in splits[split]]
+
+    chosen = _readable(_without_markers(chosen), where)
+    format_name = settings.format or format_by_suffix(chosen[0]) or ""
+    names_columns = any(getattr(settings, key) for key in _COLUMN_KEYS)
+    keys = input_keys(subset, format_name, in_card, names_columns=names_columns)
+    keys = {key: value for key, value in keys.items() if getattr(settings, key) is None}
+    records = card.counts.get(subset.name, {}).get(split)
+    if format_name == "text":
+        records = None  # `datasets` counts blank lines too.
+        if not (settings.records or "records" in keys):
+            notes["text_files_read_whole_(`records: line`_reads_as_`datasets`_does)"] = len(chosen)
+    notes["numbered_files_missing_from_the_split"] = missing_shards(chosen)
+    notes = {name: count for name, count in notes.items() if count}
+    return [prefix + name for name in chosen], SplitFacts(keys, records, notes)
 
 
-def _is_data(name: str, told: str | None) -> bool:
-    path = PurePosixPath(name)
-    found = format_by_suffix(path.name)
-    if path.name in _INDEX_NAMES or ".ds" in path.suffixes:  # such as datatrove's `.ds.index`
-        return True
-    is_about = re.fullmatch(r"(readme|licen[cs]e|requirements)\.txt|dataset_infos\.json", name.lower())
-    # Megatron's files and flat ones share `.bin`, so the suffix cannot choose for either.
-    return found is not None and not is_about and told in (None, found, "megatron", "flat")
+def _notes_on_names(names: list[str], splits: Splits, chosen: list[str]) -> dict[str, int]:
+    """Count the files whose names may not have had the effect that their author meant."""
+    formats = set(map(format_by_suffix, chosen))
+    strays = [name for name in set(names).difference(*splits.values()) if format_by_suffix(name) in formats]
+    doubtful = named_like_held_out(chosen) if splits == {"train": names} else set()
+    return {
+        "data_files_left_out_as_their_names_show_no_split": len(strays),
+        "files_in_train_that_are_named_like_test_or_validation": len(doubtful),
+    }
 
 
-def _subsets(card: Location) -> dict[str, _Subset]:
-    with explaining("read", card):
-        text = card.read_bytes().decode("utf-8-sig", "replace").replace("\r\n", "\n")
-    if not (header := re.match(r"\s*---[ \t]*\n(.*?)\n---", text, re.DOTALL)):
-        return {}
-    try:
-        values: Any = yaml.safe_load(header[1])
-        listed = msgspec.convert(
-            values.get("configs") or [] if isinstance(values, dict) else [], list[_Subset]
-        )
-    except (yaml.YAMLError, ValueError, msgspec.MsgspecError, RecursionError) as error:
-        reason = " ".join(str(error).split())
-        raise PlanfeedError(
-            f"{card}: its `configs` cannot be read: {reason}. List the data in `files`."
-        ) from error
-    return {str(each.config_name): each for each in listed}
-
-
-def _subset(subsets: dict[str, _Subset], data: list[str], settings: Input, place: str) -> _Subset:
+def _subset(card: Card, names: list[str], settings: Input, place: str) -> Subset:
     """Without a card, a subset is a folder."""
     name = settings.subset
+    subsets = card.subsets
+    known = list(subsets)
     if not subsets:
         if name in (None, "default"):
-            return _Subset()
+            return Subset()
+        data = [each for each in names if is_data(each, settings.format)]
         if any(each.startswith(f"{name}/") for each in data):
-            return _Subset(data_dir=name or "")
-    known = list(subsets) or sorted({each.partition("/")[0] for each in data if "/" in each})
+            return Subset(name=name or "", folder=name or "")
+        known = sorted({each.partition("/")[0] for each in data if "/" in each})
     if name is None:
-        usual = [
-            key for key, each in subsets.items() if each.default or key == "default" or len(subsets) == 1
-        ]
+        usual = [key for key in subsets if subsets[key].is_default or key == "default" or len(subsets) == 1]
         if not usual:
             raise PlanfeedError(
                 f"{place}: {settings.dataset} has several subsets. Set `subset`: {', '.join(known)}."
             )
-        name = max(usual, key=lambda key: subsets[key].default)
+        name = max(usual, key=lambda key: subsets[key].is_default)
     if name not in subsets:
         raise PlanfeedError(
             f"{place}.subset: {settings.dataset} has no subset {name!r}. {choices(name, known)}"
@@ -168,59 +219,56 @@ def _subset(subsets: dict[str, _Subset], data: list[str], settings: Input, place
     return subsets[name]
 
 
-def _patterns(subset: _Subset) -> dict[str, list[str]]:
-    """Each split's globs, from any of the ways in which a card may write them."""
-    given = subset.data_files or []
-    if isinstance(given, dict):
-        entries = [_SplitFiles(split, path) for split, path in given.items()]
-    else:
-        listed = [given] if isinstance(given, str) else given
-        entries = [_SplitFiles("train", each) if isinstance(each, str) else each for each in listed]
-    patterns: dict[str, list[str]] = {}
-    for entry in entries:
-        paths = [entry.path] if isinstance(entry.path, str) else entry.path
-        patterns.setdefault(entry.split, []).extend(paths)
-    return patterns
+def _listed(patterns: list[str], data: list[str], told: str | None, in_card: str) -> list[str]:
+    """The data files that a card lists, each as often as it does."""
+    listed = []
+    present = set(data)
+    for pattern in patterns:
+        path = PurePosixPath(pattern)
+        if url_scheme(pattern) or path.is_absolute() or ".." in path.parts:
+            raise PlanfeedError(
+                f"{in_card} names {without_secrets(pattern)!r}, which lies outside its folder. List the data "
+                "in `files`."
+            )
+        if glob.has_magic(pattern):
+            listed += matching(data, pattern)
+        elif str(path) in present:
+            listed.append(str(path))
+        elif not told or is_data(str(path), told):  # `format` leaves the others out on purpose.
+            raise PlanfeedError(
+                f"{in_card} names {pattern!r}, which is missing or in no format that planfeed reads. Put it "
+                "there, or list the data in `files`."
+            )
+    return listed
 
 
-def _matching(names: list[str], patterns: list[str]) -> list[str]:
-    def fits(parts: Sequence[str], wanted: Sequence[str]) -> bool:
-        if not (parts and wanted):
-            return not (parts or wanted)
-        if wanted[0] == "**":
-            return len(wanted) == 1 or any(fits(parts[at:], wanted[1:]) for at in range(len(parts)))
-        return fnmatchcase(parts[0], wanted[0]) and fits(parts[1:], wanted[1:])
+def _without_markers(names: list[str]) -> list[str]:
+    """A name such as `_manifest.json` is data only if the other files are of its family."""
 
-    each_parts = [PurePosixPath(pattern).parts for pattern in patterns]
-    return list(dict.fromkeys(name for parts in each_parts for name in names if fits(name.split("/"), parts)))
+    def family(name: str) -> str:
+        return family_of(format_by_suffix(name) or hub_format(name) or "")
+
+    families = {family(name) for name in names if not any(map(is_hidden, name.split("/")))}
+    return [name for name in names if not families or family(name) in families]
 
 
-def _splits_by_name(names: list[str], asked: str) -> dict[str, list[str]]:
-    """By `SPLIT-00000-of-00001`, else by a word in folders' names, else in files'. Else all is `train`."""
-    if "dataset_dict.json" in names:  # `save_to_disk` gives each split a folder.
-        return _grouped(names, r"([^/]+)/.*")
-    numbered = _grouped(names, _NUMBERED)
-    if numbered.keys() - _NO_SPLITS and (asked in numbered or numbered.keys() & _WORDS):
-        return numbered
-    words = _WORDS | {asked: _WORDS.get(asked, (asked,))}
-    for part in os.path.dirname, os.path.basename:
-        splits = {
-            split: [name for name in names if _has_word(part(name), own)] for split, own in words.items()
-        }
-        if any(splits.values()):
-            return splits
-    return {"train": names}
-
-
-def _grouped(names: list[str], pattern: str) -> dict[str, list[str]]:
-    """The names that match a regular expression, by its first group."""
-    groups: dict[str, list[str]] = {}
+def _readable(names: list[str], where: str) -> list[str]:
+    """The files that planfeed reads. It is an error if `datasets` reads more or fewer of their format."""
+    ours = {name: format_by_suffix(name) for name in names}
+    theirs = {name: hub_format(name) for name in names}
+    shared = {family_of(found) for name, found in ours.items() if found and theirs[name]}
     for name in names:
-        if match := re.fullmatch(pattern, name, re.DOTALL):
-            groups.setdefault(match[1], []).append(name)
-    return groups
-
-
-def _has_word(text: str, words: Sequence[str]) -> bool:
-    any_of = "|".join(map(re.escape, words))
-    return bool(re.search(rf"(^|[-._ /\d])({any_of})($|[-._ /\d])", text, re.IGNORECASE))
+        own_format, their_format = ours[name], theirs[name]
+        if their_format and not own_format:
+            # Beside data of another format, `datasets` leaves it out too. A zip may hold any.
+            if their_format == "zip" or family_of(their_format) in shared or not any(ours.values()):
+                raise PlanfeedError(
+                    f"{where} has {name}, which `datasets` reads as data, and whose name shows no format "
+                    "that planfeed reads. Unpack or rename it, or choose the others with `format` or `files`."
+                )
+        elif own_format and not their_format and family_of(own_format) in shared:
+            raise PlanfeedError(
+                f"{where} has {name}, which looks like data, and which `datasets` leaves out for its suffix. "
+                "Rename it, or list the data in `files`."
+            )
+    return [name for name in names if ours[name] or not theirs[name]]

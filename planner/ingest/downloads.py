@@ -1,15 +1,14 @@
-"""Fetching a named data set's files: from the hub into its cache, or from a URL into the store."""
+"""Fetching a named data set's file from a URL into the store.
+
+This uses `urllib`, and not the storage layer: that needs aiohttp and a server that heeds ranges, and it takes
+no signed URL.
+"""
 
 import http.client
-import os
-import re
 import shutil
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 from urllib.parse import quote, urlsplit
 
 from planfeed.formats.disk import drafting, file_digest, publish, upload
@@ -21,44 +20,6 @@ from planfeed.formats.store import Store
 from planfeed.planner.paths import without_secrets
 
 _TIMEOUT = 60  # seconds without an answer
-_AT_ONCE = 8
-
-
-class HubDataset:
-    """One commit of a data set. Once its files are fetched, naming that commit needs no network."""
-
-    def __init__(self, name: str, revision: str | None, store: Store, place: str) -> None:
-        from huggingface_hub import HfApi  # Slow to import, and often not needed.
-
-        self._api, self._name, self._place = HfApi(os.environ.get("HF_ENDPOINT")), name, place
-        with self._asking():
-            if not re.fullmatch(r"[0-9a-f]{40}", revision or ""):
-                revision = self._api.dataset_info(name, revision=revision, timeout=_TIMEOUT).sha
-            self.commit = str(revision)
-            self.names = store.recall(
-                ["hub files", name, self.commit],
-                lambda: self._api.list_repo_files(name, repo_type="dataset", revision=self.commit),
-            )
-
-    def fetch(self, names: Sequence[str]) -> list[Path]:
-        def one(name: str) -> Path:
-            return Path(
-                self._api.hf_hub_download(self._name, name, repo_type="dataset", revision=self.commit)
-            )
-
-        with self._asking(), ThreadPoolExecutor(_AT_ONCE) as pool:
-            return list(pool.map(one, names))
-
-    @contextmanager
-    def _asking(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Each release of the client has other errors, from another HTTP library.
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-            raise PlanfeedError(
-                f"{self._place}, and the hub did not give {self._name!r}: {reason}. Check the name, "
-                "`revision`, your login and the network."
-            ) from error
 
 
 def download_first(url: str, names: Sequence[str], store: Store, place: str) -> Location:

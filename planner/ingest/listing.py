@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -19,9 +20,11 @@ from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage
 from planfeed.formats.store import Store
 from planfeed.planner.config import Config
-from planfeed.planner.ingest.datasets import resolve_dataset
+from planfeed.planner.ingest.datasets import check_split, facts_of, resolve_dataset
 from planfeed.planner.ingest.manifests import resolve_manifest
+from planfeed.planner.ingest.table_folders import names_in, refuse_tables
 from planfeed.planner.inputs import Field, FileEntry, Input
+from planfeed.planner.members import Member
 from planfeed.planner.paths import matches
 
 _INDEXES = {name: read for each in FORMATS.values() for name, read in each.indexes.items()}
@@ -84,10 +87,11 @@ def list_files(config: Config, base: Path) -> list[Listed]:
     files, read_index = [], cache(_read_index)
     for name, number, place, settings in inputs_of(config):
         seen: set[Location] = set()
-        shared = replace(settings, files=[])  # A file may travel to another machine, without the others.
+        # A file may travel to another machine, without the others.
+        shared = replace(settings, files=[], **facts_of(settings).keys)
         for declared in _declared_files(settings, base, config.storage, place, read_index):
             format_name = _format_of(declared.path, settings)
-            options = _options(settings, format_name, declared)
+            options = _options(shared, format_name, declared)
             parts = FORMATS[format_name].parts(declared.path)
             if parts[-1] in seen:
                 raise PlanfeedError(
@@ -99,6 +103,18 @@ def list_files(config: Config, base: Path) -> list[Listed]:
     _check_options_apply(files)
     in_parallel(Remote.stat, [part for file in files for part in file.parts if _is_unpinned(part)])
     return files
+
+
+def check_splits(config: Config, members: Sequence[Member]) -> list[Member]:
+    """The ingested files of a resolved config, checked against the data sets' cards and with their notes."""
+    of_input = defaultdict(list)
+    for member in members:
+        of_input[member.source, member.input].append(member)
+    return [
+        member
+        for source, number, place, settings in inputs_of(config)
+        for member in check_split(settings, of_input[source, number], place)
+    ]
 
 
 def _is_unpinned(path: Location) -> TypeGuard[Remote]:
@@ -148,6 +164,8 @@ def _declared_files(
     def files_of(number: int) -> list[Declared]:
         entry, matched = settings.files[number], matches(paths[number], base, place)
         what, is_named = f"{place}: {entry.uri}", matched == [paths[number]]
+        if not is_named:
+            refuse_tables(matched, names_in, place)
         found = _data_files(matched, settings, what, read_index, is_named=is_named)
         if entry == FileEntry(uri=entry.uri):
             return found
@@ -185,7 +203,11 @@ def _data_files(
     if len(formats) > 1 and ("text" in formats or settings.dataset):  # Notes, or the same data twice.
         raise PlanfeedError(
             f"{what} has files of several formats, such as {' and '.join(map(str, formats.values()))}. "
-            + ("Choose one with `format`." if settings.dataset else "Use a glob for each that is data.")
+            + (
+                "Choose one with `format`, or list those that are data in `files`."
+                if settings.dataset
+                else "Use a glob for each that is data."
+            )
         )
     return list(found.values())
 

@@ -16,6 +16,7 @@ from planfeed.formats.hashing import digest_of
 from planfeed.formats.storage.locations import Location, location
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.finetuning.template_files import TEMPLATE_FILES
+from planfeed.planner.ingest.hub import asking_hub, hub_client
 
 MAIN = "tokenizer.json"
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
@@ -82,19 +83,15 @@ def _download(name: str, revision: str | None, as_path: Location) -> Path:
         raise PlanfeedError(f"tokenizer: {as_path} does not exist. Did you mean `bytes`, spelt just so?")
     if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise PlanfeedError(f"tokenizer: {as_path} does not exist.")
-    from huggingface_hub import snapshot_download  # Slow to import, and often not needed.
-    from huggingface_hub.utils.tqdm import tqdm
+    from huggingface_hub.utils.tqdm import tqdm  # Slow to import, and often not needed.
 
     class NoBar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
     wanted = [MAIN, *SETTINGS, *TEMPLATE_FILES]
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, tqdm_class=NoBar))
-    except Exception as error:  # Each release of the client has other errors, from another HTTP library.
-        reason = str(error).strip().partition("\n")[0]
-        raise PlanfeedError(
-            f"tokenizer: {as_path} does not exist, and the hub did not give {name!r}: {reason} "
-            "Check the name, your login and the network."
-        ) from error
+    with asking_hub(name, f"tokenizer: {as_path} does not exist"):
+        folder = hub_client().snapshot_download(
+            name, revision=revision, allow_patterns=wanted, tqdm_class=NoBar
+        )
+    return Path(folder)

@@ -1,0 +1,46 @@
+"""Folders of Delta Lake, Apache Hudi and Apache Iceberg, whose Parquet files are not the table's rows."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import TypeVar
+
+from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.parallel import in_parallel
+from planfeed.formats.readers import format_by_suffix
+from planfeed.formats.storage.client import RefusedError
+from planfeed.formats.storage.locations import Location
+
+P = TypeVar("P", bound=Location | PurePosixPath)
+
+# Each kind's folder of metadata, and a name that it always holds.
+_DELTA = "a Delta table", "_delta_log", r"\d+\..+"
+_HUDI = "a Hudi table", ".hoodie", r"hoodie\.properties"
+_ICEBERG = "an Iceberg table", "metadata", r"(v\d+|\d+-[0-9a-f-]{36})(\.gz)?\.metadata\.json(\.gz)?"
+
+
+def names_in(folder: Location) -> list[str]:
+    """No names if the folder is absent, or lies above what the user may list."""
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError, RefusedError):
+        return [path.name for path in folder.iterdir()]
+    return []
+
+
+def refuse_tables(files: Iterable[P], list_names: Callable[[P], Iterable[str]], place: str) -> None:
+    """Refuse Parquet files that lie in a table's folder, at any depth."""
+    one_a_folder = {file.parent: file for file in files if format_by_suffix(file.name) == "parquet"}
+    folders = list(dict.fromkeys(folder for file in one_a_folder.values() for folder in file.parents))
+    # A folder such as `year=2024` is a partition, and Iceberg keeps its files under `data`.
+    suspects = [(folder, kind) for folder in folders if "=" not in folder.name for kind in (_DELTA, _HUDI)]
+    suspects += [(folder.parent, _ICEBERG) for folder in folders if folder.name == "data"]
+
+    def check(number: int) -> None:
+        folder, (kind, metadata, sign) = suspects[number]
+        if any(re.fullmatch(sign, name) for name in list_names(folder / metadata)):  # type: ignore[arg-type]
+            raise PlanfeedError(
+                f"{place}: {folder / metadata} shows that this is {kind}. Its Parquet files also hold rows "
+                "that were deleted or replaced. Export the table to plain Parquet files with its own library."
+            )
+
+    in_parallel(check, range(len(suspects)))
