@@ -1,6 +1,11 @@
 """A record that the process has no memory for is refused with the remedy, before the tokenizer aborts."""
 
+import resource
+import sys
+from contextlib import contextmanager
+
 import data_files as write
+import psutil
 import pytest
 from chats import Reference, chat, write_tokenizer
 from support import records_of, write_jsonl
@@ -30,7 +35,7 @@ def dry_run(source, **config):
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_text_that_the_tokenizer_has_no_memory_for_is_refused_and_not_skipped(name, monkeypatch):
     monkeypatch.setattr(long_texts, "spare_memory", lambda: 64 * MIB)
-    with pytest.raises(PlanfeedError, match=f"Tokenizing a text of 1,500,... characters {REFUSAL}"):
+    with pytest.raises(PlanfeedError, match=f"{name}: Tokenizing a text of 1,500,... characters {REFUSAL}"):
         dry_run({"files": SOURCES[name](), "on_error": "skip"}, tokenizer=write_tokenizer("gemma"))
 
 
@@ -48,3 +53,21 @@ def test_long_texts_that_fit_one_at_a_time_take_turns_and_keep_their_ids(monkeyp
     monkeypatch.setattr(long_texts, "spare_memory", lambda: 150 * len(TEXT))
     names = [write.save(f"{number}.txt", text) for number, text in enumerate(texts)]
     assert records_of({"files": names}, tokenizer=tokenizer, seq_len=2**21, global_batch_size=1) == expected
+
+
+@contextmanager
+def address_space(more):
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + more, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces this limit.")
+def test_the_limit_on_address_space_is_heeded_however_high_memory_bytes_is():
+    dry_run(write.save("warm.txt", TEXT), tokenizer="bytes")
+    write.save("a.txt", "a" * 40 * MIB)
+    with address_space(1024 * MIB), pytest.raises(PlanfeedError, match=f"a.txt: .*{REFUSAL}"):
+        dry_run("a.txt", tokenizer="bytes", limits={"memory_bytes": 2**40})

@@ -7,12 +7,14 @@ import data_files as write
 import pyarrow as pa
 import pytest
 from chats import chat, write_tokenizer
+from commands import call
 from data_files import notes_of, texts_of
 from support import records_of
 
 from planfeed.formats import PlanfeedError
 
 CHATS = [chat("what", "42"), chat("weather", "fine", "in Paris", "fine")]
+JOINED_ROWS = "quoted_cells_that_hold_whole_rows"
 
 
 def read(files, **keys):
@@ -74,6 +76,20 @@ def test_a_binary_column_is_text_where_text_is_wanted(make, kind):
         read(name)
     assert read(name, on_error="skip") == ["one", "café"]
     assert read(name, prompt="{text}=", response="text", on_error="skip") == ["one=one", "café=café"]
+
+
+def test_a_store_that_found_no_good_record_in_a_file_does_not_keep_it_from_being_read(monkeypatch):
+    binary = write.parquet("a.parquet", [{"text": b"one"}])
+    packed = write.save("a.data", pa.compress(b'{"text": "two"}', "lz4", asbytes=True))
+    plain = write.jsonl("b.jsonl", [{"text": "three"}])
+    with monkeypatch.context() as earlier:  # as the first release read them
+        earlier.setattr("planfeed.formats.readers.tables._AS_TEXT", [])
+        earlier.setattr("planfeed.formats.readers.streams._LZ4_MAGIC", b"unknown")
+        earlier.setattr("planfeed.planner.ingest.shards.SECOND_TRY", {})
+        assert read([binary, plain], on_error="skip") == ["three"]
+        assert read([packed, plain], format="jsonl", on_error="skip") == ["three"]
+    assert read([binary, plain]) == ["one", "three"]
+    assert read([packed, plain], format="jsonl") == ["two", "three"]
 
 
 def test_preprocess_gets_a_binary_column_as_bytes():
@@ -149,6 +165,23 @@ def test_two_objects_on_a_line_are_blamed_on_joined_files(name):
     write.save(name, '{"text": "one"}\n{"text": "two"}' * 2)
     with pytest.raises(PlanfeedError, match="line 2 .*files without a last newline were joined"):
         read(name)
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.tsv", "\t"), ("a.csv", "|")])
+def test_stray_quotes_that_join_rows_are_noted_with_the_remedy(name, delimiter):
+    texts = ["first", '"Wait, she said', "middle", 'It is 12"', "last"]
+    write.save(name, f"id{delimiter}text\n" + "".join(f"{n}{delimiter}{it}\n" for n, it in enumerate(texts)))
+    assert len(read(name)) == 3
+    assert notes_of() == {JOINED_ROWS: 1}
+    assert "`quotes: false`" in call("info", "records-plan").out
+    assert read(name, quotes=False) == texts
+    assert len(read(name, quotes=True)) == 3
+    assert notes_of() == {}
+
+
+def test_a_quoted_cell_of_several_lines_is_not_noted():
+    assert read(write.save("a.tsv", 'id\ttext\n1\t"one\ntwo"\n2\t"three\n"\n')) == ["one\ntwo", "three\n"]
+    assert notes_of() == {}
 
 
 def test_the_caller_s_limit_on_a_csv_cell_is_neither_heeded_nor_changed():

@@ -8,8 +8,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.machine import spare_memory
 from planfeed.formats.stopping import raise_if_stopped
 from planfeed.formats.storage.locations import Location
+from planfeed.planner.ingest.long_texts import SMALLER_RECORDS
 from planfeed.planner.ingest.workers import Workers
 from planfeed.planner.inputs import Limits
 from planfeed.planner.memory_limit import memory_limit, require_memory
@@ -35,6 +38,7 @@ class Budget:
         self._ordinary = self._bound = per_room * self.room + workers.open_files * _BUFFERS
         require_memory(limits, self._bound, f"Ingest with {workers.count} workers", "use fewer `workers`")
         report(self._bound)
+        self._spare = spare_memory()  # for the large, however high the limit is set
         self._held: dict[object, int] = {}  # by file
         self._waiting: set[object] = set()
         self._changed = threading.Condition()
@@ -70,14 +74,20 @@ class Budget:
         """Until other files leave enough. If they all wait too, none ever will, and that is an error."""
         while True:
             others = self._held.keys() - {owner}
-            total = self._ordinary + size + sum(self._held[other] for other in others)
-            if total <= self._limit or others <= self._waiting:
+            large = size + sum(self._held[other] for other in others)
+            total = self._ordinary + large
+            if (total <= self._limit and large <= self._spare) or others <= self._waiting:
                 break
             self._waiting.add(owner)
             raise_if_stopped()
             self._changed.wait(_STOP_CHECK_SECONDS)
         self._waiting.discard(owner)
-        remedy = "use fewer `workers`" if others else "cut the file into smaller records"
+        remedy = "use fewer `workers`" if others else SMALLER_RECORDS
+        if large > self._spare:
+            raise PlanfeedError(
+                f"{work} may need {large:,} bytes, and this process has {self._spare:,} to spare. "
+                f"Give it more memory, or {remedy}."
+            )
         require_memory(self.limits, total, work, remedy)
         if total > self._bound:
             self._bound = total

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -28,6 +29,7 @@ from planfeed.formats.shard import (
     FORMAT_VERSION,
     BadRecord,
     Payload,
+    Shard,
     ShardWriter,
     bad_records,
     read_shard,
@@ -43,6 +45,7 @@ from planfeed.planner.ingest.encode import Encoded, encode
 from planfeed.planner.ingest.fields import Projected, project
 from planfeed.planner.ingest.kit import Kit
 from planfeed.planner.ingest.listing import Listed
+from planfeed.planner.ingest.long_texts import TextTooLongError
 from planfeed.planner.ingest.reading import Reading, stamp_of
 from planfeed.planner.ingest.recipe import Recipe, make_recipe
 from planfeed.planner.ingest.token_files import (
@@ -54,7 +57,7 @@ from planfeed.planner.ingest.token_files import (
     outline_of,
 )
 from planfeed.planner.ingest.tokenizer import one_thread_a_call
-from planfeed.planner.ingest.versions import raised, with_versions
+from planfeed.planner.ingest.versions import SECOND_TRY, raised, with_versions
 from planfeed.planner.ingest.workers import Workers
 from planfeed.planner.inputs import Input, Limits
 from planfeed.planner.members import CUT_BY_DEFAULT, Member
@@ -155,6 +158,14 @@ def _ingest(job: Ingest, file: Listed, data: DataFile, reading: Reading) -> Memb
     else:
         making = _from_records(job, file, data, reader, reading)
     described = with_versions(msgspec.to_builtins(making.recipe), in_place=making.in_place is not None)
+    key, shard = _stored(job, making, described, reading)
+    if shard.notes.get("bad_records") == shard.records > 0:
+        key, shard = _stored(job, making, described | SECOND_TRY, reading)
+    return _accept(file, key, job.store.folder(key), shard, remarks + making.remarks)
+
+
+def _stored(job: Ingest, making: _Making, described: dict[str, Any], reading: Reading) -> tuple[str, Shard]:
+    """A shard's key and description. It is made if the store lacks it."""
     key = digest_of(FORMAT_VERSION, making.origin, described)
     if not job.store.has(key):
         reading.begin()
@@ -163,7 +174,7 @@ def _ingest(job: Ingest, file: Listed, data: DataFile, reading: Reading) -> Memb
             pages = making.fill(writer)
             reading.check_unchanged()
             writer.finish(making.origin, described, making.recipe.meaning, making.in_place, pages)
-    return _accept(file, key, job.store.folder(key), remarks + making.remarks)
+    return key, read_shard(job.store.folder(key))
 
 
 def _from_records(
@@ -183,6 +194,8 @@ def _from_records(
     if preprocess:
         question += [preprocess.digest, *raised("preprocess").items()]
     columns = job.store.recall(question, find_columns)
+    if columns is None:
+        columns = job.store.recall([*question, SECOND_TRY], find_columns)
     recipe = make_recipe(file, columns, job.kit)
     remarks = tuple(f"files_whose_column_{name}_is_ignored" for name in recipe.overlooked(columns or []))
     return _Making(origin, recipe, partial(_copy, job, file, data, recipe, reader.read), remarks=remarks)
@@ -227,9 +240,8 @@ def _from_tokens(
     return _Making(origin, recipe, index, payload, remarks)
 
 
-def _accept(file: Listed, key: str, folder: Location, remarks: tuple[str, ...]) -> Member:
+def _accept(file: Listed, key: str, folder: Location, shard: Shard, remarks: tuple[str, ...]) -> Member:
     """A shard serves any config, so what one config asks of it is checked each time."""
-    shard = read_shard(folder)
     if file.settings.on_error == "fail":
         for bad in bad_records(folder, shard):
             raise bad_record_error(file.path, bad)
@@ -270,7 +282,10 @@ def _copy(
 ) -> None:
     def work(chunk: Chunk) -> tuple[Encoded | Projected, Sequence[int] | None]:
         records = chunk.decode()
-        return _make(records, recipe, job.kit, file.settings), records.lines
+        try:
+            return _make(records, recipe, job.kit, file.settings), records.lines
+        except TextTooLongError as error:
+            raise PlanfeedError(f"{file.path}: {error}") from error
 
     def write(made: Encoded | Projected, lines: Sequence[int] | None) -> None:
         bad = [
@@ -290,6 +305,7 @@ def _copy(
                 writer.add_rows(is_good, rows)
 
     data.hold("a record's fields", 3 * (recipe.width or 0))
+    data = dataclasses.replace(data, note=lambda name: writer.notes.update([name]))
     chunks = read(data, _WHOLE if recipe.preprocess else recipe.columns)
     for is_large, run in itertools.groupby(chunks, lambda chunk: chunk.size > data.room):
         if not is_large:

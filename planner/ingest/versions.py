@@ -36,6 +36,10 @@ VERSIONS = {
     "flat": 1,
 }
 
+# Where a store says that no record of a file could be read, it is asked again with this in the key. Raise
+# it when a reader learns a kind of file that it could not read at all. That reader's other shards stay.
+SECOND_TRY = {"second_try": 1}
+
 # The code that a key of a recipe brings in.
 _USED_FOR = {
     "text": ["documents"],
