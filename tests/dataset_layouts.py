@@ -120,7 +120,7 @@ BY_NAME = {
     "several formats": Layout("a.jsonl b.jsonl c.csv", refused="several formats"),
     "JSON and JSON Lines": Layout("a.json b.jsonl", refused="several formats"),
     "a numbered file is missing": Layout(TWO_OF_THREE, note="numbered_files_missing"),
-    "plain text": Layout(contents={"a.txt": "a\nb"}, gives=["a\nb"], note="records: line", peer="other"),
+    "plain text": Layout(contents={"a.txt": "a\nb"}, gives=["a\nb"], note="as_one_record", peer="other"),
     "plain text by lines": Layout(contents={"a.txt": "a\nb"}, gives=["a", "b"], keys={"records": "line"}),
     **{
         f"a table of {kind}": Layout(

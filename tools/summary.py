@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import click
 import msgspec
 
+from planfeed.formats import dataset_notes
 from planfeed.formats.manifest import Account, Manifest, StageSummary
 from planfeed.formats.parallel import in_parallel
 from planfeed.formats.plan import Plan
@@ -18,7 +19,10 @@ from planfeed.tools.padding import narrow_windows
 from planfeed.tools.terminal import counted, printable, size, table
 
 _FILES_LOOKED_AT, _FILES_WITH_BAD_RECORDS, _BAD_RECORDS_A_FILE = 1024, 10, 5
-_REMEDIES = {JOINED_ROWS: ". If quotes are plain text, set `quotes: false`; if they are not, `quotes: true`"}
+_REMEDIES = {
+    JOINED_ROWS: ". If quotes are plain text, set `quotes: false`; if they are not, `quotes: true`",
+    **dataset_notes.REMEDIES,
+}
 STAGE_HEADER = "stage", "first step", "steps", "rows a step", "seq_len", "packing", "tokens"
 SOURCE_HEADER = (
     "source",

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from planfeed.formats import dataset_notes
 from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.formats.readers import FORMATS, format_by_suffix
 from planfeed.formats.storage.locations import Location, location, relative, url_scheme
@@ -122,7 +123,7 @@ def _from_hub(settings: Input, hub: HubDataset, place: str) -> Input:
         by_folder[path.parent].append(path.name)
     refuse_tables(map(PurePosixPath, names), lambda folder: by_folder.get(folder, []), f"{place}.dataset")
     if hub.may_be_stale:
-        facts = replace(facts, notes=facts.notes | {"cached_revision_used_as_the_hub_was_not_reached": 1})
+        facts = replace(facts, notes=facts.notes | {dataset_notes.CACHED_REVISION: 1})
     return _with_files(replace(settings, revision=hub.commit), hub.fetch(names), facts)
 
 
@@ -161,7 +162,7 @@ def _select(names: list[str], card: Card, settings: Input, place: str) -> tuple[
         listed = _listed(subset.patterns.get(split, []), data, settings.format, in_card)
         known = [name for name in subset.patterns if name != split]
         chosen = list(dict.fromkeys(listed))
-        notes = {"repeated_files_of_the_card_read_once_(see_`repeat`)": len(listed) - len(chosen)}
+        notes = {dataset_notes.READ_ONCE: len(listed) - len(chosen)}
     if not chosen:
         raise PlanfeedError(
             f"{place}.split: {settings.dataset} has no files for the split {split!r}. {choices(split, known)}"
@@ -176,8 +177,8 @@ def _select(names: list[str], card: Card, settings: Input, place: str) -> tuple[
     if format_name == "text":
         records = None  # `datasets` counts blank lines too.
         if not (settings.records or "records" in keys):
-            notes["text_files_read_whole_(`records: line`_reads_as_`datasets`_does)"] = len(chosen)
-    notes["numbered_files_missing_from_the_split"] = missing_shards(chosen)
+            notes[dataset_notes.READ_WHOLE] = len(chosen)
+    notes[dataset_notes.MISSING] = missing_shards(chosen)
     notes = {name: count for name, count in notes.items() if count}
     return [prefix + name for name in chosen], SplitFacts(keys, records, notes)
 
@@ -188,8 +189,8 @@ def _notes_on_names(names: list[str], splits: Splits, chosen: list[str]) -> dict
     strays = [name for name in set(names).difference(*splits.values()) if format_by_suffix(name) in formats]
     doubtful = named_like_held_out(chosen) if splits == {"train": names} else set()
     return {
-        "data_files_left_out_as_their_names_show_no_split": len(strays),
-        "files_in_train_that_are_named_like_test_or_validation": len(doubtful),
+        dataset_notes.IN_NO_SPLIT: len(strays),
+        dataset_notes.NAMED_LIKE_HELD_OUT: len(doubtful),
     }
 
 
