@@ -233,13 +233,16 @@ def _plan(
         def emit(sealed: Sealed) -> None:
             nonlocal steps
             if keeper:
-                keeper.check(sealed.steps, corpus.settings, table.lines)
+                keeper.check(sealed.steps, corpus.settings, table.lines, corpus.exclusions)
             write(sealed)
             progress("plan", steps := steps + len(sealed.steps), total)
 
-        run = plan_run(config, catalog, table.entries, corpus.exclusions, corpus.layout, emit, holdout)
+        begin_stage = keeper.begin_stage if keeper else lambda: None
+        run = plan_run(
+            config, catalog, table.entries, corpus.exclusions, corpus.layout, emit, begin_stage, holdout
+        )
         if keeper:
-            keeper.check(None, corpus.settings, table.lines)
+            keeper.check(None, corpus.settings, table.lines, corpus.exclusions)
         return run
 
     return write_plan(corpus, draft, make_run, expect)

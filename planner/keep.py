@@ -1,6 +1,5 @@
 """The guard for a run in flight: the steps that it has trained on must come out the same."""
 
-import itertools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from planfeed.formats.plan import PathLike, Plan
 from planfeed.formats.shard_table import ShardLine
 from planfeed.formats.storage.settings import Storage
 from planfeed.formats.topology import whole_number
-from planfeed.planner.differences import differences, doubts
+from planfeed.planner.differences import Outline, differences, doubts
 
 _MOST_CAUSES = 12
 
@@ -26,12 +25,18 @@ class Keeper:
         self._old = Plan(old, storage=storage)
         self._until = whole_number("The step to keep up to", until, least=0)
         self._seen = 0
+        self._stage_starts: list[int] = []
         if until > self._old.manifest.steps:
             raise PlanfeedError(f"Cannot keep {until:,} steps of {old}: it has {self._old.manifest.steps:,}.")
         if self._old.damaged("steps.npy"):
             self._old.refuse("it does not match its digest", "steps.npy")
 
-    def check(self, steps: Array | None, settings: dict[str, Any], lines: Sequence[ShardLine]) -> None:
+    def begin_stage(self) -> None:
+        self._stage_starts.append(self._seen)
+
+    def check(
+        self, steps: Array | None, settings: dict[str, Any], lines: Sequence[ShardLine], exclusions: Array
+    ) -> None:
         """Compare the next steps. None says that there are no more."""
         old = self._old.steps[self._seen : self._until, DIGEST]
         if steps is None:
@@ -40,7 +45,8 @@ class Keeper:
             changed = np.flatnonzero(old[: len(steps)] != steps[: len(old), DIGEST])
         if len(changed):
             step = self._seen + int(changed[0])
-            causes = list(itertools.islice(differences(self._old, settings, lines, step), _MOST_CAUSES))
+            new = Outline(settings, lines, exclusions, self._stage_starts, step if steps is None else None)
+            causes = differences(self._old, new, step)[:_MOST_CAUSES]
             symptom = f"the new plan ends at step {step:,}" if steps is None else f"step {step:,} changes"
             raise CheckFailedError(
                 f"The steps before {self._until:,} of {self._old.path} are not kept: {symptom}. No plan was "

@@ -45,10 +45,12 @@ def plan_run(
     exclusions: Array,
     layout: Layout,
     emit: Callable[[Sealed], None],
+    begin_stage: Callable[[], None],
     holdout: str | None = None,
 ) -> Run:
     """Make every step, and hand them to `emit` a few at a time, in order and on another thread.
 
+    `begin_stage` is called before each stage, once all earlier steps have been handed over.
     `holdout` names the part that the run evaluates, if it is an evaluation.
     """
     streams = [Stream(config, name, catalog) for name in config.sources]
@@ -62,6 +64,7 @@ def plan_run(
         emit(sealer.seal(dealt, batch_size, layout.shape_key(stage.seq_len, stage.align)))
 
     for name, stage in zip(config.stage_names, config.stages, strict=True):
+        begin_stage()
         shape = RowShape(stage.seq_len, stage.packing, stage.align, layout.sides == 2)
         for stream, own in zip(streams, excluded, strict=True):
             stream.reshape(shape, next(own))

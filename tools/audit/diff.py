@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from planfeed.formats.plan import Plan
-from planfeed.planner.differences import differences, doubts
+from planfeed.planner.differences import Outline, differences, doubts
 from planfeed.tools.options import json_option, storage_option
 from planfeed.tools.scan import shared_steps
 from planfeed.tools.terminal import print_json, printable, table
@@ -18,7 +18,7 @@ from planfeed.tools.terminal import print_json, printable, table
 @json_option
 def command(a: str, b: str, storage: dict[str, Any], as_json: bool) -> int:
     """Compare two plans. Exit 0 if their steps are the same, whichever rank gets a row, and 1 if not."""
-    found = _compare(Plan(a, storage=storage), Plan(b, storage=storage))
+    found = diff(Plan(a, storage=storage), Plan(b, storage=storage))
     step, (steps_a, steps_b) = found["first_different_step"], found["steps"]
     if as_json:
         print_json(found)
@@ -44,7 +44,8 @@ def command(a: str, b: str, storage: dict[str, Any], as_json: bool) -> int:
     return int(step is not None)
 
 
-def _compare(a: Plan, b: Plan) -> dict[str, Any]:
+def diff(a: Plan, b: Plan) -> dict[str, Any]:
+    """What `--json` prints."""
     step, steps = shared_steps(a, b), [a.manifest.steps, b.manifest.steps]
     is_same = step == max(steps)
     tokens = {}
@@ -55,7 +56,7 @@ def _compare(a: Plan, b: Plan) -> dict[str, Any]:
         "same": is_same,
         "first_different_step": None if is_same else step,
         "steps": steps,
-        "causes": [] if is_same else list(differences(a, b.manifest.settings, b.lines(), step)),
+        "causes": [] if is_same else differences(a, Outline.of(b), step),
         "tokens": tokens,
         "notes": list(doubts(a.lines(), b.lines())) if step and a.manifest.unhashed_files else [],
     }
