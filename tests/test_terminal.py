@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 
 import pytest
-from commands import call
+from commands import ask, call
 from support import COMMAND, plan, plan_records, write_jsonl
 
+from planfeed.executor import Loader
 from planfeed.tools import __main__ as entry_point
 from planfeed.tools.audit import info
 from planfeed.tools.cli import run
@@ -73,3 +75,31 @@ def test_an_expectation_that_is_empty_or_a_file_is_a_mistake(expect):
         "plan", "a.jsonl", "--seq-len", 1, "--global-batch-size", 1, "--dry-run", "--expect", expect
     )
     assert (answer.code, "--expect takes a fingerprint" in answer.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--trace tarce", "tarce does not exist"),
+        ("--trace data.jsonl", "data.jsonl is not a folder"),
+        ("--trace trace --earlier odl", "odl is not a plan"),
+        ("--store .planfed", ".planfed does not exist"),
+    ],
+)
+def test_a_mistyped_folder_is_no_failed_verification(flags, message):
+    plan_records([[1, 2]], seq_len=2, global_batch_size=1)
+    list(Loader("plan", trace="trace"))
+    answer = call("verify", "plan", *flags.split())
+    assert (answer.code, answer.out, message in answer.err) == (2, "", True), answer.err
+
+
+def test_a_trace_of_a_newer_format_is_no_fault_and_a_garbled_one_is_a_few():
+    plan_records([[1, 2]], seq_len=2, global_batch_size=1)
+    list(Loader("plan", trace="trace"))
+    (path,) = Path("trace").iterdir()
+    text = path.read_text()
+    path.write_text(text + "garbled\n" * 1000)
+    assert len(ask("verify", "plan", "--trace", "trace", code=1)["faults"]) == 10
+    path.write_text(text.replace('"format_version":1', '"format_version":2,"more":0'))
+    answer = call("verify", "plan", "--trace", "trace")
+    assert (answer.code, "Upgrade planfeed" in answer.err) == (2, True)

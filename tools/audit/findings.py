@@ -28,3 +28,17 @@ class Finding:
 
     def as_json(self) -> dict[str, Any]:
         return {"kind": self.kind, "message": self.message, "ranges": self.ranges}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    findings: list[Finding]
+    checked: list[str]  # what was looked at, in words
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [each for each in self.findings if each.is_fault]
+
+    def as_json(self) -> dict[str, Any]:
+        notes = [each.as_json() for each in self.findings if not each.is_fault]
+        return {"ok": not self.faults, "faults": [each.as_json() for each in self.faults], "notes": notes}

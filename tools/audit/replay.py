@@ -22,7 +22,9 @@ from planfeed.tools.terminal import Show
 
 _BATCH = re.compile(rb"(\d{1,18}) (\d{1,18}) ([0-9a-f]{16}) (\d{1,18})\n")
 _JUMP = re.compile(rb"jump (\d{1,18}) (\d{1,18})\n")
+_VERSION = re.compile(rb'"format_version": ?(\d{1,18})')
 _MOST_HEADER_BYTES = 1 << 16
+_MOST_BAD_LINES = 10  # that are named, of one trace
 
 
 def replay(
@@ -36,22 +38,30 @@ def replay(
     findings: list[Finding] = []
     traces: list[Traced] = []
     for done, path in enumerate(paths):
-        try:
-            with explaining("read", path), path.open("rb") as file:
-                header = file.readline(_MOST_HEADER_BYTES)
+        # A trace that cannot be opened, or is of a newer format, says nothing against the run.
+        with explaining("read", path), path.open("rb") as file:
+            header = file.readline(_MOST_HEADER_BYTES)
+            _require_known_format(path, header)
+            try:
                 if header.endswith(b"\n"):  # Else it was killed at once.
                     attempt = msgspec.json.decode(header, type=Attempt)
                     used = plans.get(attempt.deal, plan)
                     traced, own = _replay_lines(plan, used, path, attempt, file, keywords)
                     traces += [traced] if traced.steps or traced.jumps else []
                     findings += own
-        except (RefusedError, UnreachableError):
-            raise
-        except (PlanfeedError, msgspec.MsgspecError) as error:
-            findings.append(Finding("mismatch", f"{path} cannot be replayed: {error}"))
+            except (RefusedError, UnreachableError):
+                raise
+            except (PlanfeedError, msgspec.MsgspecError) as error:
+                findings.append(Finding("mismatch", f"{path} cannot be replayed: {error}"))
         progress("trace", done + 1, len(paths))
     steps = plan.manifest.steps
     return list(dict.fromkeys([*findings, *coverage(traces, steps), *repeats(traces, steps)]))
+
+
+def _require_known_format(path: Path, header: bytes) -> None:
+    match = _VERSION.search(header)
+    if match and int(match[1]) != FORMAT_VERSION:
+        raise PlanfeedError(f"{path} has format version {int(match[1])}. Upgrade planfeed.")
 
 
 def _replay_lines(
@@ -77,7 +87,7 @@ def _replay_lines(
                 seen[batch] = traced[step] = True
             else:
                 wrong[min(step, loader.num_steps)] = True
-        elif line.endswith(b"\n"):
+        elif line.endswith(b"\n") and len(findings) < _MOST_BAD_LINES:
             findings.append(Finding("mismatch", f"{path}, line {number}: this is not a batch's line."))
 
     if wrong.any():
@@ -92,7 +102,9 @@ def _replay_lines(
             Finding.about("repeat", again, f"With no restart, rank {attempt.rank} got steps ", " twice.")
         )
     shared = shared_steps(used, plan)
-    if (undone := traced & (np.arange(len(traced)) >= shared)).any():
+    undone = traced.copy()
+    undone[:shared] = False
+    if undone.any():
         fate = f" of {used.path} are not this plan's, so the run must have gone back before them."
         findings.append(Finding.about("superseded", undone, "Steps ", fate, is_fault=False))
     batches, steps = runs_of(seen[: schedule.number(shared)]), runs_of(traced[:shared])
@@ -100,8 +112,6 @@ def _replay_lines(
 
 
 def _loader_for(attempt: Attempt, plan: Plan, keywords: dict[str, Any]) -> Loader:
-    if attempt.format_version != FORMAT_VERSION:
-        raise PlanfeedError(f"it has format version {attempt.format_version}. Upgrade planfeed.")
     options = msgspec.structs.asdict(attempt)
     for name in ("format_version", "fingerprint", "deal", "rank", "ranks"):  # The rest are its arguments.
         del options[name]

@@ -1,6 +1,7 @@
 """`planfeed verify`: is a plan whole, is its data what was planned, and did a run follow it?"""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -24,7 +25,7 @@ from planfeed.formats.shard import read_index, remedy_for
 from planfeed.formats.storage.client import RefusedError, UnreachableError
 from planfeed.formats.storage.locations import Location, location, retries_for
 from planfeed.formats.storage.retry import CorruptError, rereading
-from planfeed.tools.audit.findings import Finding
+from planfeed.tools.audit.findings import Finding, Verdict
 from planfeed.tools.audit.replay import replay
 from planfeed.tools.baking.parts import Part, count_parts
 from planfeed.tools.options import LocalPath, NamedPlan, json_option, plan_argument
@@ -47,32 +48,57 @@ def command(named: NamedPlan, deep: bool, trace: Path | None, earlier: tuple[str
     """Check a plan's digests and structure, and that all its shards are there. Exit 1 on damage."""
     if earlier and trace is None:
         raise click.UsageError("--earlier goes with --trace.")
-    folder = location(named.folder, Path(), named.storage)
     with progress_bars() as show:
-        findings = _check_files(folder)
-        if not findings:
-            plan = named.open()
-            findings = _caught("plan", partial(_check_steps, plan))
-            if plan.manifest.baked and not findings:  # The rows say what a part should hold.
-                findings = _check_parts(plan, plan.manifest.baked.rows_per_part, deep, show)
-            findings += _check_shards(plan, deep, show)
-        if trace and not any(each.is_fault for each in findings):
-            others = [Plan(each, **named.keywords) for each in earlier]
-            findings += replay(plan, others, trace, named.keywords, show)
-    faults = [each for each in findings if each.is_fault]
+        verdict = verify(named, deep=deep, trace=trace, earlier=earlier, show=show)
     if as_json:
-        notes = [each.as_json() for each in findings if not each.is_fault]
-        print_json({"ok": not faults, "faults": [each.as_json() for each in faults], "notes": notes})
-        return int(bool(faults))
-    for each in findings:
+        print_json(verdict.as_json())
+        return int(bool(verdict.faults))
+    for each in verdict.findings:
         click.echo(printable(f"{'FAULT' if each.is_fault else 'note'}: {each.message}"))
-    if faults:
-        click.echo(printable(f"{named.folder}: {counted(len(faults), 'fault')}."))
+    if verdict.faults:
+        click.echo(printable(f"{named.folder}: {counted(len(verdict.faults), 'fault')}."))
         return 1
-    holders, aspect = "parts" if plan.manifest.baked else "shards", "content" if deep else "sizes"
-    checked = ["its arrays", f"its {holders}' {aspect}", *(["the trace"] if trace else [])]
-    click.echo(printable(f"{named.folder} is sound: {', '.join(checked)}."))
+    click.echo(printable(f"{named.folder} is sound: {', '.join(verdict.checked)}."))
     return 0
+
+
+def verify(
+    named: NamedPlan,
+    *,
+    deep: bool = False,
+    trace: Path | None = None,
+    earlier: Sequence[str] = (),
+    show: Show = lambda *_: None,
+) -> Verdict:
+    """Damage is a finding. What keeps a check from running, such as a mistyped folder, is an error."""
+    if trace is not None:
+        _require_folder("--trace", trace)
+    if findings := _check_files(location(named.folder, Path(), named.storage)):
+        return Verdict(findings, [])
+    plan = named.open()
+    findings = _caught("plan", partial(_check_steps, plan))
+    if plan.manifest.baked and not findings:  # The rows say what a part should hold.
+        findings = _check_parts(plan, plan.manifest.baked.rows_per_part, deep, show)
+    of_shards = _check_shards(plan, deep, show)
+    if any(each.is_fault for each in of_shards):
+        for flag, given in [("--store", named.store), ("--data", named.data)]:
+            if given is not None:
+                _require_folder(flag, location(given, Path(), named.storage))
+    findings += of_shards
+    holders = "parts" if plan.manifest.baked else "shards"
+    checked = ["its arrays", f"its {holders}' {'content' if deep else 'sizes'}"]
+    if trace and not any(each.is_fault for each in findings):
+        others = [Plan(each, **named.keywords) for each in earlier]
+        findings += replay(plan, others, trace, named.keywords, show)
+        checked.append("the trace")
+    return Verdict(findings, checked)
+
+
+def _require_folder(flag: str, path: Location) -> None:
+    """A bucket has no folders to look for."""
+    if isinstance(path, Path) and not os.path.isdir(path):
+        problem = "is not a folder" if os.path.exists(path) else "does not exist"
+        raise PlanfeedError(f"{flag}: {path} {problem}. Check its spelling.")
 
 
 def _caught(kind: str, check: Callable[[], object]) -> list[Finding]:
