@@ -56,11 +56,11 @@ def corpus_w():
     return corpus("W", 400_000)
 
 
-def corpus_w_in_pieces():
-    """As many records as W, in 10,000 files. Returns the folder."""
-    folder, rng = FOLDER / "W-pieces", np.random.default_rng(0)
+def corpus_of_small_files():
+    """2,000 files of 40 records like W's. Returns the folder."""
+    folder, rng = FOLDER / "small-files", np.random.default_rng(0)
     folder.mkdir(parents=True, exist_ok=True)
-    for number in [] if (folder / "9999.idx").exists() else range(10_000):
+    for number in [] if (folder / "1999.idx").exists() else range(2000):
         lengths = web_lengths(40, rng)
         rng.integers(0, EOS, lengths.sum(), np.uint16).tofile(folder / f"{number}.bin")
         write_index(folder / f"{number}.idx", lengths)

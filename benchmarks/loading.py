@@ -39,7 +39,7 @@ CHECKS = {
     "a few pages of each shard (the default)": ("content", {}),
     "`check_tokens=True`": ("content", {"check_tokens": True}),
 }
-CHECKED_CORPORA = {"W": corpora.corpus_w, "W in 10,000 files": corpora.corpus_w_in_pieces}
+CHECKED_CORPORA = {"W": corpora.corpus_w, "2,000 small files": corpora.corpus_of_small_files}
 
 
 def corpus_w7():
@@ -97,14 +97,18 @@ def checked_plan(corpus, identity):
 
 
 def measure_checks(name, corpus):
-    """One epoch in processor time, with the opening of its shards and without the loading of kernels."""
+    """In processor time, with the opening of shards and without the loading of kernels."""
     from planfeed.executor import Loader
 
     identity, options = CHECKS[name]
     plan = checked_plan(corpus, identity)
     next(iter(Loader(plan, **options)))
     started = time.process_time()
-    tokens = BATCH_TOKENS * sum(1 for _ in Loader(plan, **options))
+    tokens = 0
+    for _ in Loader(plan, **options):
+        tokens += BATCH_TOKENS
+        if time.process_time() - started > MOST_SECONDS:
+            break
     return {"rate": tokens / (time.process_time() - started) / 1e6}
 
 
@@ -203,10 +207,10 @@ def checks():
             build_plan(
                 corpora.plan_config(files, identity=identity), checked_plan(corpus, identity), force=True
             )
-        runs.append(medians(__file__, CHECKS, 5, corpus, "--checks"))
+        runs.append(medians(__file__, CHECKS, 3, corpus, "--checks"))
     print_table(
         "Checked tokens",
-        ["million tokens a second of processor time, median of 5", *CHECKED_CORPORA],
+        ["million tokens a second of processor time, median of 3", *CHECKED_CORPORA],
         [[name, *(f"{run[name]['rate']:,.0f}" for run in runs)] for name in CHECKS],
     )
 

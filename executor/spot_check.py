@@ -2,6 +2,8 @@
 
 import os
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -17,6 +19,7 @@ from planfeed.formats.storage.retry import rereading
 from planfeed.formats.store import shard_name
 
 _REQUESTS_AT_ONCE = 16
+_HASHES_IN_ONE_READ = 2048
 
 
 class SpotCheck:
@@ -51,11 +54,10 @@ class SpotCheck:
 
     def _planned(self, line: ShardLine, pages: list[int]) -> list[bytes]:
         """The hashes of those pages, or none: files that are read in place can train without a store."""
-        starts = [FIRST_HASH + page * HASH_BYTES for page in pages]
         failure = None
         for store in self._stores:
             try:
-                return _read_hashes(store, f"{shard_name(line.key)}/{PAGES}", starts)
+                return _read_hashes(store, f"{shard_name(line.key)}/{PAGES}", pages)
             except (OSError, PlanfeedError) as error:
                 failure = error
         if failure and not self._has_warned:
@@ -71,12 +73,21 @@ class SpotCheck:
         return []
 
 
-def _read_hashes(store: Location, name: str, starts: list[int]) -> list[bytes]:
+def _read_hashes(store: Location, name: str, pages: list[int]) -> list[bytes]:
+    """Of some pages, in rising order."""
     if isinstance(store, Remote):
         file = store / name
-        return [file.read(start, start + HASH_BYTES) for start in starts]
+        return _hashes_of(pages, lambda size, start: file.read(start, start + size))
     descriptor = os.open(f"{store}/{name}", os.O_RDONLY | os.O_NONBLOCK)
     try:
-        return [os.pread(descriptor, HASH_BYTES, start) for start in starts]
+        return _hashes_of(pages, partial(os.pread, descriptor))
     finally:
         os.close(descriptor)
+
+
+def _hashes_of(pages: list[int], read: Callable[[int, int], bytes]) -> list[bytes]:
+    """`read` takes a size and a first byte."""
+    if pages[-1] >= _HASHES_IN_ONE_READ:
+        return [read(HASH_BYTES, FIRST_HASH + page * HASH_BYTES) for page in pages]
+    data = read((pages[-1] + 1) * HASH_BYTES, FIRST_HASH)
+    return [data[page * HASH_BYTES : (page + 1) * HASH_BYTES] for page in pages]

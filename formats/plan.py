@@ -220,10 +220,8 @@ class Plan:
             entries[name].item(number) for name in ("size", "first_byte", "tokens", "width")
         )
         path = self.payload(line)
-        if not (path.is_file() if isinstance(path, Remote) else os.path.lexists(path)):
+        if (found := _size_of(path)) is None:
             _refuse_payload(line, path, "is missing", is_missing=True)
-        with explaining("read", path):
-            found = path.stat().st_size
         if found != size or not 0 <= first_byte <= size - tokens * width:
             _refuse_payload(line, path, f"has {found:,} bytes, and was planned with {size:,}")
         return path
@@ -256,6 +254,19 @@ def candidates(
     if told is not None:
         return [location(told, Path.cwd(), storage)]
     return list(dict.fromkeys(joined(plan, path, storage) for path in (place.relative, place.absolute)))
+
+
+def _size_of(path: Location) -> int | None:
+    """None if nothing has that name."""
+    if isinstance(path, Remote):
+        return path.stat().st_size if path.is_file() else None
+    try:
+        return os.path.getsize(path)
+    except (OSError, ValueError):
+        if not os.path.lexists(path):
+            return None
+        with explaining("read", path):
+            raise
 
 
 def _refuse_payload(line: ShardLine, path: Location, problem: str, *, is_missing: bool = False) -> NoReturn:

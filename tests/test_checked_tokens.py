@@ -13,7 +13,7 @@ from commands import call
 from random_runs import plan_leniently, random_run
 from support import as_lists, plan, write_megatron, write_tokens
 
-from planfeed.executor import Loader, checking_reader
+from planfeed.executor import Loader, checking_reader, spot_check
 from planfeed.formats import PlanfeedError
 
 pytestmark = pytest.mark.filterwarnings("error:.* is read unchecked")
@@ -64,8 +64,12 @@ def test_a_file_that_was_replaced_gives_no_batch(kind, io):
 
 
 @pytest.mark.parametrize("page", [0, 3, 5, 10], ids=["first", "wanted", "middle", "last"])
-def test_these_pages_are_checked_when_a_shard_opens(page):
-    flip(plan_payload(), page * PAGE + 9)
+@pytest.mark.parametrize("hashes_in_one_read", [1, 2048])
+def test_these_pages_are_checked_when_a_shard_opens(page, hashes_in_one_read, monkeypatch):
+    monkeypatch.setattr(spot_check, "_HASHES_IN_ONE_READ", hashes_in_one_read)
+    path = plan_payload()
+    Loader("plan").batch(6)
+    flip(path, page * PAGE + 9)
     with pytest.raises(PlanfeedError, match=f"{CHANGED} {page * PAGE:,} "):
         Loader("plan").batch(6)
 

@@ -19,11 +19,12 @@ Location: TypeAlias = Path | Remote
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _SCHEME = r"[a-zA-Z][a-zA-Z0-9+.-]*"
+_SCHEMES = re.compile(rf"(?:{_SCHEME}::)*{_SCHEME}(?=://)")
 _BLOCK_BYTES = 1 << 20
 
 
 def url_scheme(uri: str) -> str | None:
-    match = re.match(rf"(?:{_SCHEME}::)*{_SCHEME}(?=://)", uri)
+    match = _SCHEMES.match(uri)
     return match[0].lower() if match else None
 
 
@@ -66,7 +67,8 @@ def joined(folder: Location, name: str, storage: Storage) -> Location:
     """The opposite of `relative`. Unlike a user's path, the name is taken as it is, `~` and all."""
     if url_scheme(name) or os.path.isabs(name):
         return location(name, Path(), storage)
-    return folder / name if isinstance(folder, Remote) else Path(os.path.normpath(os.path.join(folder, name)))
+    path = folder / name
+    return Path(os.path.normpath(path)) if isinstance(path, Path) and ".." in path.parts else path
 
 
 def _remote(scheme: str, rest: str, storage: Storage) -> Remote:
