@@ -93,7 +93,7 @@ class Given:
 def build(kind: type[T], given: Given, defaults: Mapping[str, Given]) -> T:
     """Make a `kind`. Its `expand(given)`, if it has one, turns a short form into its entries."""
     entries = cast(dict[str, Given], getattr(kind, "expand", Given.entries)(given))
-    own = fields(kind)
+    own = fields(cast(type, kind))
     passed = {
         name: field for inner in getattr(kind, "passes_down", ()) for name, field in fields(inner).items()
     }

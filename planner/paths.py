@@ -48,8 +48,19 @@ def matches(path: Location, base: Path, place: str) -> list[Location]:
     found: list[Location] = [*(_remote_matches(path) if isinstance(path, Remote) else _local_matches(path))]
     if not found:
         advice = "Check the URL." if isinstance(path, Remote) else f"Relative paths start at {base}."
+        if isinstance(path, Path) and (form := _form_that_matches(path)):
+            advice = f"One would with its accents in Unicode's form {form}. Copy the name from a listing."
         raise PlanfeedError(f"{place}: no file matches {path}. {advice}")
     return in_order(found)
+
+
+def _form_that_matches(path: Path) -> str | None:
+    """An accent has two spellings that look alike, and Linux takes them for different names."""
+    for form in ("NFC", "NFD"):
+        other = Path(unicodedata.normalize(form, str(path)))
+        if other != path and _local_matches(other):
+            return form
+    return None
 
 
 def _local_matches(path: Path) -> list[Path]:
