@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from planfeed.formats.storage.locations import Location, is_inside, location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage
 from planfeed.formats.store import Store
-from planfeed.formats.topology import whole_number
+from planfeed.planner.arguments import check_arguments, check_keep, check_work, progress_or_silence
 from planfeed.planner.caching import plan_caching
 from planfeed.planner.catalog import Catalog, make_catalog
 from planfeed.planner.checks import enforce
@@ -27,7 +27,7 @@ from planfeed.planner.corpus import Corpus, ingest_corpus, load_config, locked_c
 from planfeed.planner.holdout import part_of, without_empty_sources
 from planfeed.planner.ingest.shards import Progress
 from planfeed.planner.keep import Keeper
-from planfeed.planner.lock import Ingested, write_lock
+from planfeed.planner.lock import Ingested, check_replaceable, past_of_lock, write_lock
 from planfeed.planner.memory import check_planning_memory
 from planfeed.planner.output import check_output, install
 from planfeed.planner.paths import local_path
@@ -52,7 +52,7 @@ def build_plan(
     workers: int | None = None,
     executor: Executor | None = None,
     rehash: bool = False,
-    progress: Progress = lambda phase, done, total: None,
+    progress: Progress | None = None,
 ) -> Manifest:
     """Plan a run, and return what its plan.json holds.
 
@@ -62,7 +62,8 @@ def build_plan(
         output: The plan's folder or URL. None is a dry run: it fills the store, and writes no plan.
         overrides: Top-level keys that replace the config's. Those of `storage` replace one by one.
         holdout: Plan the evaluation of this held-out part, instead of training.
-        keep: An old plan and a step. If a step before it changes, raise `CheckFailedError`.
+        keep: An old plan and a step. If a step before it changes, raise `CheckFailedError`. Inputs that
+            have not changed keep the old plan's files and shards, even if ingest was corrected since.
         expect: A fingerprint. If the plan's is another, raise `CheckFailedError`.
         force: Replace a different plan at `output`.
         locked: Take the files and their shards from the config's lock, or from the lock at this path,
@@ -73,7 +74,11 @@ def build_plan(
         rehash: Read every data file again, instead of trusting its size and time.
         progress: Called from any thread with a phase's name, the amount done, and the total if known.
     """
-    _check_work(workers, executor)
+    check_arguments(config=config, output=output, overrides=overrides)
+    check_arguments(holdout=holdout, expect=expect, locked=locked)
+    check_keep(keep)
+    check_work(workers, executor)
+    progress = progress_or_silence(progress)
     overrides = overrides or {}
     if old := _old_plan(config, overrides):
         if holdout is not None or rehash or locked or set(overrides) - {"store", "storage"}:
@@ -105,6 +110,7 @@ def build_plan(
                 executor=executor,
                 rehash=rehash,
                 progress=progress,
+                past=keeper.past() if keeper else None,
             )
         return _plan(corpus, draft, keeper, expect, progress)
 
@@ -117,20 +123,32 @@ def build_lock(
     workers: int | None = None,
     executor: Executor | None = None,
     rehash: bool = False,
-    progress: Progress = lambda phase, done, total: None,
+    progress: Progress | None = None,
 ) -> Ingested:
     """Fill the store, and write the lock from which `build_plan(locked=True)` plans without the data.
 
-    The lock of run.yaml is run.lock, unless `output` names another file. The rest is as for `build_plan`.
+    The lock of run.yaml is run.lock, unless `output` names another file. Inputs that a lock there has, and
+    that have not changed, keep their files and shards. The rest is as for `build_plan`.
     """
-    _check_work(workers, executor)
+    check_arguments(config=config, output=output, overrides=overrides)
+    check_work(workers, executor)
+    progress = progress_or_silence(progress)
     settings, base = load_config(config, overrides or {})
     path = _lock_path(config, output)
+    check_replaceable(path)
+    past, notes = past_of_lock(path, settings, base)
     corpus = ingest_corpus(
-        settings, base, holdout=None, workers=workers, executor=executor, rehash=rehash, progress=progress
+        settings,
+        base,
+        holdout=None,
+        workers=workers,
+        executor=executor,
+        rehash=rehash,
+        progress=progress,
+        past=past,
     )
     tokenizer = corpus.tokenizer.facts if corpus.tokenizer else None
-    return write_lock(path, settings, corpus.config, base, corpus.members, tokenizer)
+    return write_lock(path, settings, corpus.config, base, corpus.members, tokenizer, notes)
 
 
 def storage_for(config: PathLike | Mapping[str, Any], overrides: Mapping[str, Any]) -> Storage:
@@ -148,16 +166,6 @@ def _old_plan(config: PathLike | Mapping[str, Any], overrides: Mapping[str, Any]
     if isinstance(path, Remote):
         return None if path.suffix in (".yaml", ".yml", ".json") else Remote(path.url, storage_of(overrides))
     return path.resolve() if os.path.isdir(path) else None
-
-
-def _check_work(workers: int | None, executor: Executor | None) -> None:
-    if workers is not None:
-        whole_number("workers", workers, least=1)
-    if executor is not None and not isinstance(executor, Executor):
-        raise PlanfeedError(
-            f"executor: expected a concurrent.futures.Executor, not a {type(executor).__name__}. "
-            "For a Dask client, give `client.get_executor(pure=False)`."
-        )
 
 
 def _lock_path(config: PathLike | Mapping[str, Any], told: PathLike | None) -> Path:
@@ -186,7 +194,7 @@ class Draft:
 @contextmanager
 def drafting_plan(output: PathLike | None, store: Store, storage: Storage, *, force: bool) -> Iterator[Draft]:
     """Entered before ingest, so that an output that cannot be written is refused at once."""
-    target = store.drafts / ".dry-run" if output is None else location(output, Path.cwd(), storage)
+    target = _dry_run_folder(store) / ".dry-run" if output is None else location(output, Path.cwd(), storage)
     with explaining("write the plan", target):
         target = target.resolve()
         if is_inside(store.root, target):
@@ -195,6 +203,15 @@ def drafting_plan(output: PathLike | None, store: Store, storage: Storage, *, fo
         scratch = target.parent if isinstance(target, Path) else Path(tempfile.gettempdir())
         with drafting(scratch) as folder:
             yield Draft(folder, target, output is None, force)
+
+
+def _dry_run_folder(store: Store) -> Path:
+    """For its scratch files. The store's disk is the likelier to have room, but it may be read-only."""
+    with suppress(OSError):
+        store.drafts.mkdir(parents=True, exist_ok=True)
+        if os.access(store.drafts, os.W_OK):
+            return store.drafts
+    return Path(tempfile.gettempdir())
 
 
 def write_plan(
@@ -243,6 +260,7 @@ def _plan(
         )
         if keeper:
             keeper.check(None, corpus.settings, table.lines, corpus.exclusions)
+            keeper.warn_of_source_ids(list(config.sources))
         return run
 
     return write_plan(corpus, draft, make_run, expect)

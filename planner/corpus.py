@@ -27,14 +27,16 @@ from planfeed.planner.config_file import read_config_file
 from planfeed.planner.exclude import list_exclusions
 from planfeed.planner.holdout import evaluation_config
 from planfeed.planner.ingest.cluster import ingest_on
+from planfeed.planner.ingest.earlier import EarlierShards
 from planfeed.planner.ingest.kit import load_kit
-from planfeed.planner.ingest.listing import check_inputs, check_splits, list_files, resolve_inputs
+from planfeed.planner.ingest.listing import check_inputs, check_splits, list_files
 from planfeed.planner.ingest.saved_tokenizer import save_tokenizer
 from planfeed.planner.ingest.shards import Progress, ingest_files, make_ingest
 from planfeed.planner.ingest.tokenizer import Tokenizer, TokenizerFacts
 from planfeed.planner.layout import find_layout
 from planfeed.planner.lock import read_lock
 from planfeed.planner.members import CUT_BY_DEFAULT, Member
+from planfeed.planner.past import Past, resolve_inputs, with_listing_version
 from planfeed.planner.paths import local_path
 from planfeed.planner.settings import config_from, recorded_settings
 
@@ -75,19 +77,24 @@ def ingest_corpus(
     rehash: bool,
     progress: Progress,
     executor: Executor | None = None,
+    past: Past | None = None,
 ) -> Corpus:
+    """Inputs that are as they were in `past` keep their files and shards, even if ingest was corrected."""
+    past = past or {}
     if workers is None:
         workers = 1 if executor else usable_cores()
     check_inputs(config)
     store = store_of(config, base)
-    config = resolve_inputs(config, base, store)
+    config, listing_versions = resolve_inputs(config, base, store, past)
     files, kit = list_files(config, base), load_kit(config, base)
     if kit.tokenizer:
         save_tokenizer(kit.tokenizer, store)
     store.sweep()
-    work = store, kit, files, config.limits, workers, rehash, progress
+    earlier = {place: EarlierShards(store, each.shards) for place, each in past.items()}
+    work = store, kit, files, config.limits, workers, rehash, earlier, progress
     members = ingest_on(executor, *work) if executor else ingest_files(make_ingest(*work), files, progress)
     members = check_splits(config, members)
+    members = [with_listing_version(each, listing_versions[each.source, each.input]) for each in members]
     corpus = _corpus(config, base, members, kit.tokenizer.facts if kit.tokenizer else None, holdout)
     return dataclasses.replace(corpus, tokenizer=kit.tokenizer)
 

@@ -27,6 +27,7 @@ _HARMLESS = {
     "on_error",
     "balance",
     "checks",
+    "listing_version",
 }
 _LENGTHS = "steps", "tokens", "epochs", "stop_after"
 _RECORDS_LISTED = 5

@@ -14,6 +14,7 @@ from planfeed.formats.shard_table import ShardLine
 from planfeed.formats.storage.settings import Storage
 from planfeed.formats.topology import whole_number
 from planfeed.planner.differences import Outline, differences, doubts
+from planfeed.planner.past import Past, past_of_plan
 
 _MOST_CAUSES = 12
 
@@ -33,6 +34,26 @@ class Keeper:
 
     def begin_stage(self) -> None:
         self._stage_starts.append(self._seen)
+
+    def past(self) -> Past:
+        return past_of_plan(self._old)
+
+    def warn_of_source_ids(self, sources: Sequence[str]) -> None:
+        """A step's digest does not cover `source_id`, which numbers the sources as the config lists them."""
+        manifest = self._old.manifest
+        stages = [stage for stage in manifest.stages if stage.first_step < self._until]
+        trained = {name for stage in stages for name, tokens in stage.tokens.items() if tokens}
+        moves = [
+            f"{name} was {number}, and is {sources.index(name)}"
+            for number, name in enumerate(manifest.settings["sources"])
+            if name in trained and name in sources and sources.index(name) != number
+        ]
+        if moves:
+            warnings.warn(
+                f"The kept steps have the same tokens, but another `source_id`: {'; '.join(moves)}. To keep "
+                "the numbers, list the old sources in their old order, and new ones after them.",
+                stacklevel=1,
+            )
 
     def check(
         self, steps: Array | None, settings: dict[str, Any], lines: Sequence[ShardLine], exclusions: Array

@@ -5,7 +5,8 @@ It is JSON with a line for each file. Nothing in it tells when or where it was w
 
 import json
 import os
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,9 +15,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from planfeed.formats.disk import drafting, file_digest, read_sealed
+from planfeed.formats.disk import drafting, file_digest, read_sealed, sync
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.hashing import digest_of
+from planfeed.formats.kept_notes import KEPT_SHARD, REMEDIES
 from planfeed.formats.parallel import in_parallel
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.shard import bad_records, read_shard
@@ -28,19 +30,25 @@ from planfeed.formats.store import Store
 from planfeed.planner.config import Config
 from planfeed.planner.ingest.listing import inputs_of, with_inputs
 from planfeed.planner.ingest.manifests import manifest_file
-from planfeed.planner.ingest.preprocess import file_beside
+from planfeed.planner.ingest.preprocess import digest_of_imports, file_beside
 from planfeed.planner.ingest.reading import stamp_of
 from planfeed.planner.ingest.shards import bad_record_error
 from planfeed.planner.ingest.tokenizer import TokenizerFacts
 from planfeed.planner.ingest.tokenizer_files import read_tokenizer
+from planfeed.planner.ingest.versions import with_versions
 from planfeed.planner.inputs import Input
 from planfeed.planner.members import Member
+from planfeed.planner.past import Past, PastInput, Place, with_listing_version
 from planfeed.planner.paths import local_path, without_secrets
 from planfeed.planner.settings import AFTER_INGEST, as_json
 
 FORMAT_VERSION = 1
 _REMEDY = "Run `planfeed ingest` on the config"
 _MOST_SHOWN = 50  # problems of one input
+_IMPORTS = "preprocess imports"  # among the digests of named files
+# How a lock starts, even one that is damaged: cut short, formatted anew, or with a merge's markers.
+_START = re.compile(r'(<<<<<<<.*)?\s*\{\s*("format_version":\s*\d+,\s*"asked"|"asked":\s*\{\s*"digests")')
+_START_BYTES = 1024
 
 
 class Part(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -68,12 +76,13 @@ class Asked(msgspec.Struct, frozen=True):
     digests: dict[str, str]  # of the local files other than data that they name, by key
 
 
-class LockedInput(msgspec.Struct, frozen=True):
+class LockedInput(msgspec.Struct, frozen=True, omit_defaults=True):
     source: str
     input: int
     asked: Asked
     resolved: dict[str, str | None]  # what ingest filled in, such as a data set's commit
     files: list[Pinned]
+    listing_version: int = 1  # of the rules that chose a data set's files
 
 
 class Lock(msgspec.Struct, frozen=True):
@@ -93,6 +102,62 @@ class Totals(msgspec.Struct, frozen=True):
 class Ingested(msgspec.Struct, frozen=True):
     lock: str
     sources: dict[str, Totals]
+    notes: list[str] = []  # on what was kept of the lock that was there
+
+
+def check_replaceable(path: Path) -> None:
+    """Refuse a place that holds anything but a lock or an empty file."""
+    if not os.path.exists(path):
+        return
+    if path.is_file():
+        with explaining("read", path), path.open("rb") as file:
+            start = file.read(_START_BYTES)
+        if not start or _START.match(start.decode(json.detect_encoding(start), "replace")):
+            return
+    raise PlanfeedError(
+        f"{path} exists and is not a planfeed lock, so it will not be replaced. Move it, or give the lock "
+        "another name: it is named after its config."
+    )
+
+
+def past_of_lock(path: Path, config: Config, base: Path) -> tuple[Past, list[str]]:
+    """What the lock that is about to be replaced has of the config's inputs, and notes for the user."""
+    if not (os.path.exists(path) and path.stat().st_size):
+        return {}, []
+    try:
+        lock = read_sealed(path, Lock, FORMAT_VERSION, "")
+    except PlanfeedError as error:
+        return {}, [f"Nothing was kept of the old lock: {str(error).strip()}"]
+    asked = {(source, number): _asked_of_input(each, base) for source, number, _, each in inputs_of(config)}
+    past = {}
+    for place, locked in _followed(lock, asked).items():
+        if not _have_imports_changed(locked.asked, asked[place]):  # An older shard's key does not show that.
+            named = (file.parts[FORMATS[file.format].named_by] for file in locked.files)
+            past[place] = PastInput(
+                settings=locked.asked.settings | locked.resolved,
+                listing_version=locked.listing_version,
+                files=[_located(part.uri, base, config.storage) for part in named],
+                records=sum(file.records for file in locked.files),
+                shards={file.key: file.content for file in locked.files},
+            )
+    return past, []
+
+
+def _followed(lock: Lock, asked: dict[Place, Asked]) -> dict[Place, LockedInput]:
+    """The locked input that each one continues: one that has its settings, or else the one in its place.
+
+    None is continued twice, so an input that is listed again in a new source starts afresh.
+    """
+    left = {(each.source, each.input): each for each in lock.inputs}
+    followed = {}
+    for place, each in asked.items():
+        if place in left and _is_same(left[place].asked.settings, each.settings):
+            followed[place] = left.pop(place)
+    moved = {digest_of(each.asked.settings): place for place, each in left.items()}
+    for place, each in asked.items():
+        if place not in followed and (old_place := moved.pop(digest_of(each.settings), None)):
+            followed[place] = left.pop(old_place)
+    return {place: each for place, each in left.items() if place in asked} | followed
 
 
 def write_lock(
@@ -102,6 +167,7 @@ def write_lock(
     base: Path,
     members: Sequence[Member],
     tokenizer: TokenizerFacts | None,
+    notes: Sequence[str],
 ) -> Ingested:
     of_input, of_source = defaultdict(list), defaultdict(list)
     for each in members:
@@ -113,10 +179,13 @@ def write_lock(
         filled = {key: value for key, value in filled.items() if value != getattr(before, key)}
         top = _top(before, base)
         files = [_pin(each, base, top) for each in of_input[source, number]]
-        inputs.append(LockedInput(source, number, _asked_of_input(before, base), filled, files))
+        version = of_input[source, number][0].listing_version or 1
+        inputs.append(LockedInput(source, number, _asked_of_input(before, base), filled, files, version))
     body = as_json(Lock(FORMAT_VERSION, _asked_of_all(asked, base), tokenizer, inputs))
+    check_replaceable(path)
     with explaining("write the lock", path), drafting(path.parent) as draft:
         (draft / "lock").write_text(_text(body | {"checksum": digest_of(body)}) + "\n")
+        sync(draft / "lock")
         (draft / "lock").replace(path)
     totals = {
         name: Totals(
@@ -127,7 +196,12 @@ def write_lock(
         )
         for name, shards in of_source.items()
     }
-    return Ingested(str(path), totals)
+    kept = Counter((each.source, note) for each in members for note in REMEDIES if note in each.shard.notes)
+    advice = [
+        f"{source}: ingest noted {count:,} {note.replace('_', ' ')}{REMEDIES[note]}"
+        for (source, note), count in kept.items()
+    ]
+    return Ingested(str(path), totals, [*notes, *advice])
 
 
 def read_lock(
@@ -138,13 +212,16 @@ def read_lock(
         raise PlanfeedError(f"{path} does not exist. {_REMEDY}, which writes it.")
     lock = read_sealed(path, Lock, FORMAT_VERSION, f"{_REMEDY}.")
     problems = list(_changes("", lock.asked, _asked_of_all(config, base)))
-    by_place = {(each.source, each.input): each for each in lock.inputs}
+    all_asked = {
+        (source, number): _asked_of_input(each, base) for source, number, _, each in inputs_of(config)
+    }
+    followed = _followed(lock, all_asked)
     by_settings = {digest_of(each.asked.settings): each for each in lock.inputs}
     inputs, members, locate = [], [], partial(_located, base=base, storage=config.storage)
     for source, number, place, settings in inputs_of(config):
-        asked = _asked_of_input(settings, base)
-        # An input may have moved to another source.
-        locked = by_settings.get(digest_of(asked.settings)) or by_place.get((source, number))
+        asked, locked = all_asked[source, number], followed.get((source, number))
+        if not (locked and _is_same(locked.asked.settings, asked.settings)):  # It may be listed twice.
+            locked = by_settings.get(digest_of(asked.settings), locked)
         if locked is None:
             names = ", ".join(map(without_secrets, _places(settings)[:_MOST_SHOWN]))
             problems.append(f"{place}: this input ({names}) is not in the lock.")
@@ -155,7 +232,7 @@ def read_lock(
         problems += own[:_MOST_SHOWN]
         if len(own) > _MOST_SHOWN:
             problems.append(f"{place}: and {len(own) - _MOST_SHOWN:,} more.")
-        members += [each for each in found if isinstance(each, Member)]
+        members += [_with_age(each, locked, asked) for each in found if isinstance(each, Member)]
         inputs.append(replace(settings, **locked.resolved))
     if problems:
         raise PlanfeedError(
@@ -163,6 +240,15 @@ def read_lock(
             "of date:" + "".join(f"\n  {problem}" for problem in problems)
         )
     return with_inputs(config, inputs), members, lock.tokenizer
+
+
+def _with_age(member: Member, locked: LockedInput, asked: Asked) -> Member:
+    """With notes on what this planfeed might make otherwise than the one that wrote the lock."""
+    shard = member.shard
+    is_current = with_versions(shard.recipe, in_place=shard.payload.in_place) == shard.recipe
+    if not is_current or (_IMPORTS in asked.digests and _IMPORTS not in locked.asked.digests):
+        member = member.with_note(KEPT_SHARD)
+    return with_listing_version(member, locked.listing_version) if "dataset" in asked.settings else member
 
 
 def _member(
@@ -253,13 +339,16 @@ def _digests_of_named_files(settings: Input, base: Path) -> dict[str, str]:
     named: dict[str, Location | None] = {"chat_template": _local(settings.chat_template, base)}
     if manifest := _local(settings.manifest, base):
         named["manifest"] = manifest_file(manifest)
-    if settings.preprocess:
-        named["preprocess"] = file_beside(settings.preprocess.rpartition(":")[0], base)
-    return {
+    if module := (settings.preprocess or "").rpartition(":")[0]:
+        named["preprocess"] = file_beside(module, base)
+    digests = {
         key: file_digest(path)
         for key, path in named.items()
         if isinstance(path, Path) and os.path.isfile(path)
     }
+    if module and (imports := digest_of_imports(module, base)):
+        digests[_IMPORTS] = imports
+    return digests
 
 
 def _local(uri: str | None, base: Path) -> Path | None:
@@ -278,6 +367,13 @@ def _changes(place: str, was: Asked, now: Asked) -> Iterator[str]:
             yield from (f"{place}files: {change}" for change in _file_changes(before or [], after or []))
         else:
             yield f"{place}{key}: it is {_shown(after)}, and was {_shown(before)} in the lock."
+    if _have_imports_changed(was, now):
+        yield f"{place}preprocess: a module that it imports has changed since it was locked."
+
+
+def _have_imports_changed(was: Asked, now: Asked) -> bool:
+    before, after = was.digests.get(_IMPORTS), now.digests.get(_IMPORTS)
+    return bool(before and after and before != after)
 
 
 def _file_changes(was: list[dict[str, Any]], now: list[dict[str, Any]]) -> list[str]:

@@ -1,6 +1,8 @@
 """A shard, as one of a plan's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import msgspec
 
 from planfeed.formats.readers.base import DEFAULT_RECORD_LENGTH
 from planfeed.formats.shard import Shard
@@ -18,3 +20,8 @@ class Member:
     key: str
     folder: Location
     shard: Shard
+    listing_version: int | None = None  # of the rules that chose the file, if it is a data set's
+
+    def with_note(self, note: str) -> "Member":
+        shard = msgspec.structs.replace(self.shard, notes=self.shard.notes | {note: 1})
+        return replace(self, shard=shard)

@@ -1,12 +1,12 @@
 """Putting a finished plan in its place."""
 
+import errno
 import itertools
 import os
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from planfeed.formats.disk import TRANSFERS_AT_ONCE, drafting, file_digest, publish, upload
+from planfeed.formats.disk import TRANSFERS_AT_ONCE, file_digest, publish, replace_folder, upload
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.manifest import Manifest
 from planfeed.formats.parallel import in_parallel
@@ -106,16 +106,11 @@ def _rename(draft: Path, output: Path, manifest: Manifest, *, force: bool) -> No
             _check_equal(output, manifest)
         if all(_same(draft / name, output / name) for name in ("plan.json", *manifest.files)):
             return
-        with drafting(output.parent) as aside:
-            try:
-                output.rename(aside / "old")
-                if publish(draft, output):
-                    return
-            except FileNotFoundError:  # Another planner is doing the same.
-                continue
-            except BaseException:
-                if not output.exists():
-                    shutil.move(aside / "old", output)
+        try:
+            replace_folder(draft, output)
+            return
+        except OSError as error:  # Between two renames, another planner may do the same.
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
                 raise
 
 

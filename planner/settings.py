@@ -40,6 +40,10 @@ def recorded_settings(
         for each in source["inputs"]:
             del each["files"]
             each |= {key: without_secrets(each[key]) for key in ("manifest", "dataset") if each[key]}
+    for member in shards:
+        if member.listing_version:
+            recorded = settings["sources"][member.source]["inputs"][member.input]
+            recorded["listing_version"] = member.listing_version
     descriptions = describe_exclusions(exclusions, len(config.stages), shards)
     for stage, name, excluded in zip(settings["stages"], config.stage_names, descriptions, strict=True):
         stage |= {"name": name, "exclude": excluded}

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import traceback
+import warnings
 from typing import NoReturn
 
 _CLEANUP_SECONDS = 5  # after Ctrl-C, to remove drafts and stop threads
@@ -11,6 +12,7 @@ _CLEANUP_SECONDS = 5  # after Ctrl-C, to remove drafts and stop threads
 
 def main() -> None:
     interrupts = _heed_interrupts()
+    warnings.formatwarning = _format_warning
     try:
         from planfeed.tools.cli import run  # Here, because Ctrl-C may come during a slow import.
 
@@ -20,6 +22,13 @@ def main() -> None:
             _exit_interrupted()
         traceback.print_exc()
         sys.exit(2)  # Python would exit 1, and a fault of ours or a lack of memory is no failed check.
+
+
+def _format_warning(message: object, *_place: object, **_named: object) -> str:
+    """Without the line of planfeed that raised it."""
+    from planfeed.tools.terminal import printable
+
+    return f"Warning: {printable(str(message))}\n"
 
 
 def _heed_interrupts() -> list[int]:

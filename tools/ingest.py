@@ -1,5 +1,6 @@
 """`planfeed ingest`."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import msgspec
 
 from planfeed.formats.readers import detect
 from planfeed.planner import build_lock
+from planfeed.planner.config import Config
+from planfeed.planner.schema import fields
 from planfeed.tools.config_options import (
     executor_at,
     ingest_options,
@@ -17,6 +20,8 @@ from planfeed.tools.config_options import (
 )
 from planfeed.tools.options import json_option
 from planfeed.tools.terminal import print_json, printable, progress_bars, table
+
+_LOOKED_AT = 1 << 24  # bytes
 
 
 @click.command("ingest")
@@ -38,12 +43,13 @@ def command(
     """Read and tokenize a config's data into the store, and write a lock beside the config.
 
     `plan` does this by itself. Use `ingest` to plan later or elsewhere, without the data.
+    Files that an existing lock has keep their shards, even if this planfeed would make others.
 
     \b
       planfeed ingest run.yaml --scheduler tcp://head:8786    # writes run.lock
       planfeed plan run.yaml --locked -o plan                 # reads no data
     """
-    if Path(config).suffix.lower() != ".json" and detect(Path(config)):
+    if _is_data(Path(config)):
         raise click.UsageError(f"{config} is data. Give a config, which names it under `sources`.")
     overrides = overrides_from(pairs, keys, storage)
     with executor_at(scheduler) as executor, progress_bars() as show:
@@ -63,4 +69,23 @@ def command(
             for name, totals in ingested.sources.items()
         ]
         click.echo("\n".join(table(["source", "files", "records", "bad records", "tokens"], rows)))
+        for note in ingested.notes:
+            click.echo(printable(note))
     click.echo(f"Wrote {printable(ingested.lock)}.", err=True)
+
+
+def _is_data(path: Path) -> bool:
+    """A .json file may be either. It is taken for a config unless it plainly is none."""
+    if path.suffix.lower() != ".json":
+        return bool(detect(path))
+    try:
+        with path.open("rb") as file:
+            start = file.read(_LOOKED_AT)
+        if len(start) == _LOOKED_AT:  # Too large to parse for this.
+            return b'"sources"' not in start
+        value = json.loads(start)
+    except json.JSONDecodeError as error:
+        return error.msg == "Extra data"  # JSON Lines
+    except (OSError, ValueError, RecursionError):  # Reading it as a config reports that.
+        return False
+    return not (isinstance(value, dict) and value.keys() & fields(Config).keys())

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import click
 import msgspec
 
-from planfeed.formats import dataset_notes
+from planfeed.formats import dataset_notes, kept_notes
 from planfeed.formats.manifest import Account, Manifest, StageSummary
 from planfeed.formats.parallel import in_parallel
 from planfeed.formats.plan import Plan
@@ -22,6 +22,7 @@ _FILES_LOOKED_AT, _FILES_WITH_BAD_RECORDS, _BAD_RECORDS_A_FILE = 1024, 10, 5
 _REMEDIES = {
     JOINED_ROWS: ". If quotes are plain text, set `quotes: false`; if they are not, `quotes: true`",
     **dataset_notes.REMEDIES,
+    **kept_notes.REMEDIES,
 }
 STAGE_HEADER = "stage", "first step", "steps", "rows a step", "seq_len", "packing", "tokens"
 SOURCE_HEADER = (

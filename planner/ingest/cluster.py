@@ -1,7 +1,7 @@
 """Ingest as one task a file, on any `concurrent.futures.Executor`.
 
-A task is small, and safe to repeat, since a shard appears whole or not at all. The tokenizer and the
-templates reach the workers through the store, which they must share anyway.
+A task is small, and safe to repeat, since a shard appears whole or not at all. The tokenizer, the
+templates and the keys of earlier shards reach the workers through the store, which they must share anyway.
 """
 
 import os
@@ -20,11 +20,13 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.hashing import digest_of
 from planfeed.formats.stopping import heeding
 from planfeed.formats.store import Store
+from planfeed.planner.ingest.earlier import EarlierShards
 from planfeed.planner.ingest.kit import Kit
 from planfeed.planner.ingest.listing import Listed
-from planfeed.planner.ingest.shards import Progress, ingest_files, make_ingest, size_of
+from planfeed.planner.ingest.shards import Earlier, Progress, ingest_files, make_ingest, size_of
 from planfeed.planner.ingest.tokenizer import make_tokenizer, one_thread_a_call
 from planfeed.planner.ingest.tokenizer_files import TokenizerFiles
+from planfeed.planner.ingest.versions import VERSIONS
 from planfeed.planner.inputs import Input, Limits
 from planfeed.planner.members import Member
 
@@ -41,8 +43,8 @@ class _Job:
 
     store: Store
     base: Path
-    kit: str  # names the memo that holds its files
-    tokenizer: str  # what the driver's tokenizer does
+    kit: str  # names the memo that holds its files, and the earlier shards
+    tokenizer: str  # what the driver's tokenizer does, and the versions of its encoders
     functions: tuple[tuple[str, str], ...]  # each `preprocess`, and its digest on the driver
     limits: Limits
     workers: int
@@ -57,10 +59,11 @@ def ingest_on(
     limits: Limits,
     workers: int,
     rehash: bool,
+    earlier: Earlier,
     progress: Progress,
 ) -> list[Member]:
     """As `ingest_files` does, with the same results and the same first error."""
-    packed = _pack(kit)
+    packed = _pack(kit) | {"earlier": [[*place, each.contents] for place, each in earlier.items()]}
     store.recall(["kit", name := digest_of(packed)], lambda: packed)
     functions = {
         str(file.settings.preprocess): f.digest for file in files if (f := kit.preprocess(file.settings))
@@ -100,13 +103,13 @@ def _ingest_file(job: _Job, file: Listed, run: str) -> Member | PlanfeedError:
     try:
         with one_thread_a_call, heeding(_stops.get(run, threading.Event())):
             with _loading:
-                kit = _kit_for(job)
+                kit, earlier = _load(job)
             if isinstance(file.path, Path) and not os.path.exists(file.path):
                 raise PlanfeedError(
                     f"{_worker()} does not see {file.path}. Put the data in a bucket, or on a file system "
                     "that all machines have at the same path."
                 )
-            work = make_ingest(job.store, kit, [file], job.limits, job.workers, job.rehash, _silent)
+            work = make_ingest(job.store, kit, [file], job.limits, job.workers, job.rehash, earlier, _silent)
             return ingest_files(work, [file], _silent)[0]
     except PlanfeedError as error:
         return PlanfeedError(str(error))
@@ -132,18 +135,19 @@ def _result(future: Future[Member | PlanfeedError], file: Listed) -> Member:
 
 
 @lru_cache(maxsize=1)
-def _kit_for(job: _Job) -> Kit:
+def _load(job: _Job) -> tuple[Kit, Earlier]:
     def absent() -> NoReturn:
         raise PlanfeedError(
             f"{_worker()} does not see what the planner wrote to the store {job.store.root}. Put the store "
             "in a bucket or on a shared file system, where all can write."
         )
 
-    kit = _unpack(job.store.recall(["kit", job.kit], absent), job.base)
+    packed: dict[str, Any] = job.store.recall(["kit", job.kit], absent)
+    kit = _unpack(packed, job.base)
     if _behaviour(kit) != job.tokenizer:
         raise PlanfeedError(
-            f"{_worker()} gets other ids from the tokenizer than the planner does. Install the same "
-            "releases of planfeed and tokenizers on all machines."
+            f"{_worker()} gets other ids from the tokenizer than the planner does, or has other "
+            "encoders. Install the same releases of planfeed and tokenizers on all machines."
         )
     for name, digest in job.functions:
         if getattr(kit.preprocess(Input(preprocess=name)), "digest", None) != digest:
@@ -151,7 +155,8 @@ def _kit_for(job: _Job) -> Kit:
                 f"{_worker()} has another text of `preprocess: {name}`. Copy the module there."
             )
     job.store.sweep()
-    return kit
+    earlier = {(source, number): EarlierShards(job.store, had) for source, number, had in packed["earlier"]}
+    return kit, earlier
 
 
 def _worker() -> str:
@@ -160,7 +165,7 @@ def _worker() -> str:
 
 def _behaviour(kit: Kit) -> str:
     tokenizer = kit.tokenizer
-    return digest_of(tokenizer and [tokenizer.digest, tokenizer.encode([_PROBE])[1].tolist()])
+    return digest_of(tokenizer and [tokenizer.digest, tokenizer.encode([_PROBE])[1].tolist()], VERSIONS)
 
 
 def _pack(kit: Kit) -> dict[str, Any]:

@@ -66,20 +66,20 @@ def check_inputs(config: Config) -> None:
             )
 
 
-def resolve_inputs(config: Config, base: Path, store: Store) -> Config:
-    """Give each manifest and named data set its `files`. A data set's `revision` becomes a commit."""
-    resolved = []
-    for _, _, place, settings in inputs_of(config):
-        if settings.format:
-            if not (format_name := format_named(settings.format)):
-                raise PlanfeedError(f"{place}.format: unknown format. {choices(settings.format, FORMATS)}")
-            settings = replace(settings, format=format_name)
-        if settings.manifest:
-            settings = resolve_manifest(settings, base, config.storage, place)
-        elif settings.dataset:
-            settings = resolve_dataset(settings, base, config.storage, store, place)
-        resolved.append(settings)
-    return with_inputs(config, resolved)
+def resolve_input(settings: Input, base: Path, storage: Storage, store: Store, place: str) -> Input:
+    """Give a manifest or a named data set its `files`. A data set's `revision` becomes a commit."""
+    if settings.format:
+        if not (format_name := format_named(settings.format)):
+            raise PlanfeedError(f"{place}.format: unknown format. {choices(settings.format, FORMATS)}")
+        settings = replace(settings, format=format_name)
+    if settings.manifest:
+        return resolve_manifest(settings, base, storage, place)
+    return resolve_dataset(settings, base, storage, store, place) if settings.dataset else settings
+
+
+def data_files_of(settings: Input, base: Path, storage: Storage, place: str) -> list[Location]:
+    """Those of one resolved input."""
+    return [each.path for each in _declared_files(settings, base, storage, place, cache(_read_index))]
 
 
 def list_files(config: Config, base: Path) -> list[Listed]:

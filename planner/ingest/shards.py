@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.hashing import digest_of
+from planfeed.formats.kept_notes import KEPT_SHARD
 from planfeed.formats.npy import Array
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import (
@@ -26,7 +27,6 @@ from planfeed.formats.readers.base import (
     Wanted,
 )
 from planfeed.formats.shard import (
-    FORMAT_VERSION,
     BadRecord,
     Payload,
     Shard,
@@ -41,6 +41,7 @@ from planfeed.formats.store import Store
 from planfeed.planner.finetuning.examples import encode_examples
 from planfeed.planner.ingest.budget import Budget
 from planfeed.planner.ingest.declared import check, check_etag, check_hashes, hash_file
+from planfeed.planner.ingest.earlier import EarlierShards, is_unread, shard_key
 from planfeed.planner.ingest.encode import Encoded, encode
 from planfeed.planner.ingest.fields import Projected, project
 from planfeed.planner.ingest.kit import Kit
@@ -65,6 +66,9 @@ from planfeed.planner.members import CUT_BY_DEFAULT, Member
 # Called with the name of a phase, how much of it is done, and its size if that is known.
 Progress = Callable[[str, float, float | None], None]
 
+# For each input that an old plan or lock has, by its source and its number there.
+Earlier = Mapping[tuple[str, int], EarlierShards]
+
 _LFS_POINTER = b"version https://git-lfs"
 _LONGEST_POINTER = 200  # bytes: it holds just that line, a hash and a size
 _WHOLE: Wanted = {WHOLE_RECORD: "value"}
@@ -79,6 +83,10 @@ class Ingest:
     budget: Budget
     workers: Workers
     rehash: bool
+    earlier: Earlier
+
+    def earlier_of(self, file: Listed) -> EarlierShards:
+        return self.earlier.get((file.source, file.input)) or EarlierShards(self.store, {})
 
 
 @dataclass(frozen=True)
@@ -99,12 +107,13 @@ def make_ingest(
     limits: Limits,
     threads: int,
     rehash: bool,
+    earlier: Earlier,
     progress: Progress,
 ) -> Ingest:
     is_remote = any(isinstance(each, Remote) for each in (store.root, *(file.path for file in files)))
     workers = Workers(threads, is_remote=is_remote and len(files) > 1)
     budget = Budget(limits, workers, lambda bound: progress("memory", bound, None))
-    return Ingest(store, kit, budget, workers, rehash)
+    return Ingest(store, kit, budget, workers, rehash, earlier)
 
 
 def ingest_files(job: Ingest, files: Sequence[Listed], progress: Progress) -> list[Member]:
@@ -158,15 +167,41 @@ def _ingest(job: Ingest, file: Listed, data: DataFile, reading: Reading) -> Memb
     else:
         making = _from_records(job, file, data, reader, reading)
     described = with_versions(msgspec.to_builtins(making.recipe), in_place=making.in_place is not None)
+    remarks += making.remarks
+    older = _older_key(job, file, making.origin, described)
+    if older and job.store.has(older):
+        folder = job.store.folder(older)
+        return _accept(file, older, folder, read_shard(folder), (*remarks, KEPT_SHARD))
     key, shard = _stored(job, making, described, reading)
-    if shard.notes.get("bad_records") == shard.records > 0:
+    if is_unread(shard):
         key, shard = _stored(job, making, described | SECOND_TRY, reading)
-    return _accept(file, key, job.store.folder(key), shard, remarks + making.remarks)
+    if older and shard.content != job.earlier_of(file).contents[older]:
+        raise PlanfeedError(
+            f"{job.store.folder(older)}, the shard that {file.path} had, is missing, and this planfeed makes "
+            "other tokens of that file. To go on with a run, put the folder back, or make it again with the "
+            "planfeed that planned the run. For a new run, delete any lock and plan without --keep."
+        )
+    return _accept(file, key, job.store.folder(key), shard, remarks)
+
+
+def _older_key(job: Ingest, file: Listed, origin: str, described: dict[str, Any]) -> str | None:
+    """The key of the shard that older code made of this file and its settings, if the input had one."""
+    earlier = job.earlier_of(file)
+    if not earlier.contents:
+        return None
+    preprocess = job.kit.preprocess(file.settings)
+    if key := earlier.older_key(origin, described, preprocess):
+        return key
+    try:  # Older code may have read no record of it, and so have found no columns.
+        blind = make_recipe(file, None, job.kit)
+    except PlanfeedError:
+        return None
+    return earlier.unread_key(origin, with_versions(msgspec.to_builtins(blind)), preprocess)
 
 
 def _stored(job: Ingest, making: _Making, described: dict[str, Any], reading: Reading) -> tuple[str, Shard]:
     """A shard's key and description. It is made if the store lacks it."""
-    key = digest_of(FORMAT_VERSION, making.origin, described)
+    key = shard_key(making.origin, described)
     if not job.store.has(key):
         reading.begin()
         with job.store.making(key) as draft:
@@ -193,9 +228,13 @@ def _from_records(
     question += raised(file.format).items()
     if preprocess:
         question += [preprocess.digest, *raised("preprocess").items()]
-    columns = job.store.recall(question, find_columns)
-    if columns is None:
-        columns = job.store.recall([*question, SECOND_TRY], find_columns)
+    try:
+        columns = job.store.recall(question, find_columns)
+        if columns is None:
+            columns = job.store.recall([*question, SECOND_TRY], find_columns)
+    except PlanfeedError:  # A corrected reader may refuse a file that has a shard to keep.
+        if (columns := job.earlier_of(file).columns.get(origin)) is None:
+            raise
     recipe = make_recipe(file, columns, job.kit)
     remarks = tuple(f"files_whose_column_{name}_is_ignored" for name in recipe.overlooked(columns or []))
     return _Making(origin, recipe, partial(_copy, job, file, data, recipe, reader.read), remarks=remarks)

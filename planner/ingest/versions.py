@@ -21,6 +21,8 @@ VERSIONS = {
     # What several encoders use.
     "tokenizer": 1,
     "preprocess": 1,
+    # Which files a `dataset` has, and what its card says of them. Plans and locks record it, and no key.
+    "listing": 2,
     # Readers, by the name of their format. One that is not listed is at version 1.
     "jsonl": 1,
     "json": 1,

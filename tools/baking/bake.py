@@ -39,7 +39,7 @@ from planfeed.formats.storage.locations import (
 from planfeed.formats.storage.retry import CorruptError, rereading
 from planfeed.planner.ingest.saved_tokenizer import tokenizer_of
 from planfeed.planner.ingest.tokenizer_files import MAIN
-from planfeed.tools.baking.output import INDEXES, MARKER, UNFINISHED, Output
+from planfeed.tools.baking.output import INDEXES, MARKER, UNFINISHED, Output, output_at
 from planfeed.tools.baking.parts import Part, count_parts, row_hashes
 from planfeed.tools.baking.source import Source, glimpse_of
 from planfeed.tools.options import NamedPlan, Whole, json_option, plan_argument
@@ -89,10 +89,12 @@ def command(
         is_inside(each, target) for each in (plan.path, *plan.store_folders)
     ):
         raise PlanfeedError(f"{output} overlaps the plan to bake, or its store. Choose another place.")
-    with progress_bars() as show, _scratch_folder(scratch, digest_of(plan.manifest.files, share)) as folder:
-        bake = _Bake(
-            plan, _rows_per_part(plan), Output(target, folder), workers or min(8, usable_cores()), show
-        )
+    with (
+        progress_bars() as show,
+        _scratch_folder(scratch, digest_of(plan.manifest.files, share)) as folder,
+        output_at(target, folder, force=force) as place,
+    ):
+        bake = _Bake(plan, _rows_per_part(plan), place, workers or min(8, usable_cores()), show)
         written = bake.run(folder, share, force=force)
     parts, notes = count_parts(plan, bake.rows_per_part), list(_notes(plan))
     if as_json:

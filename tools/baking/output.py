@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NoReturn
 
-from planfeed.formats.disk import drafting, sweep_drafts
+from planfeed.formats.disk import drafting, replace_folder, sweep_drafts, sync
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.machine import free_bytes
 from planfeed.formats.parallel import in_parallel
@@ -21,6 +21,7 @@ from planfeed.formats.plan_arrays import KNOWN_FILES
 from planfeed.formats.shard import SHARD_FILE
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
+from planfeed.tools.outputs import can_be_renamed
 from planfeed.tools.terminal import size
 
 UNFINISHED = "unfinished"
@@ -116,11 +117,7 @@ class Output:
         if isinstance(self.path, Path):
             for folder in {folder for name in self.names for folder in Path(name).parents}:
                 with explaining("write to", self.path):
-                    descriptor = os.open(self.path / folder, os.O_RDONLY)
-                    try:
-                        os.fsync(descriptor)
-                    finally:
-                        os.close(descriptor)
+                    sync(self.path / folder)
 
     def tidy(self) -> None:
         self._delete({name for name in self.names if name.startswith(f"{UNFINISHED}/")})
@@ -145,6 +142,20 @@ class Output:
 
         in_parallel(delete, [self.path / name for name in names])
         self.names -= names
+
+
+@contextmanager
+def output_at(path: Location, scratch: Path, *, force: bool) -> Iterator[Output]:
+    """Where to bake. A local plan that is to be replaced stays until the new one is whole beside it."""
+    output = Output(path, scratch)
+    if not (force and "plan.json" in output.names and isinstance(path, Path) and can_be_renamed(path)):
+        yield output
+        return
+    beside = path.with_name(f".{path.name}.planfeed-bake")  # The next attempt goes on there.
+    yield Output(beside, scratch)
+    output.look()  # Hours may have passed.
+    with explaining("replace", path):
+        replace_folder(beside, path)
 
 
 def _names_in(folder: Location) -> Iterator[str]:

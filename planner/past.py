@@ -1,0 +1,181 @@
+"""What an old plan or lock had of each input, so that a run in flight survives a correction of ingest.
+
+This module keeps the files of a data set. `ingest/earlier.py` keeps each file's shard.
+"""
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from msgspec.structs import replace
+
+from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.hashing import digest_of
+from planfeed.formats.kept_notes import KEPT_FILE
+from planfeed.formats.parallel import in_parallel
+from planfeed.formats.plan import Plan
+from planfeed.formats.readers import detect, format_named
+from planfeed.formats.storage.locations import Location, location, url_scheme
+from planfeed.formats.store import Store
+from planfeed.planner.config import Config
+from planfeed.planner.ingest.datasets import facts_of
+from planfeed.planner.ingest.hub import HubDataset
+from planfeed.planner.ingest.listing import data_files_of, inputs_of, resolve_input, with_inputs
+from planfeed.planner.ingest.table_folders import names_in, refuse_tables
+from planfeed.planner.ingest.versions import VERSIONS
+from planfeed.planner.inputs import FileEntry, Input
+from planfeed.planner.members import Member
+from planfeed.planner.paths import matches
+from planfeed.planner.settings import AFTER_INGEST, as_json
+
+Place = tuple[str, int]  # an input's source, and its number there
+
+
+@dataclass(frozen=True)
+class PastInput:
+    settings: Mapping[str, Any]  # as JSON, with what ingest filled in. Defaults may be left out
+    listing_version: int
+    files: Sequence[Location]
+    records: int
+    shards: Mapping[str, str]  # the content of each, by its key
+
+
+Past = Mapping[Place, PastInput]
+
+
+def past_of_plan(plan: Plan) -> Past:
+    lines = defaultdict(list)
+    for line in plan.lines():
+        lines[line.source, line.input].append(line)
+    past = {}
+    for (source, number), own in lines.items():
+        settings = dict(plan.manifest.settings["sources"][source]["inputs"][number])
+        version = settings.pop("listing_version", 1)
+        past[source, number] = PastInput(
+            settings=settings,
+            listing_version=version,
+            files=list(map(plan.data_file, own)),
+            records=sum(line.records for line in own),
+            shards={line.key: line.content for line in own},
+        )
+    return past
+
+
+def resolve_inputs(
+    config: Config, base: Path, store: Store, past: Past
+) -> tuple[Config, dict[Place, int | None]]:
+    """The config with each input resolved, and for each data set the version of the rules that chose them."""
+    inputs, versions = [], {}
+    for source, number, place, asked in inputs_of(config):
+        old = past.get((source, number))
+        if old and _may_be_corrected(asked, old):
+            resolved, is_kept = _resolve_keeping(asked, old, config, base, store, place)
+        else:
+            resolved, is_kept = resolve_input(asked, base, config.storage, store, place), False
+        if old and asked.files and _is_same_table(asked, old, config, base, place):
+            resolved, is_kept = _with_files(resolved, old.files), True
+        inputs.append(resolved)
+        version = old.listing_version if old and is_kept else VERSIONS["listing"]
+        versions[source, number] = version if asked.dataset or is_kept else None
+    return with_inputs(config, inputs), versions
+
+
+def with_listing_version(member: Member, version: int | None) -> Member:
+    if version is None:
+        return member
+    member = dataclasses.replace(member, listing_version=version)
+    return member.with_note(KEPT_FILE) if version < VERSIONS["listing"] else member
+
+
+def _may_be_corrected(asked: Input, old: PastInput) -> bool:
+    """Whether it is a data set whose settings are the old ones, and whose files older rules chose."""
+    if not asked.dataset or url_scheme(asked.dataset) in ("http", "https"):  # That is always one file.
+        return False
+    now = _compared(as_json(_filled_in(asked, old)))
+    return old.listing_version < VERSIONS["listing"] and now == _compared(
+        as_json(Input()) | dict(old.settings)
+    )
+
+
+def _compared(settings: dict[str, Any]) -> str:
+    ignored = {"files", "on_error", *AFTER_INGEST}
+    return digest_of({key: value for key, value in settings.items() if key not in ignored})
+
+
+def _filled_in(asked: Input, old: PastInput) -> Input:
+    """As ingest recorded it. A revision that is no commit stands for the old commit."""
+    is_commit = len(asked.revision or "") == len(old.settings.get("revision") or "")
+    return replace(
+        asked,
+        format=asked.format and format_named(asked.format),
+        split=asked.split or "train",
+        revision=asked.revision if is_commit else old.settings.get("revision") or asked.revision,
+    )
+
+
+def _resolve_keeping(
+    asked: Input, old: PastInput, config: Config, base: Path, store: Store, place: str
+) -> tuple[Input, bool]:
+    """The input as it was if today's rules read it otherwise or refuse it, and whether they do."""
+    kept = _filled_in(asked, old)
+    try:
+        today = resolve_input(asked, base, config.storage, store, place)
+        files_today = data_files_of(today, base, config.storage, place)
+    except PlanfeedError:
+        if files := _find_again(kept, old.files, config, base, store, place):
+            return _with_files(kept, files), True
+        raise
+    if today.revision != kept.revision:  # The hub has a new commit, so the data has changed.
+        return today, False
+    files = _find_again(kept, old.files, config, base, store, place)
+    card = facts_of(today)
+    if not files or (files == files_today and not card.keys and card.records in (None, old.records)):
+        return today, False
+    return _with_files(kept, files), True
+
+
+def _is_same_table(asked: Input, old: PastInput, config: Config, base: Path, place: str) -> bool:
+    """Whether the input's globs match just its old files, which today's rules refuse as a table's folder."""
+    try:
+        refuse_tables(old.files, names_in, place)
+    except PlanfeedError:
+        patterns = [location(entry.uri, base, config.storage) for entry in asked.files]
+        matched = {
+            path for each in patterns for path in matches(each, base, place) if detect(path) == "parquet"
+        }
+        return matched == set(old.files) and matched != set(patterns)  # Files that are named are not refused.
+    return False
+
+
+def _with_files(settings: Input, files: Sequence[Location]) -> Input:
+    return replace(settings, files=[FileEntry(uri=str(path)) for path in files])
+
+
+def _find_again(
+    settings: Input, files: Sequence[Location], config: Config, base: Path, store: Store, place: str
+) -> list[Location]:
+    """Where a data set's old files are now, since its folder or the hub's cache may have moved.
+
+    There are none if one of them is gone.
+    """
+    assert settings.dataset
+    if settings.revision:
+        hub = HubDataset(settings.dataset, settings.revision, store, f"{place}.dataset")
+        return [*hub.fetch(_names_in_data_set(files, set(hub.names).__contains__))]
+    folder = location(settings.dataset, base, config.storage)
+    if names := _names_in_data_set(files, lambda name: (folder / name).is_file()):
+        return [folder / name for name in names]
+    return list(files) if all(isinstance(path, Path) and os.path.isfile(path) for path in files) else []
+
+
+def _names_in_data_set(files: Sequence[Location], has: Callable[[str], bool]) -> list[str]:
+    """The files' paths without the folders above the data set: the fewest that leave names that it has."""
+    for depth in range(1, min(len(path.parts) for path in files)):
+        names = [str(PurePosixPath(*path.parts[depth:])) for path in files]
+        if has(names[0]) and all(in_parallel(has, names)):
+            return names
+    return []
