@@ -10,6 +10,7 @@ import msgspec
 import yaml
 
 from planfeed.formats.errors import PlanfeedError, brief, explaining
+from planfeed.formats.readers.charsets import check_encoding
 from planfeed.formats.storage.locations import Location
 
 T = TypeVar("T")
@@ -224,7 +225,7 @@ def _is_delimiter(value: object) -> bool:
 
 def _is_text_encoding(value: Any) -> bool:
     try:
-        "a".encode(value)
-    except (LookupError, TypeError, ValueError):
+        check_encoding(value)
+    except (TypeError, ValueError):
         return False
     return True
