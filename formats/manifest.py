@@ -10,13 +10,6 @@ from planfeed.formats.shard import FIELD_DTYPES
 
 FORMAT_VERSION = 2
 
-# What each of these adds to a plan's arrays.
-SLICE_BYTES = 16 + 8  # in samples.npy and positions.npy
-SKIPPED_SLICE_BYTES = 16  # in skipped.npy
-ROW_BYTES = 8 + 8  # in boundaries.npy and checksums.npy
-BAKED_ROW_BYTES = 24  # in baked.npy
-STEP_BYTES = 32  # in steps.npy
-
 
 class Span(msgspec.Struct, frozen=True):
     """Consecutive steps of one size."""
@@ -158,12 +151,6 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def deal(self) -> str:
         """Names the rows and their order, alike in every format version. Traces record it."""
         return self.unkeyed_checksums or self.files["checksums.npy"]
-
-    @property
-    def array_bytes(self) -> int:
-        """The size of the arrays that grow with the run."""
-        row_bytes = ROW_BYTES + (BAKED_ROW_BYTES if self.baked else 0)
-        return SLICE_BYTES * self.slices + row_bytes * self.rows + STEP_BYTES * self.steps
 
     @property
     def unhashed_files(self) -> int:

@@ -77,6 +77,11 @@ def arrays_of(manifest: Manifest) -> list[PlanArray]:
     return [array for array in ARRAYS.values() if not array.is_optional or array.file in manifest.files]
 
 
+def item_bytes(*names: str) -> int:
+    """What one more item adds to these arrays together."""
+    return sum(ARRAYS[name].item_bytes for name in names)
+
+
 def array_bytes(manifest: Manifest) -> int:
     """The size of the arrays that training reads."""
     arrays = [array for array in arrays_of(manifest) if not array.is_for_audits]

@@ -12,8 +12,8 @@ import numpy as np
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.machine import free_bytes
-from planfeed.formats.manifest import ROW_BYTES, SKIPPED_SLICE_BYTES, SLICE_BYTES, STEP_BYTES
 from planfeed.formats.npy import Array
+from planfeed.formats.plan_arrays import item_bytes
 from planfeed.planner.catalog import Catalog, SourceCatalog
 from planfeed.planner.config import Config, Stage
 from planfeed.planner.exclude import Excluded, excluded_by_source
@@ -106,8 +106,10 @@ def _bytes(config: Config, stages: list[_Length]) -> int:
     largest_step = max(stage.batch_sizes[-1] for stage in config.stages)
     rows = max(0, sum(stage.rows for stage in stages) - skipped_steps * largest_step)
     slices = sum(stage.slices for stage in stages)
-    slice_bytes = SKIPPED_SLICE_BYTES if skipped_steps else SLICE_BYTES  # Any of them may be skipped.
-    return slices * slice_bytes + rows * ROW_BYTES + rows // largest_step * STEP_BYTES
+    # Any of the slices may be skipped.
+    slice_bytes = item_bytes("skipped") if skipped_steps else item_bytes("samples", "positions")
+    row_bytes = item_bytes("boundaries", "checksums")
+    return slices * slice_bytes + rows * row_bytes + rows // largest_step * item_bytes("steps")
 
 
 def _lengths(config: Config, catalog: Catalog, epoch_of: Callable[[str, int], _Epoch]) -> list[_Length]:

@@ -12,6 +12,7 @@ from planfeed.formats import dataset_notes, kept_notes
 from planfeed.formats.manifest import Account, Manifest, StageSummary
 from planfeed.formats.parallel import in_parallel
 from planfeed.formats.plan import Plan
+from planfeed.formats.plan_arrays import array_bytes
 from planfeed.formats.readers.delimited import JOINED_ROWS
 from planfeed.formats.shard import bad_records
 from planfeed.formats.storage.client import RefusedError, UnreachableError
@@ -56,7 +57,7 @@ def _summary(manifest: Manifest) -> str:
         f"rows         {manifest.rows:,}{empty}",
         f"tokens       {manifest.tokens:,}, of which {manifest.targets:,} are targets",
         f"padding      {manifest.padding:.3%}",
-        f"plan size    {size(manifest.array_bytes)}",
+        f"plan size    {size(array_bytes(manifest))}",
         "baked        it holds its tokens, and needs no cache"
         if manifest.baked
         else f"cache        {size(manifest.cache_bytes)} a node, if it is read from a bucket",

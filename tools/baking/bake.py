@@ -23,7 +23,7 @@ from planfeed.formats.manifest import Baked, Manifest, Place
 from planfeed.formats.npy import Array, npy_header
 from planfeed.formats.parallel import in_parallel
 from planfeed.formats.plan import Plan, read_manifest
-from planfeed.formats.plan_arrays import ARRAYS, PLANNED_FILES
+from planfeed.formats.plan_arrays import ARRAYS, PLANNED_FILES, array_bytes
 from planfeed.formats.shard import SHARD_FILE, remedy_for
 from planfeed.formats.shard_table import ShardLine
 from planfeed.formats.storage.locations import (
@@ -162,7 +162,7 @@ class _Bake:
         (index, shares), parts = share or (0, 1), count_parts(plan, self.rows_per_part)
         numbers = list(range(index * parts // shares, (index + 1) * parts // shares))
         token_bytes = sum(in_parallel(lambda number: self._part(number).size, numbers, self.workers))
-        output.check_room(token_bytes if share else token_bytes + plan.manifest.array_bytes)
+        output.check_room(token_bytes if share else token_bytes + array_bytes(plan.manifest))
         if is_resumed:
             is_done = in_parallel_showing(self._is_done, numbers, self.workers, "resume", self.show)
             numbers = [number for number, done in zip(numbers, is_done, strict=True) if not done]
