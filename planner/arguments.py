@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from types import UnionType
+from types import NoneType
 from typing import Any
 
 from planfeed.formats.errors import PlanfeedError, brief
@@ -11,16 +11,16 @@ from planfeed.formats.storage.remote import Remote
 from planfeed.formats.topology import whole_number
 from planfeed.planner.ingest.shards import Progress
 
-_PATH = str | os.PathLike | Remote
+_PATH = (str, os.PathLike, Remote)
 
 # The types of each argument, and how a message describes them.
-_EXPECTED: dict[str, tuple[UnionType, str]] = {
-    "config": (_PATH | Mapping, "a path or a dict"),
-    "output": (_PATH | None, "a path"),
-    "overrides": (Mapping | None, 'a dict, such as {"seed": 2}'),
-    "holdout": (str | None, "the name of a held-out part"),
-    "expect": (str | None, "a fingerprint, as text"),
-    "locked": (_PATH | bool | None, "True, or the path of a lock"),
+_EXPECTED: dict[str, tuple[tuple[type, ...], str]] = {
+    "config": ((*_PATH, Mapping), "a path or a dict"),
+    "output": ((*_PATH, NoneType), "a path"),
+    "overrides": ((Mapping, NoneType), 'a dict, such as {"seed": 2}'),
+    "holdout": ((str, NoneType), "the name of a held-out part"),
+    "expect": ((str, NoneType), "a fingerprint, as text"),
+    "locked": ((*_PATH, bool, NoneType), "True, or the path of a lock"),
 }
 
 

@@ -156,6 +156,12 @@ def test_dask_writes_the_local_lock(local, scheduler):
     assert Path("run.lock").read_bytes() == lock
 
 
+def test_dask_keeps_the_shards_of_a_run_in_flight(scheduler):
+    shutil.copytree(Path(__file__).parent / "corrected", ".", dirs_exist_ok=True)
+    answer = call("plan", "run.yaml", "-o", "new", "--keep", "plan:4", "--scheduler", scheduler)
+    assert "mapped: ingest noted 1 files that keep an older shard" in answer.out
+
+
 def test_a_bad_file_gets_the_local_message(local, scheduler):
     for number in 3, 6:
         write.save(f"web/{number}.jsonl", '{"text": "good"}\n{"text": \n')

@@ -19,6 +19,9 @@ from data_files import texts_of
 from support import COMMAND, records_of, run, steps_of
 
 from planfeed.formats import PlanfeedError
+from planfeed.planner import build_plan
+from planfeed.planner.ingest import datasets
+from planfeed.planner.ingest.versions import VERSIONS
 
 OLD, NEW = "a" * 40, "b" * 40
 SCRIPT = b"open('ran', 'w')"
@@ -209,6 +212,28 @@ def test_a_hub_data_set_is_read_at_a_commit_which_the_plan_records(server):
     server.asked.clear()
     assert read("org/set", revision=OLD) == ["old"]
     assert not server.asked
+
+
+def test_a_run_in_flight_keeps_its_files_from_the_hub_until_there_is_a_new_commit(server, monkeypatch):
+    server.commits[NEW] = {"a.jsonl": record("a"), "b.jsonl": record("b")}
+    config = {
+        "sources": {"s": {"dataset": "org/set"}},
+        "tokenizer": "bytes",
+        "seq_len": 2,
+        "global_batch_size": 1,
+    }
+    with monkeypatch.context() as older:
+        older.setitem(VERSIONS, "listing", 1)
+        older.setattr(datasets, "_select", lambda *_: (["b.jsonl"], datasets.SplitFacts()))
+        build_plan(config, "old")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(Path("another-cache").absolute()))
+    assert build_plan(config, "new", keep=("old", 1)).sources["s"].notes == {
+        "files_that_older_rules_chose": 1
+    }
+    assert steps_of("new") == steps_of("old")
+    monkeypatch.setitem(globals(), "NEW", "c" * 40)
+    server.commits[NEW] = server.commits["b" * 40]
+    assert build_plan(config, None, keep=("old", 0)).sources["s"].files == 2
 
 
 def test_a_hub_tokenizer_is_read_at_a_commit_which_the_plan_records(server):
