@@ -60,8 +60,9 @@ def _read_checked(files: list[PayloadFile], starts: Array, ends: Array) -> Itera
     for file, start, end, pages, hashes in zip(
         files, starts.tolist(), ends.tolist(), found, planned, strict=True
     ):
-        piece = pages[start % PAGE_BYTES :][: end - start] if pages else b""
-        if pages and len(piece) == end - start and (page_hashes(pages) ^ file.key).tobytes() == hashes:
-            yield bytes(piece)
-        else:
-            yield bytes(file.read(start, end))  # It says what is wrong.
+        if pages and hashes and (page_hashes(pages) ^ file.key).tobytes() == bytes(hashes):
+            piece = bytes(pages[start % PAGE_BYTES :][: end - start])
+            if len(piece) == end - start:
+                yield piece
+                continue
+        yield bytes(file.read(start, end))  # It says what is wrong.
