@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from commands import ask, call
+from data_files import mds
 from support import numbered, plan, plan_records, steps_of, tokens_in, write_jsonl, write_megatron
 
 from planfeed.tools import scan
@@ -63,9 +64,12 @@ def test_queries_may_be_token_ids(planned):
     pq.write_table(pa.table({"input_ids": IDS, "question": TEXTS}), "q.parquet")
     assert searched("q.parquet") == expected
     assert searched("q.parquet", "--column", "question") == FOUND
+    assert searched(mds("q", [{"input_ids": ids} for ids in IDS]) + "/shard.00000.mds") == expected
     Path("q.tsv").write_text("".join(f"{each}\n" for each in ["ids", *IDS]))
     assert searched("q.tsv", "--column", "ids") == expected
     assert searched(write_megatron("q", [[ids] for ids in IDS])) == expected
+    np.save("q.npy", np.array([IDS[1], IDS[2][:4]], np.uint16))
+    assert searched("q.npy") == [expected[1], (IDS[2][:4], 0)]
     mixed = write_jsonl("q.jsonl", [{"text": TEXTS[0]}, {"text": None, "tokens": IDS[1]}, TEXTS[2]])
     assert searched(mixed) == [FOUND[0], expected[1], FOUND[2]]
 

@@ -100,6 +100,7 @@ def test_a_missing_batch_does_not_verify(missing):
 
 
 def test_a_missing_rank_does_not_verify_unless_another_got_its_rows():
+    Path("trace").mkdir()
     assert verdict(1) == [("missing_ranks", [])]
     train({"dp": 2, "tp": 2}, ranks=[0, 1])
     assert verdict(1) == [("missing_ranks", [[1, 2]]), ("gap", [[0, 12]])]

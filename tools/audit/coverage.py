@@ -111,7 +111,8 @@ def _done(teams: list[_Team], steps: int) -> Array:
     done = mask_of((run for team in teams for run in team.whole_steps()), steps)
     # After a checkpoint inside a step, a team with another plan or other arguments may finish it.
     touched = np.array([team.touched(steps) for team in teams]).reshape(-1, steps)
-    for step in np.flatnonzero((touched.sum(axis=0) > 1) & ~done).tolist():
+    is_shared = touched.sum(axis=0, dtype=np.min_scalar_type(len(teams))) > 1
+    for step in np.flatnonzero(is_shared & ~done).tolist():
         lacking = defaultdict(list)
         for team in itertools.compress(teams, touched[:, step]):
             lacking[team.way_to_deal(step)].append(team.lacking(step))

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -146,5 +147,5 @@ def _as_query(value: object) -> Query | None:
         case str(text):
             return text
         case [*ids] if all(type(each) is int and 0 <= each <= MAX_TOKEN_ID for each in ids):
-            return ids
+            return cast(list[int], ids)
     return None

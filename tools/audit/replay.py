@@ -73,7 +73,8 @@ def _replay_lines(
     seen = np.zeros(len(loader), bool)  # by batch
     traced, wrong, again = np.zeros((3, loader.num_steps + 1), bool)  # by step; the last is for any beyond
     first_time = last_time = 0
-    jumps, findings = [], []
+    jumps = []
+    findings: list[Finding] = []
     for number, line in enumerate(lines, 2):
         if match := _JUMP.fullmatch(line):
             jumps.append((int(match[1]), int(match[2])))
