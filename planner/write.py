@@ -1,7 +1,6 @@
 """Writing a plan's arrays as its steps are made."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
@@ -14,8 +13,10 @@ from planfeed.formats.disk import file_digest, write_sealed
 from planfeed.formats.hashing import as_hex, key_of
 from planfeed.formats.manifest import Manifest
 from planfeed.formats.npy import Array, NpyWriter, npy_header
+from planfeed.formats.parallel import DaemonPool
 from planfeed.formats.plan_arrays import ARRAYS, PlanArray
 from planfeed.formats.shard_table import SHARD_LINES
+from planfeed.formats.stopping import raise_if_stopped
 from planfeed.formats.threads import Follower
 from planfeed.planner.seal import Sealed
 from planfeed.planner.shard_table import ShardTable
@@ -60,10 +61,12 @@ class PlanWriter:
         paths = [*self._unkeyed_paths(), self._draft / SHARD_LINES]
         self._disk.call(_sync, paths)
         # A file's digest begins with its header, which holds the count, so it could not be begun sooner.
-        with ThreadPoolExecutor(2, "planfeed-digest") as pool:
-            found = pool.map(file_digest, paths)
+        with DaemonPool("planfeed-digest", 2) as pool:
+            found = {
+                path.name: pool.submit(file_digest, path, lambda _: raise_if_stopped()) for path in paths
+            }
             manifest = self._tie_checksums(manifest)
-            digests = manifest.files | {path.name: digest for path, digest in zip(paths, found, strict=True)}
+            digests = manifest.files | {name: digest.result() for name, digest in found.items()}
         self._disk.wait()
         manifest = msgspec.structs.replace(manifest, files=dict(sorted(digests.items())))
         write_sealed(self._draft / "plan.json", manifest)

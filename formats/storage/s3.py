@@ -145,7 +145,8 @@ class S3Client:
     def put(self, url: str, file: Path) -> None:
         size = max(_PART_BYTES, -(-file.stat().st_size // _MOST_PARTS))
         if file.stat().st_size <= size:
-            self._call("put_object", url, Body=(data := file.read_bytes()), **_checksum(url, data))
+            whole = file.read_bytes()
+            self._call("put_object", url, Body=whole, **_checksum(url, whole))
             return
         algorithm = {"ChecksumAlgorithm": "CRC32"} if _is_directory_bucket(url) else {}
         upload = self._call("create_multipart_upload", url, **algorithm)["UploadId"]

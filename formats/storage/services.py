@@ -90,8 +90,7 @@ class HubClient(FsspecClient):
 
     def _read(self, url: str, start: int, end: int, stat: Stat) -> bytes:
         """Not through the file system, which lists the file's folder first and has retries of its own."""
-        from huggingface_hub import get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+        from huggingface_hub import get_session, hf_hub_url, utils
 
         file = self._files.resolve_path(url)
         address = hf_hub_url(
@@ -101,10 +100,10 @@ class HubClient(FsspecClient):
             revision=stat.commit,
             endpoint=self._files.endpoint,
         )
-        headers = build_hf_headers(token=self._files.token)
+        headers = utils.build_hf_headers(token=self._files.token)  # type: ignore[attr-defined]
         headers |= {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         answer = get_session().get(address, headers=headers, timeout=self._storage.timeout)
-        hf_raise_for_status(answer)
+        utils.hf_raise_for_status(answer)  # type: ignore[attr-defined]
         if start and answer.status_code != 206:
             raise range_error(url)
         return bytes(answer.content)
