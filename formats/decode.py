@@ -181,6 +181,8 @@ def _fit(kind: inspect.Type, given: Given, defaults: Mapping[str, Given]) -> Any
             return {key: _convert(kind.value_type, entry, defaults) for key, entry in given.entries().items()}
         case inspect.TupleType() if given.is_list and len(value) == len(kind.item_types):
             return tuple(map(_convert, kind.item_types, _items(given), [defaults] * len(value)))
+        case inspect.ListType() if given.is_list and _are_fitting_integers(kind.item_type, value):
+            return list(value)
         case inspect.ListType() if value is not None:
             items = _items(given) if given.is_list else [given]  # One item needs no brackets.
             if len(items) < (kind.min_length or 0):
@@ -201,6 +203,13 @@ def plain(given: Given) -> Any:
         raise given.error(f"expected text, a number, a list or keys and values{given.instead}.")
     text = given.text  # JSON cannot hold a number that has none.
     return text if isinstance(given.value, str) else given.value
+
+
+def _are_fitting_integers(kind: inspect.Type, values: Any) -> bool:
+    """Whether a list needs no converting. It may hold millions of records' numbers."""
+    if not isinstance(kind, inspect.IntType) or set(map(type, values)) != {int}:
+        return False
+    return all(_fit_number(kind, Fraction(end)) is not _MISFIT for end in (min(values), max(values)))
 
 
 def _fit_number(kind: inspect.IntType | inspect.FloatType, number: Fraction | None) -> Any:

@@ -83,3 +83,10 @@ def test_long_lists_in_many_stages():
         )
         digest = xxhash.xxh3_128_hexdigest(json.dumps([pairs], separators=(",", ":")).encode())
         assert stage["exclude"] == f"0 files and {len(pairs)} records ({digest[:8]})"
+
+
+@pytest.mark.parametrize("wrong", [-1, 2**63, 0.5, True])
+def test_a_wrong_number_in_a_list_is_named_by_its_place(wrong):
+    (file,) = write_files("0.jsonl")
+    with pytest.raises(PlanfeedError, match=r"records\[1\]: expected a whole number"):
+        trained_without([file], {"file": file, "records": [0, wrong, 1]})
