@@ -2,7 +2,8 @@
 PYTHON ?= python3
 PACKAGE := $(sort $(shell find formats planner executor tools -name '*.py'))
 PEERS := $(wildcard tests/peers/requirements*.txt)
-KERNEL_TESTS := $(addprefix tests/test_,$(addsuffix .py,properties packing mixing meshes golden))
+KERNEL_TESTS := tests/promises/test_properties.py tests/promises/test_golden.py tests/executor/test_meshes.py \
+	tests/planner/steps/test_packing.py tests/planner/steps/test_mixing.py
 EDITABLE := --quiet --config-settings editable_mode=strict -e
 
 export AWS_EC2_METADATA_DISABLED := true
@@ -19,8 +20,8 @@ test: .venv/dev
 # The same product against other people's libraries, and under tokenizers 0.x, which they require.
 # Then the S3 tests once more, on a real server.
 test-peers: .venv-peers/ready .venv/dev .venv-s3/bin/weed
-	.venv-peers/bin/pytest -n auto tests/peers tests/test_tokenizers.py tests/test_real_data.py
-	PATH="$(CURDIR)/.venv-s3/bin:$$PATH" PLANFEED_TEST_S3=seaweedfs .venv/bin/pytest -n auto tests/test_s3_*.py
+	.venv-peers/bin/pytest -n auto tests/peers tests/planner/ingest/test_tokenizers.py tests/promises/test_real_data.py
+	PATH="$(CURDIR)/.venv-s3/bin:$$PATH" PLANFEED_TEST_S3=seaweedfs .venv/bin/pytest -n auto tests/s3/test_s3_*.py
 
 # What is committed, from a wheel and from a git URL, on two Pythons.
 test-installed: .venv/dev .venv-3.13/bin/python

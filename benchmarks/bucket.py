@@ -62,7 +62,7 @@ def make_plans(jobs):
 def main(chosen):
     os.environ["PLANFEED_TEST_S3"] = "seaweedfs"
     sys.path.append(str(ROOT / "tests"))
-    from buckets import Bucket, s3_server
+    from support.buckets import Bucket, s3_server
 
     (FOLDER / "bucket").mkdir(parents=True, exist_ok=True)
     jobs = {

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from planfeed.executor.context import ContextSplit
-from planfeed.executor.reader import Reader
+from planfeed.executor.collate.context_parallel import ContextSplit
+from planfeed.executor.read.mapped import Reader
 from planfeed.executor.schedule import Slot
 from planfeed.formats.errors import PlanfeedError, brief, choices
 from planfeed.formats.topology import names_in

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from planfeed.executor.reader import Reader
+from planfeed.executor.read.mapped import Reader
 from planfeed.executor.schedule import Schedule
+from planfeed.formats.common.hashing import as_hex, key_of
 from planfeed.formats.errors import PlanfeedError, brief
-from planfeed.formats.hashing import as_hex, key_of
 
 _VERSION = 1
 

@@ -5,25 +5,25 @@ from typing import Any, Literal, Self
 
 from numpy.typing import DTypeLike
 
-from planfeed.executor import process
 from planfeed.executor.batch import Batch, Form, Style, integer_dtype, one_of
-from planfeed.executor.cached.reader import CachedReader, FetchAhead, cache_settings, warn_if_short
-from planfeed.executor.checking_reader import CheckingReader, refuse_unhashed
-from planfeed.executor.context import find_context_split
-from planfeed.executor.field_form import FieldForm
-from planfeed.executor.pair_form import PairForm
+from planfeed.executor.cache.reader import CachedReader, FetchAhead, cache_settings, warn_if_short
+from planfeed.executor.checkpoint import load_state, save_state
+from planfeed.executor.collate.context_parallel import find_context_split
+from planfeed.executor.collate.encoder_decoder import PairForm
+from planfeed.executor.collate.fields import FieldForm
+from planfeed.executor.collate.packed import TokenForm
 from planfeed.executor.prefetch import Prefetcher
 from planfeed.executor.ranks import check_still_alone, find_topology, is_taken_as_alone, warn_if_among_workers
-from planfeed.executor.readahead import ReadAhead
-from planfeed.executor.reader import Reader
+from planfeed.executor.read import fork as process
+from planfeed.executor.read.checked import CheckingReader, refuse_unhashed
+from planfeed.executor.read.mapped import Reader
+from planfeed.executor.read.page_advice import ReadAhead
 from planfeed.executor.schedule import Schedule
-from planfeed.executor.state import load_state, save_state
-from planfeed.executor.token_form import TokenForm
 from planfeed.executor.trace import Tracer, describe_attempt
+from planfeed.formats.common.values import read_number
 from planfeed.formats.errors import PlanfeedError, brief
-from planfeed.formats.manifest import Layout, StageSummary
-from planfeed.formats.numbers import read_number
-from planfeed.formats.plan import PathLike, Plan
+from planfeed.formats.plan.directory import PathLike, Plan
+from planfeed.formats.plan.manifest import Layout, StageSummary
 from planfeed.formats.storage.locations import check_path, first_present, local_folder
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.topology import whole_number

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from planfeed.formats.parallel import DaemonPool
+from planfeed.formats.common.parallel import DaemonPool
 
 T = TypeVar("T")
 

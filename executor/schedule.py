@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.manifest import Manifest, StageSummary, divisors, micro_batch_size_for
+from planfeed.formats.plan.manifest import Manifest, StageSummary, divisors, micro_batch_size_for
 
 
 class Slot(msgspec.Struct, frozen=True):

@@ -11,7 +11,7 @@ import msgspec
 
 from planfeed.executor.batch import Batch, Style
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.manifest import Manifest
+from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.topology import Topology
 from planfeed.formats.trace import SUFFIX, Attempt
 

@@ -13,11 +13,11 @@ from transformers.trainer_callback import ExportableState
 
 from planfeed.executor.batch import Batch
 from planfeed.executor.torch import TorchLoader
-from planfeed.executor.torch_device import Transfer
-from planfeed.executor.trainers import IGNORED
+from planfeed.executor.torch.conventions import IGNORED
+from planfeed.executor.torch.device import Transfer
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.manifest import Manifest, micro_batch_size_for
-from planfeed.formats.plan import PathLike, read_manifest
+from planfeed.formats.plan.directory import PathLike, read_manifest
+from planfeed.formats.plan.manifest import Manifest, micro_batch_size_for
 
 __all__ = ["PlanTrainer"]
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from planfeed.executor import Loader
-from planfeed.executor.reader import Reader
+from planfeed.executor.read.mapped import Reader
 from planfeed.executor.schedule import Schedule, Slot
-from planfeed.formats.digests import END, START
-from planfeed.formats.npy import Array, ranges_of
-from planfeed.formats.plan import Plan
-from planfeed.formats.threads import mapping_ahead
+from planfeed.formats.common.arrays import Array, ranges_of
+from planfeed.formats.common.threads import mapping_ahead
+from planfeed.formats.plan.checksums import END, START
+from planfeed.formats.plan.directory import Plan
 from planfeed.formats.topology import Topology
 
 _SLICES_AT_ONCE = 1 << 19

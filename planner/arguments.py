@@ -9,7 +9,7 @@ from typing import Any
 from planfeed.formats.errors import PlanfeedError, brief
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.topology import whole_number
-from planfeed.planner.ingest.shards import Progress
+from planfeed.planner.ingest.run import Progress
 
 _PATH = (str, os.PathLike, Remote)
 

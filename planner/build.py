@@ -9,34 +9,41 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from planfeed.formats.disk import drafting
+from planfeed.formats.common.hashing import as_hex
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.hashing import as_hex
-from planfeed.formats.manifest import Manifest
-from planfeed.formats.plan import PathLike, read_manifest
+from planfeed.formats.plan.directory import PathLike, read_manifest
+from planfeed.formats.plan.manifest import Manifest
+from planfeed.formats.shards.store import Store
+from planfeed.formats.storage.atomic import drafting
 from planfeed.formats.storage.locations import Location, is_inside, location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage
-from planfeed.formats.store import Store
 from planfeed.planner.arguments import check_arguments, check_keep, check_work, progress_or_silence
-from planfeed.planner.caching import plan_caching
-from planfeed.planner.catalog import Catalog, make_catalog
-from planfeed.planner.checks import enforce
-from planfeed.planner.config import storage_of
-from planfeed.planner.corpus import Corpus, ingest_corpus, load_config, locked_corpus, recall_corpus, store_of
-from planfeed.planner.holdout import part_of, without_empty_sources
-from planfeed.planner.ingest.shards import Progress
-from planfeed.planner.keep import Keeper
-from planfeed.planner.lock import Ingested, check_replaceable, past_of_lock, write_lock
-from planfeed.planner.memory import check_planning_memory
-from planfeed.planner.output import check_output, install
-from planfeed.planner.paths import local_path
-from planfeed.planner.room import check_room, check_room_before_ingest
-from planfeed.planner.run import Run, plan_run
-from planfeed.planner.seal import Sealed
-from planfeed.planner.shard_table import ShardTable, make_shard_table, place_of
-from planfeed.planner.stages import total_steps
-from planfeed.planner.write import PlanWriter
+from planfeed.planner.catalog.build import Catalog, make_catalog
+from planfeed.planner.config.run import storage_of
+from planfeed.planner.corpus.corpus import (
+    Corpus,
+    ingest_corpus,
+    load_config,
+    locked_corpus,
+    recall_corpus,
+    store_of,
+)
+from planfeed.planner.corpus.holdout import part_of, without_empty_sources
+from planfeed.planner.corpus.lock import Ingested, check_replaceable, past_of_lock, write_lock
+from planfeed.planner.discovery.paths import local_path
+from planfeed.planner.explain.keep import Keeper
+from planfeed.planner.ingest.run import Progress
+from planfeed.planner.output.cache_sizing import plan_caching
+from planfeed.planner.output.checks import enforce
+from planfeed.planner.output.publish import check_output, install
+from planfeed.planner.output.room import check_room, check_room_before_ingest
+from planfeed.planner.output.shard_table import ShardTable, make_shard_table, place_of
+from planfeed.planner.output.writer import PlanWriter
+from planfeed.planner.steps.finalize import Sealed
+from planfeed.planner.steps.memory_bound import check_planning_memory
+from planfeed.planner.steps.run import Run, plan_run
+from planfeed.planner.steps.stages import total_steps
 
 
 def build_plan(

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from planfeed.formats.jit import helper
-from planfeed.formats.npy import Array
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.jit import helper
 
 REASONS = (
     *("bad", "empty", "preprocess", "min_tokens", "holdout", "no_targets"),

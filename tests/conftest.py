@@ -16,7 +16,7 @@ def in_own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def s3():
-    import buckets  # here, so that tests without a server need no botocore
+    from support import buckets  # here, so that tests without a server need no botocore
 
     with buckets.s3_server() as server:
         yield server
@@ -24,7 +24,7 @@ def s3():
 
 @pytest.fixture
 def bucket(s3):
-    import buckets
+    from support import buckets
 
     with buckets.Bucket(s3) as bucket:
         yield bucket
@@ -38,7 +38,7 @@ def scheduler(tmp_path_factory):
 
     patience = 600  # seconds. The scheduler shares this process, and on a busy machine answers late.
     with (
-        mock.patch("planfeed.tools.config_options._CONNECT_SECONDS", patience),
+        mock.patch("planfeed.tools.commands.config_options._CONNECT_SECONDS", patience),
         dask.config.set({f"distributed.comm.timeouts.{name}": f"{patience}s" for name in ("connect", "tcp")}),
         LocalCluster(
             n_workers=2,

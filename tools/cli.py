@@ -12,26 +12,26 @@ from typing import Any
 import click
 
 from planfeed.formats.errors import CheckFailedError, PlanfeedError, choices
-from planfeed.tools.terminal import printable
+from planfeed.tools.commands.terminal import printable
 
 # Each is the `command` of a module, imported when it is used: some take a second.
 _COMMANDS = {
     "Make a plan": {
-        "plan": ("plan", "Plan a run, from a config or from data files and flags."),
-        "ingest": ("ingest", "Only read the data, and write a lock to plan from."),
-        "import": ("importers.commands", "Convert another loader's settings or order."),
+        "plan": ("commands.plan", "Plan a run, from a config or from data files and flags."),
+        "ingest": ("commands.ingest", "Only read the data, and write a lock to plan from."),
+        "import": ("commands.imports", "Convert another loader's settings or order."),
     },
     "Get it ready for a cluster": {
         "bake": ("baking.bake", "Copy a plan's tokens into it, in training order."),
-        "fetch": ("fetch", "Fill a node's cache before its job starts."),
+        "fetch": ("commands.fetch", "Fill a node's cache before its job starts."),
     },
     "Look into it": {
         "info": ("audit.info", "Print its steps, stages and token account."),
         "show": ("audit.show", "Print the text of a step."),
-        "locate": ("audit.locate", "Find where a text, a file or a record is trained on."),
+        "locate": ("audit.locate.command", "Find where a text, a file or a record is trained on."),
         "diff": ("audit.diff", "Find the first step at which two plans differ, and why."),
-        "verify": ("audit.verify", "Check it for damage, or check a run against it."),
-        "report": ("audit.report", "Plot it on one HTML page."),
+        "verify": ("audit.verify.checks", "Check it for damage, or check a run against it."),
+        "report": ("audit.report.page", "Plot it on one HTML page."),
         "export": ("audit.export", "Write its order as Parquet, or for XTuner."),
     },
 }

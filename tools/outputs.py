@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from planfeed.formats.disk import drafting, replace_folder, sync, upload
 from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.storage.atomic import drafting, replace_folder, sync, upload
 from planfeed.formats.storage.locations import Location, read_range
 from planfeed.formats.storage.remote import Remote
 

@@ -7,18 +7,18 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
-from planfeed.executor.excerpts import ROW_FILES, Share
-from planfeed.executor.gathering import slice_sizes
-from planfeed.formats.digests import SHARD
+from planfeed.executor.read.by_range import ROW_FILES, Share
+from planfeed.executor.read.gathering import slice_sizes
+from planfeed.formats.common.arrays import Array, ranges_of
+from planfeed.formats.common.hashing import key_of
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.excerpt import Excerpt
-from planfeed.formats.hashing import key_of
-from planfeed.formats.lookalikes import Lookalikes
-from planfeed.formats.npy import Array, ranges_of
-from planfeed.formats.pages import PAGE_BYTES
-from planfeed.formats.parallel import in_parallel
-from planfeed.formats.payloads import Payloads
-from planfeed.formats.plan import PART_BYTE, TOKENS_HASH, Plan, part_name
+from planfeed.formats.plan.checksums import SHARD
+from planfeed.formats.plan.directory import PART_BYTE, TOKENS_HASH, Plan, part_name
+from planfeed.formats.plan.lookalikes import Lookalikes
+from planfeed.formats.plan.payloads import Payloads
+from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.shards.pages import PAGE_BYTES
 from planfeed.formats.storage.locations import Location, read_range, retries_for
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError, rereading

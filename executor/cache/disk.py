@@ -20,12 +20,12 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from planfeed.executor.cached.cache import HELD, WANT, victims
-from planfeed.executor.cached.file_ranges import read_ranges
-from planfeed.executor.cached.ledger import open_ledger
+from planfeed.executor.cache.eviction import HELD, WANT, victims
+from planfeed.executor.cache.ledger import open_ledger
+from planfeed.executor.read.file_ranges import read_ranges
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.npy import Array
-from planfeed.formats.pages import PAGE_BYTES, cache_cost
+from planfeed.formats.shards.pages import PAGE_BYTES, cache_cost
 
 _HASH_BYTES = 8
 _STORED_PAGE = PAGE_BYTES + _HASH_BYTES

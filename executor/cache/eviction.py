@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from planfeed.formats.npy import Array
+from planfeed.formats.common.arrays import Array
 
 # A block, and the steps until a loop needs it.
 WANT = np.dtype([("key", "<i8"), ("steps", "<i4")])

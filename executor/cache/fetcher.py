@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from planfeed.executor.cached.blocks import Blocks
-from planfeed.executor.cached.cache import Cache, cut_pieces
-from planfeed.formats.npy import Array
-from planfeed.formats.parallel import in_parallel
+from planfeed.executor.cache.blocks import Blocks
+from planfeed.executor.cache.eviction import Cache, cut_pieces
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.parallel import in_parallel
 
 _REQUESTS_AT_ONCE = 32
 # A run is cut at a part of the cache's size, within these bytes.

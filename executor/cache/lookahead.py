@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from planfeed.executor.cached.cache import ALL_WANTED
-from planfeed.executor.cached.stretches import (
+from planfeed.executor.cache.eviction import ALL_WANTED
+from planfeed.executor.cache.fetcher import Supply
+from planfeed.executor.cache.upcoming import (
     MOST_BYTES,
     MOST_PIECES,
     Place,
@@ -20,11 +21,10 @@ from planfeed.executor.cached.stretches import (
     stretch_batches,
     wants_of,
 )
-from planfeed.executor.cached.supply import Supply
 from planfeed.executor.schedule import Schedule
+from planfeed.formats.common.parallel import start_daemon, wait_briefly
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.parallel import start_daemon, wait_briefly
-from planfeed.formats.plan import Plan
+from planfeed.formats.plan.directory import Plan
 from planfeed.formats.storage.client import UnreachableError
 
 # Counts of stretches, from the one in use.

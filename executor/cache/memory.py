@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from planfeed.executor.cached.cache import HELD, cut_pieces, victims
-from planfeed.formats.npy import Array
+from planfeed.executor.cache.eviction import HELD, cut_pieces, victims
+from planfeed.formats.common.arrays import Array
 
 _OVERHEAD = 128  # Python's, for each block
 

@@ -6,19 +6,19 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
-from planfeed.executor.cached.blocks import BakedBlocks, ShardBlocks
-from planfeed.executor.cached.disk import DiskCache, default_capacity
-from planfeed.executor.cached.lookahead import Lookahead
-from planfeed.executor.cached.memory import MemoryCache
-from planfeed.executor.cached.stretches import Place, Rows, place_of, read_rows
-from planfeed.executor.cached.supply import Supply
-from planfeed.executor.gathering import GatheringReader
-from planfeed.executor.reader import Kernel
+from planfeed.executor.cache.blocks import BakedBlocks, ShardBlocks
+from planfeed.executor.cache.disk import DiskCache, default_capacity
+from planfeed.executor.cache.fetcher import Supply
+from planfeed.executor.cache.lookahead import Lookahead
+from planfeed.executor.cache.memory import MemoryCache
+from planfeed.executor.cache.upcoming import Place, Rows, place_of, read_rows
+from planfeed.executor.read.gathering import GatheringReader
+from planfeed.executor.read.mapped import Kernel
 from planfeed.executor.schedule import Schedule, Slot
-from planfeed.formats.digests import DIGEST
-from planfeed.formats.excerpt import Excerpt
-from planfeed.formats.parallel import once_by_exit
-from planfeed.formats.plan import PathLike, Plan
+from planfeed.formats.common.parallel import once_by_exit
+from planfeed.formats.plan.checksums import DIGEST
+from planfeed.formats.plan.directory import PathLike, Plan
+from planfeed.formats.plan.row_block import Excerpt
 from planfeed.formats.storage.locations import local_folder
 
 _MEMORY_BYTES, _BAKED_MEMORY_BYTES = 256 << 20, 64 << 20

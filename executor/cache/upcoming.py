@@ -6,14 +6,14 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from planfeed.executor.cached.blocks import PIECE, Blocks
-from planfeed.executor.cached.cache import WANT, Cache
-from planfeed.executor.cached.supply import distinct
-from planfeed.executor.excerpts import Share, read_shares
+from planfeed.executor.cache.blocks import PIECE, Blocks
+from planfeed.executor.cache.eviction import WANT, Cache
+from planfeed.executor.cache.fetcher import distinct
+from planfeed.executor.read.by_range import Share, read_shares
 from planfeed.executor.schedule import Schedule, Slot
-from planfeed.formats.npy import Array
-from planfeed.formats.pages import cache_cost
-from planfeed.formats.plan import Plan
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.shards.pages import cache_cost
 
 MOST_BYTES, MOST_PIECES, _MOST_BATCHES = 1 << 20, 1 << 12, 64  # of a stretch
 _STRETCHES_PER_CACHE = 64

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.errors import PlanfeedError, choices
-from planfeed.formats.manifest import Manifest
-from planfeed.formats.npy import Array, ranges_of
+from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.topology import Topology, whole_number
 
 _KINDS = ("contiguous", "zigzag", "zigzag_per_slice")

@@ -6,15 +6,22 @@ from typing import Any
 import numpy as np
 
 from planfeed.executor.batch import TRIM_MULTIPLE, Style, chosen_outputs, round_up
-from planfeed.executor.fetch import BAD_SLICE, FINE, Request, check_request, fetch_ids, slice_length
-from planfeed.executor.reader import Reader
-from planfeed.executor.record_rows import slices_due
+from planfeed.executor.read.kernel_helpers import (
+    BAD_SLICE,
+    FINE,
+    Request,
+    check_request,
+    fetch_ids,
+    slice_length,
+)
+from planfeed.executor.read.mapped import Reader
+from planfeed.executor.read.record_rows import slices_due
 from planfeed.executor.schedule import Slot
-from planfeed.formats.digests import END, SHARD, START
-from planfeed.formats.excerpt import Excerpt
-from planfeed.formats.jit import lean_kernel
-from planfeed.formats.manifest import Layout
-from planfeed.formats.npy import Array
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.jit import lean_kernel
+from planfeed.formats.plan.checksums import END, SHARD, START
+from planfeed.formats.plan.manifest import Layout
+from planfeed.formats.plan.row_block import Excerpt
 
 _OUTPUTS = ("input_ids", "attention_mask", "labels", "decoder_input_ids", "decoder_attention_mask")
 

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from planfeed.executor.batch import Style, chosen_outputs
-from planfeed.executor.fetch import BAD_READ, BAD_SLICE, FINE, Request, check_request, locate
-from planfeed.executor.reader import Reader
-from planfeed.executor.record_rows import slices_due
+from planfeed.executor.read.kernel_helpers import BAD_READ, BAD_SLICE, FINE, Request, check_request, locate
+from planfeed.executor.read.mapped import Reader
+from planfeed.executor.read.record_rows import slices_due
 from planfeed.executor.schedule import Slot
-from planfeed.formats.digests import SHARD
-from planfeed.formats.excerpt import Excerpt
-from planfeed.formats.jit import array_at, lean_kernel
-from planfeed.formats.manifest import Layout
-from planfeed.formats.npy import Array
-from planfeed.formats.shard import FIELD_DTYPES
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.jit import array_at, lean_kernel
+from planfeed.formats.plan.checksums import SHARD
+from planfeed.formats.plan.manifest import Layout
+from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.shards.shard import FIELD_DTYPES
 
 
 class FieldForm:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from planfeed.executor.batch import TRIM_MULTIPLE, Style, chosen_outputs, round_up
-from planfeed.executor.reader import Reader
+from planfeed.executor.collate.packed_kernel import PLANES, fill
+from planfeed.executor.read.mapped import Reader
 from planfeed.executor.schedule import Slot
-from planfeed.executor.token_kernel import PLANES, fill
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.manifest import Layout
+from planfeed.formats.plan.manifest import Layout
 
 _OUTPUTS = (*PLANES, "loss_mask", "cu_seqlens", "max_seqlen", "source_id")
 # What transformers calls some of them in a flattened batch.

@@ -1,6 +1,6 @@
 """The hot path: one call checks a batch's rows, fetches their tokens, and writes every output."""
 
-from planfeed.executor.fetch import (
+from planfeed.executor.read.kernel_helpers import (
     ALL_SHARDS,
     BAD_ROW,
     CACHE_LINE,
@@ -11,10 +11,10 @@ from planfeed.executor.fetch import (
     slice_length,
     warm,
 )
-from planfeed.formats.digests import SHARD
-from planfeed.formats.excerpt import Excerpt
-from planfeed.formats.jit import helper, int64, lean_kernel
-from planfeed.formats.npy import Array
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.jit import helper, int64, lean_kernel
+from planfeed.formats.plan.checksums import SHARD
+from planfeed.formats.plan.row_block import Excerpt
 
 # The outputs with an integer for each position are the planes of one array. The ids are always the first.
 PLANES = ("input_ids", "labels", "position_ids", "shift_labels", "attention_mask", "sequence_id")

@@ -5,15 +5,15 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from planfeed.executor import fetch
-from planfeed.executor.fetch import BAD_ROW, BAD_STEP, FINE
+from planfeed.executor.read import kernel_helpers as fetch
+from planfeed.executor.read.kernel_helpers import BAD_ROW, BAD_STEP, FINE
 from planfeed.executor.schedule import Slot
-from planfeed.formats.digests import DIGEST, SHARD
-from planfeed.formats.excerpt import NOT_GATHERED, Excerpt
-from planfeed.formats.npy import Array, read_only
-from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan import Plan
-from planfeed.formats.plan_arrays import ARRAYS
+from planfeed.formats.common.arrays import Array, read_only
+from planfeed.formats.common.parallel import in_parallel
+from planfeed.formats.plan.arrays import ARRAYS
+from planfeed.formats.plan.checksums import DIGEST, SHARD
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.row_block import NOT_GATHERED, Excerpt
 from planfeed.formats.storage.locations import retries_for
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import rereading

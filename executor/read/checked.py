@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from planfeed.executor.cached.file_ranges import read_ranges
-from planfeed.executor.gathering import GatheringReader, slice_sizes
-from planfeed.executor.reader import Kernel
+from planfeed.executor.read.file_ranges import read_ranges
+from planfeed.executor.read.gathering import GatheringReader, slice_sizes
+from planfeed.executor.read.mapped import Kernel
 from planfeed.executor.schedule import Slot
-from planfeed.formats.digests import SHARD
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.npy import Array
-from planfeed.formats.pages import FIRST_HASH, HASH_BYTES, PAGE_BYTES, page_hashes
-from planfeed.formats.payloads import PayloadFile, Payloads
-from planfeed.formats.plan import Plan
+from planfeed.formats.plan.checksums import SHARD
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.payloads import PayloadFile, Payloads
+from planfeed.formats.shards.pages import FIRST_HASH, HASH_BYTES, PAGE_BYTES, page_hashes
 
 _SLICES_AT_ONCE = 1024  # Even the shortest takes a page of memory until it is checked.
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from planfeed.executor.libc import close_file, last_error, open_file, pread
-from planfeed.formats.jit import int64, lean_kernel
-from planfeed.formats.npy import Array
+from planfeed.executor.read.libc import close_file, last_error, open_file, pread
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.jit import int64, lean_kernel
 
 _READING, _NO_FILE = os.O_RDONLY | os.O_CLOEXEC, errno.ENOENT
 _ABSENT = -1

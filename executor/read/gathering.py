@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from planfeed.executor.fetch import ALL_SHARDS, FINE
-from planfeed.executor.reader import Kernel, Reader
+from planfeed.executor.read.kernel_helpers import ALL_SHARDS, FINE
+from planfeed.executor.read.mapped import Kernel, Reader
 from planfeed.executor.schedule import Slot
-from planfeed.formats.digests import END, SHARD, START
-from planfeed.formats.excerpt import Excerpt
-from planfeed.formats.npy import Array
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.plan.checksums import END, SHARD, START
+from planfeed.formats.plan.row_block import Excerpt
 
 
 class GatheringReader(Reader):

@@ -8,8 +8,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from planfeed.executor.libc import pread, will_need_file, will_need_memory
-from planfeed.formats.digests import (
+from planfeed.executor.read.libc import pread, will_need_file, will_need_memory
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import fold
+from planfeed.formats.common.jit import array_at, helper, int64, lean_kernel, prefetch
+from planfeed.formats.plan.checksums import (
     CHECKSUM,
     DIGEST,
     END,
@@ -21,10 +24,7 @@ from planfeed.formats.digests import (
     row_checksum,
     step_checksum,
 )
-from planfeed.formats.excerpt import Excerpt
-from planfeed.formats.hashing import fold
-from planfeed.formats.jit import array_at, helper, int64, lean_kernel, prefetch
-from planfeed.formats.npy import Array
+from planfeed.formats.plan.row_block import Excerpt
 
 # The step, its rows `first:last`, the most tokens in one, and the shards `low:high` to fetch from.
 # A batch is finished by the call whose `high` is ALL_SHARDS, so one that needs more shards than may

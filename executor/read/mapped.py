@@ -8,17 +8,25 @@ from typing import Any, NoReturn, TypeAlias, cast
 
 import numpy as np
 
-from planfeed.executor import fetch
-from planfeed.executor.excerpts import ROW_FILES, read_digest, read_shares, refuse_rows
-from planfeed.executor.fetch import ALL_SHARDS, BAD_READ, BAD_ROW, BAD_SLICE, BAD_STEP, FINE, NOT_OPEN
-from planfeed.executor.mixed_files import MixedFilesGuard
+from planfeed.executor.read import kernel_helpers as fetch
+from planfeed.executor.read.by_range import ROW_FILES, read_digest, read_shares, refuse_rows
+from planfeed.executor.read.kernel_helpers import (
+    ALL_SHARDS,
+    BAD_READ,
+    BAD_ROW,
+    BAD_SLICE,
+    BAD_STEP,
+    FINE,
+    NOT_OPEN,
+)
+from planfeed.executor.read.mixed_files import MixedFilesGuard
+from planfeed.executor.read.open_shards import OpenShards
 from planfeed.executor.schedule import Slot
-from planfeed.executor.shards import OpenShards
-from planfeed.formats.digests import END, RECORD, SHARD, START, TARGETS
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.excerpt import Excerpt
-from planfeed.formats.npy import Array
-from planfeed.formats.plan import Plan
+from planfeed.formats.plan.checksums import END, RECORD, SHARD, START, TARGETS
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.row_block import Excerpt
 
 Kernel: TypeAlias = Callable[..., tuple[int, int]]
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from planfeed.executor.excerpts import ROW_FILES, read_digest, read_shares
+from planfeed.executor.read.by_range import ROW_FILES, read_digest, read_shares
 from planfeed.executor.schedule import Schedule
-from planfeed.formats.digests import DIGEST, hash_row, with_row
-from planfeed.formats.excerpt import Excerpt
-from planfeed.formats.hashing import as_hex, fold
-from planfeed.formats.jit import lean_kernel
-from planfeed.formats.plan import Plan
+from planfeed.formats.common.hashing import as_hex, fold
+from planfeed.formats.common.jit import lean_kernel
+from planfeed.formats.plan.checksums import DIGEST, hash_row, with_row
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.row_block import Excerpt
 
 _STEPS_CHECKED = 16  # of a local plan. At a URL each costs requests, so only the last is checked.
 _ROWS_WATCHED = 32

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from planfeed.executor import libc
-from planfeed.executor.spot_check import SpotCheck
+from planfeed.executor.read import libc
+from planfeed.executor.read.spot_check import SpotCheck
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import explaining
-from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan import Plan
+from planfeed.formats.plan.directory import Plan
 
 _MOST_MAPS = 16_384  # a quarter of what Linux allows a process by default
 

@@ -3,7 +3,7 @@
 import resource
 import time
 
-from planfeed.executor.reader import Reader
+from planfeed.executor.read.mapped import Reader
 from planfeed.executor.schedule import Schedule
 
 _TOKENS_AHEAD = 1 << 20

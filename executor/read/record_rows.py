@@ -1,9 +1,9 @@
 """What the kernels share whose rows hold one record each, and so come from one shard."""
 
-from planfeed.executor.fetch import Request
-from planfeed.formats.digests import SHARD
-from planfeed.formats.excerpt import Excerpt
-from planfeed.formats.jit import helper
+from planfeed.executor.read.kernel_helpers import Request
+from planfeed.formats.common.jit import helper
+from planfeed.formats.plan.checksums import SHARD
+from planfeed.formats.plan.row_block import Excerpt
 
 
 @helper

@@ -9,14 +9,14 @@ from pathlib import Path
 import xxhash
 
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.pages import FIRST_HASH, HASH_BYTES, PAGE_BYTES, PAGES, spot_pages
-from planfeed.formats.payloads import Payloads
-from planfeed.formats.plan import Plan
-from planfeed.formats.shard_table import ShardLine
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.payloads import Payloads
+from planfeed.formats.plan.shard_table import ShardLine
+from planfeed.formats.shards.pages import FIRST_HASH, HASH_BYTES, PAGE_BYTES, PAGES, spot_pages
+from planfeed.formats.shards.store import shard_name
 from planfeed.formats.storage.locations import Location, retries_for
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import rereading
-from planfeed.formats.store import shard_name
 
 _REQUESTS_AT_ONCE = 16
 _HASHES_IN_ONE_READ = 2048

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from planfeed.formats.errors import PlanfeedError, brief, choices
-from planfeed.formats.plan import PathLike, read_manifest
+from planfeed.formats.plan.directory import PathLike, read_manifest
 
 _Arrays = Mapping[str, Any]
 IGNORED = -100  # the label that torch leaves out of a loss, and the loader's default

@@ -7,15 +7,13 @@ import torch
 from torch.utils.data import get_worker_info
 
 from planfeed.executor.batch import Batch
-from planfeed.executor.torch_broadcast import Broadcast
-from planfeed.executor.torch_device import Mover, OneAhead, Transfer, with_values
-from planfeed.executor.torch_workers import WorkerLoader
-from planfeed.executor.trainers import convention_of
+from planfeed.executor.torch.broadcast import Broadcast
+from planfeed.executor.torch.conventions import convention_of
+from planfeed.executor.torch.device import Mover, OneAhead, Transfer, with_values
+from planfeed.executor.torch.workers import WorkerLoader
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan import PathLike
+from planfeed.formats.plan.directory import PathLike
 from planfeed.formats.trace import content_hash
-
-__all__ = ["TorchLoader"]
 
 
 class TorchLoader(WorkerLoader):

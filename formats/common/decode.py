@@ -21,8 +21,8 @@ from typing import Any, TypeVar, cast
 
 from msgspec import inspect
 
+from planfeed.formats.common.values import read_number
 from planfeed.formats.errors import PlanfeedError, brief, choices
-from planfeed.formats.numbers import read_number
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from planfeed.formats.kernel_cache import KernelCache, source_hash
+from planfeed.formats.common.kernel_cache import KernelCache, source_hash
 
 F = TypeVar("F", bound=Callable[..., Any])
 

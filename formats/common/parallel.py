@@ -14,7 +14,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, Self, TypeVar
 
-from planfeed.formats.stopping import heeded_events, heeding, settle
+from planfeed.formats.common.stopping import heeded_events, heeding, settle
 
 A = TypeVar("A")
 B = TypeVar("B")

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
-from planfeed.formats.parallel import DaemonPool
+from planfeed.formats.common.parallel import DaemonPool
 
 A = TypeVar("A")
 B = TypeVar("B")

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.formats.digests import CHECKSUM
-from planfeed.formats.manifest import Manifest
-from planfeed.formats.shard_table import SHARD_ENTRY, SHARD_LINES
+from planfeed.formats.plan.checksums import CHECKSUM
+from planfeed.formats.plan.manifest import Manifest
+from planfeed.formats.plan.shard_table import SHARD_ENTRY, SHARD_LINES
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ A checksum is stored xor the plan's key, so that it holds in no other plan. The 
 
 import numpy as np
 
-from planfeed.formats.hashing import fold
-from planfeed.formats.jit import helper, int64
-from planfeed.formats.npy import Array
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import fold
+from planfeed.formats.common.jit import helper, int64
 
 # The columns of samples.npy and of steps.npy.
 SHARD, RECORD, START, END = range(4)

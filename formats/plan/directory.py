@@ -8,17 +8,18 @@ from typing import Any, NoReturn
 
 import xxhash
 
-from planfeed.formats.disk import file_digest, read_sealed
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import digest_of
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.excerpt import Excerpt
-from planfeed.formats.exclusions import joined_exclusions
-from planfeed.formats.hashing import digest_of
-from planfeed.formats.manifest import FORMAT_VERSION, Manifest, Place
-from planfeed.formats.npy import Array, NpyFile, map_file
-from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan_arrays import ARRAYS, KNOWN_FILES, PlanArray, arrays_of
-from planfeed.formats.shard import PAYLOAD, SHARD_FILE, Shard, read_shard
-from planfeed.formats.shard_table import SHARD_LINES, ShardLine, ShardTable, exclusions_in_lines
+from planfeed.formats.plan.arrays import ARRAYS, KNOWN_FILES, PlanArray, arrays_of
+from planfeed.formats.plan.exclusions import joined_exclusions
+from planfeed.formats.plan.manifest import FORMAT_VERSION, Manifest, Place
+from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.plan.shard_table import SHARD_LINES, ShardLine, ShardTable, exclusions_in_lines
+from planfeed.formats.shards.shard import PAYLOAD, SHARD_FILE, Shard, read_shard
+from planfeed.formats.shards.store import Store
+from planfeed.formats.storage.atomic import file_digest, read_sealed
 from planfeed.formats.storage.client import MissingError, NoBucketError
 from planfeed.formats.storage.locations import (
     Location,
@@ -28,10 +29,10 @@ from planfeed.formats.storage.locations import (
     retries_for,
 )
 from planfeed.formats.storage.locations import PathLike as PathLike
+from planfeed.formats.storage.npy import NpyFile, map_file
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError, rereading
 from planfeed.formats.storage.settings import Storage, storage_from
-from planfeed.formats.store import Store
 
 # The columns of a baked plan's baked.npy, which has a line for each row. The last is the xor of the
 # others and of the row's checksum.
@@ -69,7 +70,7 @@ def _read_known_manifest(path: Location) -> Manifest:
 
 
 def read_exclusions(folder: Location, manifest: Manifest) -> Array:
-    """What a plan's stages leave out, as `formats/exclusions.py` describes it. It needs no other array."""
+    """What a plan's stages leave out, as `exclusions.py` describes it. It needs no other array."""
     if manifest.format_version == 1:
         return exclusions_in_lines(_checked_bytes(folder / SHARD_LINES, manifest).tobytes().splitlines())
     if ARRAYS["excluded"] in arrays_of(manifest):

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from planfeed.formats.npy import Array
+from planfeed.formats.common.arrays import Array
 
 STAGE, SHARD, RECORD = range(3)
 WHOLE_FILE = -1

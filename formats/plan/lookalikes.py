@@ -7,11 +7,11 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from planfeed.formats.digests import SHARD
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.parallel import Memo
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.npy import Array
-from planfeed.formats.parallel import Memo
-from planfeed.formats.plan import Plan
+from planfeed.formats.plan.checksums import SHARD
+from planfeed.formats.plan.directory import Plan
 from planfeed.formats.storage.locations import Location, read_range
 from planfeed.formats.storage.retry import CorruptError
 

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from planfeed.formats.hashing import key_of
-from planfeed.formats.shard import FIELD_DTYPES
+from planfeed.formats.common.hashing import key_of
+from planfeed.formats.shards.shard import FIELD_DTYPES
 
 FORMAT_VERSION = 2
 

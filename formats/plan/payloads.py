@@ -5,13 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from planfeed.formats.hashing import key_of
-from planfeed.formats.npy import Array, NpyFile
-from planfeed.formats.pages import PAGE_BYTES, PAGES, page_hashes
-from planfeed.formats.parallel import Memo
-from planfeed.formats.plan import Plan
-from planfeed.formats.shard import remedy_for
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import key_of
+from planfeed.formats.common.parallel import Memo
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.shards.pages import PAGE_BYTES, PAGES, page_hashes
+from planfeed.formats.shards.shard import remedy_for
 from planfeed.formats.storage.locations import Location, read_range, retries_for
+from planfeed.formats.storage.npy import NpyFile
 from planfeed.formats.storage.retry import CorruptError, rereading
 
 _HASHES_A_GROUP = 512  # A short read fetches its whole group, which spares its neighbours a request.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planfeed.formats.npy import Array
+from planfeed.formats.common.arrays import Array
 
 NOT_GATHERED = np.zeros(0, np.int64)
 

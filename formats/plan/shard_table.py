@@ -9,9 +9,10 @@ import msgspec
 import numpy as np
 import xxhash
 
-from planfeed.formats.exclusions import exclusions_of, joined_exclusions
-from planfeed.formats.npy import Array, NpyFile, map_file, read_only
-from planfeed.formats.parallel import in_parallel
+from planfeed.formats.common.arrays import Array, read_only
+from planfeed.formats.common.parallel import in_parallel
+from planfeed.formats.plan.exclusions import exclusions_of, joined_exclusions
+from planfeed.formats.storage.npy import NpyFile, map_file
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import rereading
 

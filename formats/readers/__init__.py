@@ -1,28 +1,18 @@
 """Readers of data files. A new format is one module and one line of the table here."""
 
-from planfeed.formats.readers import (
-    arrow,
-    datatrove,
-    delimited,
-    flat,
-    json_array,
-    jsonl,
-    mds,
-    megatron,
-    parquet,
-    text,
-    zstf,
-)
+from planfeed.formats.readers import csv_tsv, json_array, jsonl, mds, text, zstf
 from planfeed.formats.readers.base import RecordFormat, TokenFormat
+from planfeed.formats.readers.columnar import arrow, parquet
 from planfeed.formats.readers.streams import COMPRESSED
+from planfeed.formats.readers.tokens import datatrove, flat, megatron
 from planfeed.formats.storage.locations import Location
 
 # By the name that `format:` gives.
 FORMATS: dict[str, RecordFormat | TokenFormat] = {
     "jsonl": jsonl.FORMAT,
     "json": json_array.FORMAT,
-    "csv": delimited.CSV,
-    "tsv": delimited.TSV,
+    "csv": csv_tsv.CSV,
+    "tsv": csv_tsv.TSV,
     "text": text.FORMAT,
     "parquet": parquet.FORMAT,
     "arrow": arrow.FORMAT,

@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.npy import Array
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.jit import kernel
 from planfeed.formats.errors import PlanfeedError, brief, choices
-from planfeed.formats.jit import kernel
-from planfeed.formats.npy import Array
 from planfeed.formats.readers import jsonl
 from planfeed.formats.readers.base import Column, DataFile
-from planfeed.formats.readers.objects import Codec, Found, RecordError, object_format, value_at
+from planfeed.formats.readers.record_codec import Codec, Found, RecordError, object_format, value_at
 from planfeed.formats.readers.streams import peek, utf8
 
 _HEAD_BYTES = 1 << 16  # in which the first record must start

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from planfeed.formats.readers.base import DataFile
-from planfeed.formats.readers.objects import Codec, Found, as_text, object_format
+from planfeed.formats.readers.record_codec import Codec, Found, as_text, object_format
 from planfeed.formats.readers.streams import lines, utf8
 
 

@@ -9,7 +9,7 @@ import msgspec
 import zstandard
 
 from planfeed.formats.readers.base import DataFile
-from planfeed.formats.readers.objects import Codec, Found, RecordError, object_format
+from planfeed.formats.readers.record_codec import Codec, Found, RecordError, object_format
 from planfeed.formats.readers.streams import LARGEST_WINDOW, Cursor, decompressed, zstd_blocks
 
 _split_map = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode

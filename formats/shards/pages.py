@@ -7,9 +7,10 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 import xxhash
 
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import explaining
-from planfeed.formats.npy import Array, map_open_file, npy_header
 from planfeed.formats.storage.locations import Location, consume
+from planfeed.formats.storage.npy import map_open_file, npy_header
 
 _Size = TypeVar("_Size", int, Array)
 _Watch: TypeAlias = Callable[[int, memoryview], None]

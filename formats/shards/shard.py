@@ -25,12 +25,13 @@ import msgspec
 import numpy as np
 import xxhash
 
-from planfeed.formats.disk import file_digest, read_sealed, write_sealed
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import digest_of, key_of
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.hashing import digest_of, key_of
-from planfeed.formats.npy import Array, NpyFile, NpyWriter, map_file
-from planfeed.formats.pages import PAGES, PayloadHasher
+from planfeed.formats.shards.pages import PAGES, PayloadHasher
+from planfeed.formats.storage.atomic import file_digest, read_sealed, write_sealed
 from planfeed.formats.storage.locations import Location, retries_for
+from planfeed.formats.storage.npy import NpyFile, NpyWriter, map_file
 from planfeed.formats.storage.retry import CorruptError, rereading
 
 FORMAT_VERSION = 1

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import TypeVar, cast
 from uuid import uuid4
 
-from planfeed.formats.disk import drafting, publish, sweep_drafts, upload
+from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import explaining
-from planfeed.formats.hashing import digest_of
-from planfeed.formats.shard import SHARD_FILE
+from planfeed.formats.shards.shard import SHARD_FILE
+from planfeed.formats.storage.atomic import drafting, publish, sweep_drafts, upload
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 

@@ -16,9 +16,9 @@ from uuid import uuid4
 import msgspec
 import xxhash
 
+from planfeed.formats.common.hashing import digest_of
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.hashing import digest_of
-from planfeed.formats.parallel import in_parallel
 from planfeed.formats.storage.locations import Location, consume, retries_for
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError, rereading

@@ -59,7 +59,7 @@ def _connect(url: str, storage: Storage) -> Client:
             "them as --storage credentials=environment, or from a config as --storage run.yaml."
         )
     try:
-        from planfeed.formats.storage.s3 import S3Client
+        from planfeed.formats.storage.s3_client import S3Client
     except ModuleNotFoundError as error:
         raise UnreachableError(f"{url} needs botocore. Run `pip install 'planfeed[s3]'`.") from error
     return S3Client(storage)

@@ -5,16 +5,15 @@ import mmap
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy_format
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.storage.locations import Location, read_range
-
-Array: TypeAlias = NDArray[Any]
 
 
 class NpyWriter:
@@ -95,15 +94,3 @@ class NpyFile:
         start = len(npy_header(self.dtype, self.shape))
         data = read_range(self.path, start + first * self.item_bytes, start + last * self.item_bytes)
         return np.frombuffer(data, self.dtype).reshape(-1, *self.shape[1:])
-
-
-def read_only(array: Array) -> Array:
-    """A view with the type of a map, so that a kernel need not be compiled for both."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
-
-
-def ranges_of(starts: Array, counts: Array) -> Array:
-    """The numbers `start:start + count` of each pair, end to end."""
-    return np.asarray(np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts))

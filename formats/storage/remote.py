@@ -9,8 +9,8 @@ from operator import methodcaller
 from pathlib import Path, PurePosixPath
 from typing import IO, Literal, TypeVar
 
+from planfeed.formats.common.stopping import raise_if_stopped, stoppable
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.stopping import raise_if_stopped, stoppable
 from planfeed.formats.storage.client import (
     Body,
     Client,

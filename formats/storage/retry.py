@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable
 from typing import TypeVar
 
+from planfeed.formats.common.stopping import pause
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.stopping import pause
 from planfeed.formats.storage.client import TransientError, UnreachableError
 from planfeed.formats.storage.settings import Storage
 

@@ -23,8 +23,8 @@ import urllib3
 from botocore import exceptions, parsers
 from botocore.config import Config
 
+from planfeed.formats.common.stopping import raise_if_stopped
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.stopping import raise_if_stopped
 from planfeed.formats.storage.client import (
     Body,
     LoginError,

@@ -7,9 +7,9 @@ from typing import Any
 
 import fsspec.asyn
 
-from planfeed.formats.parallel import Memo
+from planfeed.formats.common.parallel import Memo
 from planfeed.formats.storage.client import Stat, range_error
-from planfeed.formats.storage.other import FsspecClient
+from planfeed.formats.storage.fsspec_client import FsspecClient
 from planfeed.formats.storage.settings import Storage
 
 _AZURE_TIMEOUTS = ("timeout", "connection_timeout", "read_timeout")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from planfeed.formats.decode import Given, build, expand_variables, fields
+from planfeed.formats.common.decode import Given, build, expand_variables, fields
 from planfeed.formats.errors import PlanfeedError
 
 _SECRET_NAME = re.compile("pass|secret|token|key|auth", re.IGNORECASE)

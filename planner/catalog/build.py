@@ -13,18 +13,18 @@ from pathlib import Path
 
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.threads import mapping_ahead
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.manifest import Layout
-from planfeed.formats.npy import Array
-from planfeed.formats.shard import read_index
-from planfeed.formats.threads import mapping_ahead
-from planfeed.planner.config import Config
-from planfeed.planner.losses import no_losses
-from planfeed.planner.members import Member
-from planfeed.planner.rows import SLICE
-from planfeed.planner.schema import exact
-from planfeed.planner.scratch import Scratch
-from planfeed.planner.sieve import LONG_RECORD, RULE, Sieve, rule_for
+from planfeed.formats.plan.manifest import Layout
+from planfeed.formats.shards.shard import read_index
+from planfeed.planner.catalog.record_filter import LONG_RECORD, RULE, Sieve, rule_for
+from planfeed.planner.catalog.scratch_array import Scratch
+from planfeed.planner.config.run import Config
+from planfeed.planner.config.schema import exact
+from planfeed.planner.drop_reasons import no_losses
+from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.slices import SLICE
 
 _INDEXES_AHEAD = 8  # From a bucket, each is a slow download.
 _MOST_IN_EPOCH = 2**60

@@ -7,14 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.formats.hashing import fold, key_of
-from planfeed.formats.jit import helper, int64, lean_kernel, scale
-from planfeed.formats.manifest import Layout
-from planfeed.formats.npy import Array, read_only
-from planfeed.formats.shard import Index, Shard
-from planfeed.planner.inputs import Input
-from planfeed.planner.losses import BAD, EMPTY, HOLDOUT, MIN_TOKENS, NO_TARGETS, PREPROCESS, lose, no_losses
-from planfeed.planner.rows import SLICE
+from planfeed.formats.common.arrays import Array, read_only
+from planfeed.formats.common.hashing import fold, key_of
+from planfeed.formats.common.jit import helper, int64, lean_kernel, scale
+from planfeed.formats.plan.manifest import Layout
+from planfeed.formats.shards.shard import Index, Shard
+from planfeed.planner.config.inputs import Input
+from planfeed.planner.drop_reasons import (
+    BAD,
+    EMPTY,
+    HOLDOUT,
+    MIN_TOKENS,
+    NO_TARGETS,
+    PREPROCESS,
+    lose,
+    no_losses,
+)
+from planfeed.planner.slices import SLICE
 
 _POLICIES = ("split", "truncate", "drop", "error")
 SPLIT, TRUNCATE, DROP, ERROR = range(4)

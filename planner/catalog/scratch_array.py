@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
-from planfeed.formats.npy import Array, map_open_file
-from planfeed.formats.threads import Follower
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.threads import Follower
+from planfeed.formats.storage.npy import map_open_file
 
 # Linux can keep and map what is written in such pieces as huge pages, which halves the cost of a random read.
 _PIECE_BYTES = 2 << 20

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.formats.npy import Array
-from planfeed.planner.finetuning.conversations import BadRecordError
+from planfeed.formats.common.arrays import Array
+from planfeed.planner.chat.conversations import BadRecordError
 
 _CONTEXT = 64  # characters before a place that may change how the text after it is spelled
 _JOINED = 1 << 16  # tokens at a time, since `bytes.join` takes 80 bytes for each piece

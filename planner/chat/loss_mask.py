@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from planfeed.formats.npy import Array
-from planfeed.planner.finetuning.conversations import BadRecordError
-from planfeed.planner.finetuning.responses import Response
+from planfeed.formats.common.arrays import Array
+from planfeed.planner.chat.conversations import BadRecordError
+from planfeed.planner.chat.response_spans import Response
 
 
 @dataclass(frozen=True)

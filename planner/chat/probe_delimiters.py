@@ -4,8 +4,8 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from planfeed.planner.finetuning.conversations import BadRecordError, Message
-from planfeed.planner.finetuning.dialect import (
+from planfeed.planner.chat.conversations import BadRecordError, Message
+from planfeed.planner.chat.probe_inputs import (
     ANSWERED,
     ANSWERED_AGAIN,
     ARGUMENT,
@@ -18,8 +18,8 @@ from planfeed.planner.finetuning.dialect import (
     say,
     trial_calls,
 )
-from planfeed.planner.finetuning.responses import NEXT_TAG, TAG, Frame, Headers, written_for_responses
-from planfeed.planner.finetuning.sandbox import Rendering
+from planfeed.planner.chat.render import Rendering
+from planfeed.planner.chat.response_spans import NEXT_TAG, TAG, Frame, Headers, written_for_responses
 
 _ATOM = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
 _QUESTION, _ANSWER = say("user", ASKED), say("assistant", ANSWERED)

@@ -8,8 +8,8 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from planfeed.planner.finetuning.conversations import BadRecordError, Message, is_plain, text_of
-from planfeed.planner.finetuning.sandbox import Rendering
+from planfeed.planner.chat.conversations import BadRecordError, Message, is_plain, text_of
+from planfeed.planner.chat.render import Rendering
 
 # Takes messages and whether to add the generation prompt. Raises `BadRecordError` if the template fails.
 Render = Callable[[Sequence[Message], bool], Rendering]

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from planfeed.formats.errors import brief
-from planfeed.planner.finetuning.conversations import BadRecordError, Message
-from planfeed.planner.finetuning.sandbox import Passage, Rendering
+from planfeed.planner.chat.conversations import BadRecordError, Message
+from planfeed.planner.chat.render import Passage, Rendering
 
 # Half-open ranges: several if the template puts a tool's result inside it, and none if it has no target.
 Response: TypeAlias = list[tuple[int, int]]

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from planfeed.formats.npy import Array
-from planfeed.planner.finetuning.positions import Ruler, spell_vocabulary
+from planfeed.formats.common.arrays import Array
+from planfeed.planner.chat.char_to_token import Ruler, spell_vocabulary
 
 Encode = Callable[[list[str]], tuple[Array, Array]]
 

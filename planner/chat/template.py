@@ -10,13 +10,13 @@ from typing import Any
 
 import jinja2
 
+from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.hashing import digest_of
-from planfeed.planner.finetuning.conversations import BadRecordError, Conversation, Message, text_of
-from planfeed.planner.finetuning.dialect import ASKED, SYSTEM, TOOL_NAME, TOOLS, Dialect, learn_dialect, say
-from planfeed.planner.finetuning.frames import learn_frame
-from planfeed.planner.finetuning.responses import Frame, Response
-from planfeed.planner.finetuning.sandbox import Rendering, compile_template
+from planfeed.planner.chat.conversations import BadRecordError, Conversation, Message, text_of
+from planfeed.planner.chat.probe_delimiters import learn_frame
+from planfeed.planner.chat.probe_inputs import ASKED, SYSTEM, TOOL_NAME, TOOLS, Dialect, learn_dialect, say
+from planfeed.planner.chat.render import Rendering, compile_template
+from planfeed.planner.chat.response_spans import Frame, Response
 
 _RESERVED = ("messages", "add_generation_prompt")
 _GLANCE = 64  # characters by which a message is known in the text

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from planfeed.formats.errors import brief
-from planfeed.planner.finetuning.conversations import BadRecordError
+from planfeed.planner.chat.conversations import BadRecordError
 
 
 def is_pattern(given: str) -> bool:

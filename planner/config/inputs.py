@@ -9,10 +9,10 @@ import numpy as np
 from msgspec import Meta
 
 from planfeed.formats.readers.charsets import check_encoding
-from planfeed.formats.shard import FIELD_DTYPES
-from planfeed.planner.finetuning.conversations import check_roles
-from planfeed.planner.finetuning.patterns import columns_in
-from planfeed.planner.schema import (
+from planfeed.formats.shards.shard import FIELD_DTYPES
+from planfeed.planner.chat.conversations import check_roles
+from planfeed.planner.config.column_patterns import columns_in
+from planfeed.planner.config.schema import (
     ByteLimit,
     Bytes,
     Count,

@@ -1,8 +1,8 @@
 """How much memory the planner may use."""
 
+from planfeed.formats.common.machine import usable_memory
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.machine import usable_memory
-from planfeed.planner.inputs import Limits
+from planfeed.planner.config.inputs import Limits
 
 
 def memory_limit(limits: Limits) -> int:

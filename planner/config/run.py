@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.formats.storage.settings import Storage, storage_from
 from planfeed.formats.topology import DATA_DIMS
-from planfeed.planner.inputs import Field, Input, InputOptions, Limits
-from planfeed.planner.schema import (
+from planfeed.planner.config.inputs import Field, Input, InputOptions, Limits
+from planfeed.planner.config.schema import (
     Count,
     Given,
     Name,

@@ -1,4 +1,4 @@
-"""The types that a config's settings are made of. `formats/decode.py` checks values against them."""
+"""The types that a config's settings are made of. `formats/common/decode.py` checks values against them."""
 
 from fractions import Fraction
 from typing import Annotated
@@ -6,11 +6,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from planfeed.formats.decode import Given as Given
-from planfeed.formats.decode import build as build
-from planfeed.formats.decode import fields as fields
-from planfeed.formats.decode import plain as plain
-from planfeed.formats.shard import MAX_TOKEN_ID
+from planfeed.formats.common.decode import Given as Given
+from planfeed.formats.common.decode import build as build
+from planfeed.formats.common.decode import fields as fields
+from planfeed.formats.common.decode import plain as plain
+from planfeed.formats.shards.shard import MAX_TOKEN_ID
 
 Count = Annotated[int, Meta(ge=1, le=2**62)]
 Number = Annotated[int, Meta(ge=0, le=2**62)]

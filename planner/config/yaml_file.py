@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from planfeed.formats.decode import Pairs, Unquoted
+from planfeed.formats.common.decode import Pairs, Unquoted
 from planfeed.formats.errors import PlanfeedError, explaining
 
 _BRACES = str.maketrans("\ufdd0\ufdd1", "{}")

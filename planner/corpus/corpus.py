@@ -9,36 +9,36 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from planfeed.formats.disk import file_digest
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.machine import usable_cores
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.machine import usable_cores
-from planfeed.formats.manifest import Layout
-from planfeed.formats.npy import Array
-from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan import PathLike, candidates, read_exclusions, read_manifest
+from planfeed.formats.plan.directory import PathLike, candidates, read_exclusions, read_manifest
+from planfeed.formats.plan.manifest import Layout
+from planfeed.formats.plan.shard_table import SHARD_LINES, ShardLine
 from planfeed.formats.readers.base import DEFAULT_RECORD_LENGTH
-from planfeed.formats.shard import SHARD_FILE, read_shard
-from planfeed.formats.shard_table import SHARD_LINES, ShardLine
+from planfeed.formats.shards.shard import SHARD_FILE, read_shard
+from planfeed.formats.shards.store import Store
+from planfeed.formats.storage.atomic import file_digest
 from planfeed.formats.storage.locations import Location, first_present, joined, location, url_scheme
 from planfeed.formats.storage.settings import Storage
-from planfeed.formats.store import Store
-from planfeed.planner.config import Config, parse_config
-from planfeed.planner.config_file import read_config_file
-from planfeed.planner.exclude import list_exclusions
-from planfeed.planner.holdout import evaluation_config
+from planfeed.planner.config.run import Config, parse_config
+from planfeed.planner.config.yaml_file import read_config_file
+from planfeed.planner.corpus.exclude import list_exclusions
+from planfeed.planner.corpus.holdout import evaluation_config
+from planfeed.planner.corpus.layout import find_layout
+from planfeed.planner.corpus.lock import read_lock
+from planfeed.planner.corpus.past import Past, resolve_inputs, with_listing_version
+from planfeed.planner.corpus.recorded_settings import config_from, recorded_settings
+from planfeed.planner.discovery.listing import check_inputs, check_splits, list_files
+from planfeed.planner.discovery.paths import local_path
 from planfeed.planner.ingest.cluster import ingest_on
 from planfeed.planner.ingest.earlier import EarlierShards
-from planfeed.planner.ingest.kit import load_kit
-from planfeed.planner.ingest.listing import check_inputs, check_splits, list_files
-from planfeed.planner.ingest.saved_tokenizer import save_tokenizer
-from planfeed.planner.ingest.shards import Progress, ingest_files, make_ingest
-from planfeed.planner.ingest.tokenizer import Tokenizer, TokenizerFacts
-from planfeed.planner.layout import find_layout
-from planfeed.planner.lock import read_lock
-from planfeed.planner.members import CUT_BY_DEFAULT, Member
-from planfeed.planner.past import Past, resolve_inputs, with_listing_version
-from planfeed.planner.paths import local_path
-from planfeed.planner.settings import config_from, recorded_settings
+from planfeed.planner.ingest.ingested_file import CUT_BY_DEFAULT, Member
+from planfeed.planner.ingest.resources import load_kit
+from planfeed.planner.ingest.run import Progress, ingest_files, make_ingest
+from planfeed.planner.tokenizer.load import Tokenizer, TokenizerFacts
+from planfeed.planner.tokenizer.saved import save_tokenizer
 
 
 @dataclass(frozen=True)

@@ -10,21 +10,28 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, choices
-from planfeed.formats.exclusions import RECORD, SHARD, STAGE, WHOLE_FILE, exclusions_of, joined_exclusions
-from planfeed.formats.npy import Array
+from planfeed.formats.plan.exclusions import (
+    RECORD,
+    SHARD,
+    STAGE,
+    WHOLE_FILE,
+    exclusions_of,
+    joined_exclusions,
+)
 from planfeed.formats.storage.locations import Location, location, relative
 from planfeed.formats.storage.settings import Storage
-from planfeed.planner.config import Config, Stage
-from planfeed.planner.members import Member
-from planfeed.planner.paths import KnownFiles, without_secrets
-from planfeed.planner.shard_table import data_folder_of
+from planfeed.planner.config.run import Config, Stage
+from planfeed.planner.discovery.paths import KnownFiles, without_secrets
+from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.output.shard_table import data_folder_of
 
 _HASHED_AT_ONCE = 1 << 14  # records
 
 
 def list_exclusions(config: Config, base: Path, shards: Sequence[Member]) -> Array:
-    """What the config's stages leave out, as `formats/exclusions.py` describes it."""
+    """What the config's stages leave out, as `formats/plan/exclusions.py` describes it."""
     files = _NamedFiles(shards, base, config.storage)
     return joined_exclusions(
         exclusions_of(number, shard, np.array(records))

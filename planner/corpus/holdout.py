@@ -6,9 +6,9 @@ from fractions import Fraction
 from msgspec.structs import replace
 
 from planfeed.formats.errors import PlanfeedError, choices
-from planfeed.planner.config import Checks, Config, Stage
-from planfeed.planner.schema import exact
-from planfeed.planner.stream import Stream
+from planfeed.planner.config.run import Checks, Config, Stage
+from planfeed.planner.config.schema import exact
+from planfeed.planner.steps.source_stream import Stream
 
 
 def part_of(config: Config, name: str | None) -> tuple[Fraction, Fraction]:

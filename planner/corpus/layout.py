@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.manifest import FieldShape, Layout
-from planfeed.planner.config import Config
-from planfeed.planner.ingest.tokenizer import TokenizerFacts
-from planfeed.planner.members import Member
+from planfeed.formats.plan.manifest import FieldShape, Layout
+from planfeed.planner.config.run import Config
+from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.tokenizer.load import TokenizerFacts
 
 
 def find_layout(config: Config, tokenizer: TokenizerFacts | None, shards: Sequence[Member]) -> Layout:

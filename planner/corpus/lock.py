@@ -15,32 +15,32 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from planfeed.formats.disk import drafting, file_digest, read_sealed, sync
+from planfeed.formats.common.hashing import digest_of
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.hashing import digest_of
-from planfeed.formats.kept_notes import KEPT_SHARD, REMEDIES
-from planfeed.formats.parallel import in_parallel
+from planfeed.formats.plan.kept_notes import KEPT_SHARD, REMEDIES
 from planfeed.formats.readers import FORMATS
-from planfeed.formats.shard import bad_records, read_shard
+from planfeed.formats.shards.shard import bad_records, read_shard
+from planfeed.formats.shards.store import Store
+from planfeed.formats.storage.atomic import drafting, file_digest, read_sealed, sync
 from planfeed.formats.storage.locations import Location, joined, url_scheme
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError
 from planfeed.formats.storage.settings import Storage
-from planfeed.formats.store import Store
-from planfeed.planner.config import Config
-from planfeed.planner.ingest.listing import inputs_of, with_inputs
-from planfeed.planner.ingest.manifests import manifest_file
+from planfeed.planner.config.inputs import Input
+from planfeed.planner.config.run import Config
+from planfeed.planner.corpus.past import Past, PastInput, Place, with_listing_version
+from planfeed.planner.corpus.recorded_settings import AFTER_INGEST, as_json
+from planfeed.planner.discovery.listing import inputs_of, with_inputs
+from planfeed.planner.discovery.o41_manifest import manifest_file
+from planfeed.planner.discovery.paths import local_path, without_secrets
+from planfeed.planner.ingest.file_access import stamp_of
+from planfeed.planner.ingest.ingested_file import Member
 from planfeed.planner.ingest.preprocess import digest_of_imports, file_beside
-from planfeed.planner.ingest.reading import stamp_of
-from planfeed.planner.ingest.shards import bad_record_error
-from planfeed.planner.ingest.tokenizer import TokenizerFacts
-from planfeed.planner.ingest.tokenizer_files import read_tokenizer
+from planfeed.planner.ingest.run import bad_record_error
 from planfeed.planner.ingest.versions import with_versions
-from planfeed.planner.inputs import Input
-from planfeed.planner.members import Member
-from planfeed.planner.past import Past, PastInput, Place, with_listing_version
-from planfeed.planner.paths import local_path, without_secrets
-from planfeed.planner.settings import AFTER_INGEST, as_json
+from planfeed.planner.tokenizer.files import read_tokenizer
+from planfeed.planner.tokenizer.load import TokenizerFacts
 
 FORMAT_VERSION = 1
 _REMEDY = "Run `planfeed ingest` on the config"

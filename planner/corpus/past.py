@@ -13,24 +13,24 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from planfeed.formats.common.hashing import digest_of
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.hashing import digest_of
-from planfeed.formats.kept_notes import KEPT_FILE
-from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan import Plan
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.kept_notes import KEPT_FILE
 from planfeed.formats.readers import detect, format_named
+from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.locations import Location, location, url_scheme
-from planfeed.formats.store import Store
-from planfeed.planner.config import Config
-from planfeed.planner.ingest.datasets import facts_of
-from planfeed.planner.ingest.hub import HubDataset
-from planfeed.planner.ingest.listing import data_files_of, inputs_of, resolve_input, with_inputs
-from planfeed.planner.ingest.table_folders import names_in, refuse_tables
+from planfeed.planner.config.inputs import FileEntry, Input
+from planfeed.planner.config.run import Config
+from planfeed.planner.corpus.recorded_settings import AFTER_INGEST, as_json
+from planfeed.planner.discovery.datasets import facts_of
+from planfeed.planner.discovery.hub import HubDataset
+from planfeed.planner.discovery.listing import data_files_of, inputs_of, resolve_input, with_inputs
+from planfeed.planner.discovery.paths import matches
+from planfeed.planner.discovery.table_folders import names_in, refuse_tables
+from planfeed.planner.ingest.ingested_file import Member
 from planfeed.planner.ingest.versions import VERSIONS
-from planfeed.planner.inputs import FileEntry, Input
-from planfeed.planner.members import Member
-from planfeed.planner.paths import matches
-from planfeed.planner.settings import AFTER_INGEST, as_json
 
 Place = tuple[str, int]  # an input's source, and its number there
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import msgspec
 
-from planfeed.formats.manifest import Layout
-from planfeed.formats.npy import Array
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.plan.manifest import Layout
 from planfeed.formats.storage.settings import Storage
-from planfeed.planner.config import Config, parse_config
-from planfeed.planner.exclude import describe_exclusions
-from planfeed.planner.ingest.tokenizer import TokenizerFacts
-from planfeed.planner.members import Member
-from planfeed.planner.paths import without_secrets
-from planfeed.planner.schema import fields
+from planfeed.planner.config.run import Config, parse_config
+from planfeed.planner.config.schema import fields
+from planfeed.planner.corpus.exclude import describe_exclusions
+from planfeed.planner.discovery.paths import without_secrets
+from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.tokenizer.load import TokenizerFacts
 
 AFTER_INGEST = ("min_tokens", "too_long", "repeat", "choose")
 

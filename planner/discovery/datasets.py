@@ -14,16 +14,18 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from planfeed.formats import dataset_notes
 from planfeed.formats.errors import PlanfeedError, choices
+from planfeed.formats.plan import dataset_notes
 from planfeed.formats.readers import FORMATS, format_by_suffix
+from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.locations import Location, location, relative, url_scheme
 from planfeed.formats.storage.settings import Storage
-from planfeed.formats.store import Store
-from planfeed.planner.ingest.cards import CARD_FILES, Card, Subset, family_of, input_keys, read_card
-from planfeed.planner.ingest.downloads import download_first
-from planfeed.planner.ingest.hub import HubDataset
-from planfeed.planner.ingest.splits import (
+from planfeed.planner.config.inputs import FileEntry, Input
+from planfeed.planner.discovery.cards import CARD_FILES, Card, Subset, family_of, input_keys, read_card
+from planfeed.planner.discovery.downloads import download_first
+from planfeed.planner.discovery.hub import HubDataset
+from planfeed.planner.discovery.paths import in_order, is_hidden, walk, without_secrets
+from planfeed.planner.discovery.splits import (
     Splits,
     hub_format,
     is_data,
@@ -32,10 +34,8 @@ from planfeed.planner.ingest.splits import (
     named_like_held_out,
     splits_by_name,
 )
-from planfeed.planner.ingest.table_folders import names_in, refuse_tables
-from planfeed.planner.inputs import FileEntry, Input
-from planfeed.planner.members import Member
-from planfeed.planner.paths import in_order, is_hidden, walk, without_secrets
+from planfeed.planner.discovery.table_folders import names_in, refuse_tables
+from planfeed.planner.ingest.ingested_file import Member
 
 _URL_SUFFIXES = (".csv", ".json", ".jsonl", ".parquet", ".jsonl.gz", ".jsonl.zst", ".arrow", ".tsv", ".txt")
 _COLUMN_KEYS = ("text", "tokens", "prompt", "messages", "turns", "fields")

@@ -11,13 +11,13 @@ import urllib.request
 from collections.abc import Sequence
 from urllib.parse import quote, urlsplit
 
-from planfeed.formats.disk import drafting, file_digest, publish, upload
+from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.hashing import digest_of
+from planfeed.formats.shards.store import Store
+from planfeed.formats.storage.atomic import drafting, file_digest, publish, upload
 from planfeed.formats.storage.locations import Location, holds_login
 from planfeed.formats.storage.remote import Remote
-from planfeed.formats.store import Store
-from planfeed.planner.paths import without_secrets
+from planfeed.planner.discovery.paths import without_secrets
 
 _TIMEOUT = 60  # seconds without an answer
 

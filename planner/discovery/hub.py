@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.parallel import in_parallel
-from planfeed.formats.store import Store
+from planfeed.formats.shards.store import Store
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi

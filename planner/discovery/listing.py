@@ -11,21 +11,21 @@ from typing import Any, TypeGuard
 
 from msgspec.structs import replace
 
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, choices, explaining
-from planfeed.formats.parallel import in_parallel
 from planfeed.formats.readers import FORMATS, detect, format_named
 from planfeed.formats.readers.base import Declared, Options
+from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.locations import Location, location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage
-from planfeed.formats.store import Store
-from planfeed.planner.config import Config
-from planfeed.planner.ingest.datasets import check_split, facts_of, resolve_dataset
-from planfeed.planner.ingest.manifests import resolve_manifest
-from planfeed.planner.ingest.table_folders import names_in, refuse_tables
-from planfeed.planner.inputs import Field, FileEntry, Input
-from planfeed.planner.members import Member
-from planfeed.planner.paths import matches
+from planfeed.planner.config.inputs import Field, FileEntry, Input
+from planfeed.planner.config.run import Config
+from planfeed.planner.discovery.datasets import check_split, facts_of, resolve_dataset
+from planfeed.planner.discovery.o41_manifest import resolve_manifest
+from planfeed.planner.discovery.paths import matches
+from planfeed.planner.discovery.table_folders import names_in, refuse_tables
+from planfeed.planner.ingest.ingested_file import Member
 
 _INDEXES = {name: read for each in FORMATS.values() for name, read in each.indexes.items()}
 _OPTIONS = [name for name in Options.__struct_fields__ if name in Input.__struct_fields__]

@@ -9,9 +9,9 @@ from planfeed.formats.errors import PlanfeedError, choices, explaining
 from planfeed.formats.readers import FORMATS, format_named
 from planfeed.formats.storage.locations import Location, location
 from planfeed.formats.storage.settings import Storage
-from planfeed.planner.inputs import FileEntry, Input
-from planfeed.planner.paths import without_secrets
-from planfeed.planner.schema import Name, Number
+from planfeed.planner.config.inputs import FileEntry, Input
+from planfeed.planner.config.schema import Name, Number
+from planfeed.planner.discovery.paths import without_secrets
 
 
 class _Shard(msgspec.Struct, frozen=True):

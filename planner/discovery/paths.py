@@ -12,8 +12,8 @@ from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.storage.locations import Location, location, url_scheme
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage
-from planfeed.planner.globs import Glob
-from planfeed.planner.remote_paths import candidates, glob_root, is_own_folder
+from planfeed.planner.discovery.globs import Glob
+from planfeed.planner.discovery.remote_paths import candidates, glob_root, is_own_folder
 
 L = TypeVar("L", bound=Location)
 

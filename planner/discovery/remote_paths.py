@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from planfeed.formats.shard import SHARD_FILE
+from planfeed.formats.shards.shard import SHARD_FILE
 from planfeed.formats.storage.client import Stat
 from planfeed.formats.storage.remote import Remote
-from planfeed.planner.globs import name_matches
+from planfeed.planner.discovery.globs import name_matches
 
 _MAGIC = re.compile(r"[*?\[]")
 

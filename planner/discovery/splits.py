@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.readers import FORMATS, format_by_suffix
-from planfeed.planner.globs import Glob
+from planfeed.planner.discovery.globs import Glob
 
 Splits = dict[str, list[str]]
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import TypeVar
 
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.parallel import in_parallel
 from planfeed.formats.readers import format_by_suffix
 from planfeed.formats.storage.client import RefusedError
 from planfeed.formats.storage.locations import Location

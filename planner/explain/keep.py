@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.formats.digests import DIGEST
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import CheckFailedError, PlanfeedError
-from planfeed.formats.npy import Array
-from planfeed.formats.plan import PathLike, Plan
-from planfeed.formats.shard_table import ShardLine
+from planfeed.formats.plan.checksums import DIGEST
+from planfeed.formats.plan.directory import PathLike, Plan
+from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.formats.storage.settings import Storage
 from planfeed.formats.topology import whole_number
-from planfeed.planner.differences import Outline, differences, doubts
-from planfeed.planner.past import Past, past_of_plan
+from planfeed.planner.corpus.past import Past, past_of_plan
+from planfeed.planner.explain.plan_diff import Outline, differences, doubts
 
 _MOST_CAUSES = 12
 

@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from planfeed.formats.exclusions import RECORD, SHARD, STAGE, WHOLE_FILE
-from planfeed.formats.npy import Array
-from planfeed.formats.plan import Plan
-from planfeed.formats.shard_table import ShardLine
-from planfeed.planner.schema import exact
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.exclusions import RECORD, SHARD, STAGE, WHOLE_FILE
+from planfeed.formats.plan.shard_table import ShardLine
+from planfeed.planner.config.schema import exact
 
 # Settings that change no step's digest, or whose effect shows in another one.
 _HARMLESS = {

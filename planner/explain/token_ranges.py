@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from planfeed.formats.npy import Array
+from planfeed.formats.common.arrays import Array
 
 
 def points_of(records: Array, offsets: Array) -> Array:

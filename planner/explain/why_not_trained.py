@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.formats.exclusions import RECORD, STAGE, WHOLE_FILE, of_shard
-from planfeed.formats.npy import Array, read_only
-from planfeed.formats.plan import Plan
-from planfeed.formats.shard import bad_records, read_index
-from planfeed.planner.catalog import Catalog
-from planfeed.planner.config import Config
-from planfeed.planner.holdout import part_of
-from planfeed.planner.losses import EMPTY, REASONS, no_losses
-from planfeed.planner.pack import RowShape, pack, split_pairs
-from planfeed.planner.rows import SLICE, join
-from planfeed.planner.settings import config_from
-from planfeed.planner.sieve import DROP, ERROR, SPLIT, Sieve, rule_for
-from planfeed.planner.token_ranges import TokenRanges
+from planfeed.formats.common.arrays import Array, read_only
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.exclusions import RECORD, STAGE, WHOLE_FILE, of_shard
+from planfeed.formats.shards.shard import bad_records, read_index
+from planfeed.planner.catalog.build import Catalog
+from planfeed.planner.catalog.record_filter import DROP, ERROR, SPLIT, Sieve, rule_for
+from planfeed.planner.config.run import Config
+from planfeed.planner.corpus.holdout import part_of
+from planfeed.planner.corpus.recorded_settings import config_from
+from planfeed.planner.drop_reasons import EMPTY, REASONS, no_losses
+from planfeed.planner.explain.token_ranges import TokenRanges
+from planfeed.planner.slices import SLICE, join
+from planfeed.planner.steps.pack import RowShape, pack, split_pairs
 
 _EXPLANATIONS = {
     "empty": "the record is empty",

@@ -16,19 +16,19 @@ from typing import Any, NoReturn
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
+from planfeed.formats.common.hashing import digest_of
+from planfeed.formats.common.stopping import heeding
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.hashing import digest_of
-from planfeed.formats.stopping import heeding
-from planfeed.formats.store import Store
+from planfeed.formats.shards.store import Store
+from planfeed.planner.config.inputs import Input, Limits
+from planfeed.planner.discovery.listing import Listed
 from planfeed.planner.ingest.earlier import EarlierShards
-from planfeed.planner.ingest.kit import Kit
-from planfeed.planner.ingest.listing import Listed
-from planfeed.planner.ingest.shards import Earlier, Progress, ingest_files, make_ingest, size_of
-from planfeed.planner.ingest.tokenizer import make_tokenizer, one_thread_a_call
-from planfeed.planner.ingest.tokenizer_files import TokenizerFiles
+from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.ingest.resources import Kit
+from planfeed.planner.ingest.run import Earlier, Progress, ingest_files, make_ingest, size_of
 from planfeed.planner.ingest.versions import VERSIONS
-from planfeed.planner.inputs import Input, Limits
-from planfeed.planner.members import Member
+from planfeed.planner.tokenizer.files import TokenizerFiles
+from planfeed.planner.tokenizer.load import make_tokenizer, one_thread_a_call
 
 # Workers must make the planner's ids of this text, in which releases of tokenizers are likely to differ.
 _PROBE = " Tokens don't lie: 1234567, naïve  cafe\u0301, 東京 🙂\n\n\tfor(i=0;;)"

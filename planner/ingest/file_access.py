@@ -11,18 +11,18 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from planfeed.formats.disk import drafting, file_digest
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.stopping import raise_if_stopped
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.npy import Array
-from planfeed.formats.pages import PAGE_BYTES, hash_payload, page_hashes
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import RecordFormat
-from planfeed.formats.stopping import raise_if_stopped
+from planfeed.formats.shards.pages import PAGE_BYTES, hash_payload, page_hashes
+from planfeed.formats.shards.store import Store
+from planfeed.formats.storage.atomic import drafting, file_digest
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError, rereading
-from planfeed.formats.store import Store
-from planfeed.planner.ingest.listing import Listed
+from planfeed.planner.discovery.listing import Listed
 from planfeed.planner.ingest.workers import Workers
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from planfeed.formats.readers.base import DEFAULT_RECORD_LENGTH
-from planfeed.formats.shard import Shard
+from planfeed.formats.shards.shard import Shard
 from planfeed.formats.storage.locations import Location
 
 CUT_BY_DEFAULT = f"files_cut_into_records_of_{DEFAULT_RECORD_LENGTH}_tokens"  # one of a shard's notes

@@ -13,8 +13,8 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType
 
+from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import explaining
-from planfeed.formats.hashing import digest_of
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from planfeed.formats.common.machine import spare_memory
+from planfeed.formats.common.stopping import raise_if_stopped
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.machine import spare_memory
-from planfeed.formats.stopping import raise_if_stopped
 from planfeed.formats.storage.locations import Location
-from planfeed.planner.ingest.long_texts import SMALLER_RECORDS
+from planfeed.planner.config.inputs import Limits
+from planfeed.planner.config.limits import memory_limit, require_memory
 from planfeed.planner.ingest.workers import Workers
-from planfeed.planner.inputs import Limits
-from planfeed.planner.memory_limit import memory_limit, require_memory
+from planfeed.planner.tokenizer.long_texts import SMALLER_RECORDS
 
 _MOST_ROOM, _LEAST_ROOM = 8 << 20, 64 << 10
 _BUFFERS = 1 << 20  # of a worker's files and decompressors

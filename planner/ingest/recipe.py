@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import Kind, Options, RecordFormat, Wanted
-from planfeed.planner.finetuning.patterns import columns_in
-from planfeed.planner.finetuning.targets import Targets
-from planfeed.planner.ingest.fields import record_width
-from planfeed.planner.ingest.kit import Kit
-from planfeed.planner.ingest.listing import Listed
-from planfeed.planner.ingest.tokenizer import Tokenizer
-from planfeed.planner.inputs import Field, Input
+from planfeed.planner.chat.loss_mask import Targets
+from planfeed.planner.config.column_patterns import columns_in
+from planfeed.planner.config.inputs import Field, Input
+from planfeed.planner.discovery.listing import Listed
+from planfeed.planner.ingest.encoders.fields import record_width
+from planfeed.planner.ingest.resources import Kit
+from planfeed.planner.tokenizer.load import Tokenizer
 
 # The keys that name a column, and what that column holds.
 _ROLES: dict[str, Kind] = {"text": "text", "tokens": "tokens", "loss_mask": "tokens", "labels": "tokens"}

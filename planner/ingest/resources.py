@@ -9,13 +9,13 @@ from typing import Any, TypeVar, cast
 
 from planfeed.formats.errors import explaining
 from planfeed.formats.storage.locations import Location, location
-from planfeed.planner.config import Config
-from planfeed.planner.finetuning.chat_template import ChatTemplate
-from planfeed.planner.finetuning.markup import Markup
-from planfeed.planner.finetuning.template_files import choose_templates
+from planfeed.planner.chat.special_tokens import Markup
+from planfeed.planner.chat.template import ChatTemplate
+from planfeed.planner.chat.template_files import choose_templates
+from planfeed.planner.config.inputs import Input
+from planfeed.planner.config.run import Config
 from planfeed.planner.ingest.preprocess import Preprocess, load_preprocess
-from planfeed.planner.ingest.tokenizer import Tokenizer, load_tokenizer
-from planfeed.planner.inputs import Input
+from planfeed.planner.tokenizer.load import Tokenizer, load_tokenizer
 
 T = TypeVar("T")
 

@@ -11,10 +11,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import digest_of
+from planfeed.formats.common.stopping import raise_if_stopped
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.hashing import digest_of
-from planfeed.formats.kept_notes import KEPT_SHARD
-from planfeed.formats.npy import Array
+from planfeed.formats.plan.kept_notes import KEPT_SHARD
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import (
     WHOLE_RECORD,
@@ -26,7 +27,7 @@ from planfeed.formats.readers.base import (
     TokenLayout,
     Wanted,
 )
-from planfeed.formats.shard import (
+from planfeed.formats.shards.shard import (
     BadRecord,
     Payload,
     Shard,
@@ -34,21 +35,21 @@ from planfeed.formats.shard import (
     bad_records,
     read_shard,
 )
-from planfeed.formats.stopping import raise_if_stopped
+from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.locations import Location, consume
 from planfeed.formats.storage.remote import Remote
-from planfeed.formats.store import Store
-from planfeed.planner.finetuning.examples import encode_examples
-from planfeed.planner.ingest.budget import Budget
-from planfeed.planner.ingest.declared import check, check_etag, check_hashes, hash_file
+from planfeed.planner.config.inputs import Input, Limits
+from planfeed.planner.discovery.declared import check, check_etag, check_hashes, hash_file
+from planfeed.planner.discovery.listing import Listed
 from planfeed.planner.ingest.earlier import EarlierShards, is_unread, shard_key
-from planfeed.planner.ingest.encode import Encoded, encode
-from planfeed.planner.ingest.fields import Projected, project
-from planfeed.planner.ingest.kit import Kit
-from planfeed.planner.ingest.listing import Listed
-from planfeed.planner.ingest.long_texts import TextTooLongError
-from planfeed.planner.ingest.reading import Reading, stamp_of
+from planfeed.planner.ingest.encoders.documents import Encoded, encode
+from planfeed.planner.ingest.encoders.examples import encode_examples
+from planfeed.planner.ingest.encoders.fields import Projected, project
+from planfeed.planner.ingest.file_access import Reading, stamp_of
+from planfeed.planner.ingest.ingested_file import CUT_BY_DEFAULT, Member
+from planfeed.planner.ingest.memory_budget import Budget
 from planfeed.planner.ingest.recipe import Recipe, make_recipe
+from planfeed.planner.ingest.resources import Kit
 from planfeed.planner.ingest.token_files import (
     MASK_COLUMN,
     IdCheck,
@@ -57,11 +58,10 @@ from planfeed.planner.ingest.token_files import (
     index_in_place,
     outline_of,
 )
-from planfeed.planner.ingest.tokenizer import one_thread_a_call
 from planfeed.planner.ingest.versions import SECOND_TRY, raised, with_versions
 from planfeed.planner.ingest.workers import Workers
-from planfeed.planner.inputs import Input, Limits
-from planfeed.planner.members import CUT_BY_DEFAULT, Member
+from planfeed.planner.tokenizer.load import one_thread_a_call
+from planfeed.planner.tokenizer.long_texts import TextTooLongError
 
 # Called with the name of a phase, how much of it is done, and its size if that is known.
 Progress = Callable[[str, float, float | None], None]

@@ -9,12 +9,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.hashing import digest_of
-from planfeed.formats.npy import Array
 from planfeed.formats.readers.base import RECORD_OVERHEAD, Chunk, DataFile, Records, TokenLayout, Wanted
-from planfeed.formats.readers.flat import read_head, read_tokens
-from planfeed.formats.shard import MAX_TOKEN_ID, ShardWriter
+from planfeed.formats.readers.tokens.flat import read_head, read_tokens
+from planfeed.formats.shards.shard import MAX_TOKEN_ID, ShardWriter
 from planfeed.formats.storage.locations import Location
 
 MASK_COLUMN = "loss_mask"

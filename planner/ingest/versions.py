@@ -7,7 +7,7 @@ bad records or notes. Stores then make those shards anew, and a run in flight ke
 from collections.abc import Mapping
 from typing import Any
 
-from planfeed.planner.finetuning.patterns import is_pattern
+from planfeed.planner.config.column_patterns import is_pattern
 
 VERSIONS = {
     # Encoders.

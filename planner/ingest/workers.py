@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
 
-from planfeed.formats.parallel import DaemonPool
-from planfeed.formats.stopping import raise_if_stopped, result_of
+from planfeed.formats.common.parallel import DaemonPool
+from planfeed.formats.common.stopping import raise_if_stopped, result_of
 
 A = TypeVar("A")
 B = TypeVar("B")

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from planfeed.formats.manifest import Account, Caching, StageSummary
-from planfeed.formats.pages import PAGE_BYTES, cache_cost
-from planfeed.planner.config import Config, WindowShuffle
-from planfeed.planner.members import Member
-from planfeed.planner.order import BLOCKS_PER_WINDOW
+from planfeed.formats.plan.manifest import Account, Caching, StageSummary
+from planfeed.formats.shards.pages import PAGE_BYTES, cache_cost
+from planfeed.planner.config.run import Config, WindowShuffle
+from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.steps.order import BLOCKS_PER_WINDOW
 
 _LARGEST_BLOCK = 1024  # pages
 _BOOKKEEPING = 1 << 16  # bytes, for the folders and for what each rank says that it will need

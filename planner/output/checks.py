@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from planfeed.formats.errors import CheckFailedError
-from planfeed.formats.manifest import Account, Manifest
-from planfeed.planner.config import Checks
+from planfeed.formats.plan.manifest import Account, Manifest
+from planfeed.planner.config.run import Checks
 
 
 def enforce(checks: Checks, expect: str | None, manifest: Manifest) -> None:

@@ -6,13 +6,13 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from planfeed.formats.disk import TRANSFERS_AT_ONCE, file_digest, publish, replace_folder, upload
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.manifest import Manifest
-from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan import Plan, read_manifest
-from planfeed.formats.plan_arrays import PLANNED_FILES
-from planfeed.formats.shard_table import SHARD_LINES, ShardLine
+from planfeed.formats.plan.arrays import PLANNED_FILES
+from planfeed.formats.plan.directory import Plan, read_manifest
+from planfeed.formats.plan.manifest import Manifest
+from planfeed.formats.plan.shard_table import SHARD_LINES, ShardLine
+from planfeed.formats.storage.atomic import TRANSFERS_AT_ONCE, file_digest, publish, replace_folder, upload
 from planfeed.formats.storage.client import RefusedError, UnreachableError
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote

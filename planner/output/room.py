@@ -10,17 +10,17 @@ from pathlib import Path
 
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.machine import free_bytes
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.machine import free_bytes
-from planfeed.formats.npy import Array
-from planfeed.formats.plan_arrays import item_bytes
-from planfeed.planner.catalog import Catalog, SourceCatalog
-from planfeed.planner.config import Config, Stage
-from planfeed.planner.exclude import Excluded, excluded_by_source
-from planfeed.planner.rows import lengths
-from planfeed.planner.sieve import SPLIT, TRUNCATE
-from planfeed.planner.stages import rows_in_first_steps, skipped_edges
-from planfeed.planner.stream import window_records
+from planfeed.formats.plan.arrays import item_bytes
+from planfeed.planner.catalog.build import Catalog, SourceCatalog
+from planfeed.planner.catalog.record_filter import SPLIT, TRUNCATE
+from planfeed.planner.config.run import Config, Stage
+from planfeed.planner.corpus.exclude import Excluded, excluded_by_source
+from planfeed.planner.slices import lengths
+from planfeed.planner.steps.source_stream import window_records
+from planfeed.planner.steps.stages import rows_in_first_steps, skipped_edges
 
 _RECORDS_AT_ONCE = 1 << 16
 

@@ -6,12 +6,12 @@ from typing import Literal
 
 import numpy as np
 
-from planfeed.formats.hashing import key_of
-from planfeed.formats.manifest import Place
-from planfeed.formats.npy import Array
-from planfeed.formats.shard_table import SHARD_ENTRY, ShardLine, entry_checksum
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import key_of
+from planfeed.formats.plan.manifest import Place
+from planfeed.formats.plan.shard_table import SHARD_ENTRY, ShardLine, entry_checksum
 from planfeed.formats.storage.locations import Location, relative, url_scheme
-from planfeed.planner.members import Member
+from planfeed.planner.ingest.ingested_file import Member
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,18 @@ import msgspec
 import numpy as np
 import xxhash
 
-from planfeed.formats.disk import file_digest, write_sealed
-from planfeed.formats.hashing import as_hex, key_of
-from planfeed.formats.manifest import Manifest
-from planfeed.formats.npy import Array, NpyWriter, npy_header
-from planfeed.formats.parallel import DaemonPool
-from planfeed.formats.plan_arrays import ARRAYS, PlanArray
-from planfeed.formats.shard_table import SHARD_LINES
-from planfeed.formats.stopping import raise_if_stopped
-from planfeed.formats.threads import Follower
-from planfeed.planner.seal import Sealed
-from planfeed.planner.shard_table import ShardTable
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import as_hex, key_of
+from planfeed.formats.common.parallel import DaemonPool
+from planfeed.formats.common.stopping import raise_if_stopped
+from planfeed.formats.common.threads import Follower
+from planfeed.formats.plan.arrays import ARRAYS, PlanArray
+from planfeed.formats.plan.manifest import Manifest
+from planfeed.formats.plan.shard_table import SHARD_LINES
+from planfeed.formats.storage.atomic import file_digest, write_sealed
+from planfeed.formats.storage.npy import NpyWriter, npy_header
+from planfeed.planner.output.shard_table import ShardTable
+from planfeed.planner.steps.finalize import Sealed
 
 _SYNC_BYTES, _SYNCS_BEHIND = 32 << 20, 4
 _ITEMS_KEYED_AT_ONCE = 1 << 15

@@ -6,10 +6,10 @@ micro-step, where each in turn, the costliest first, goes to the cheapest rank t
 
 import numpy as np
 
-from planfeed.formats.jit import lean_kernel
-from planfeed.formats.manifest import Imbalance, micro_batch_size_for
-from planfeed.formats.npy import Array
-from planfeed.planner.rows import SLICE, Rows, length
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.jit import lean_kernel
+from planfeed.formats.plan.manifest import Imbalance, micro_batch_size_for
+from planfeed.planner.slices import SLICE, Rows, length
 
 _FULL = 1 << 62
 

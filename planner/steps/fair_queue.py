@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.formats.jit import array_at, helper, int64, lean_kernel, product_below
-from planfeed.formats.npy import Array
-from planfeed.planner.rows import SLICE, length
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.jit import array_at, helper, int64, lean_kernel, product_below
+from planfeed.planner.slices import SLICE, length
 
 # A lane takes rows `cursor:stop` of the `Rows` whose two arrays are at these addresses.
 LANE = np.dtype([(name, "i8") for name in ("weight", "served", "cursor", "stop", "boundaries", "slices")])

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planfeed.formats.digests import (
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import fold
+from planfeed.formats.common.jit import lean_kernel
+from planfeed.formats.plan.checksums import (
     CHECKSUM,
     DIGEST,
     END,
@@ -18,12 +21,9 @@ from planfeed.formats.digests import (
     step_checksum,
     with_row,
 )
-from planfeed.formats.hashing import fold
-from planfeed.formats.jit import lean_kernel
-from planfeed.formats.npy import Array
-from planfeed.planner.catalog import Catalog
-from planfeed.planner.rows import Rows, length
-from planfeed.planner.sieve import count_targets
+from planfeed.planner.catalog.build import Catalog
+from planfeed.planner.catalog.record_filter import count_targets
+from planfeed.planner.slices import Rows, length
 
 # What the steps so far hold of one source. `records` counts the slices that begin one.
 _TALLY = np.dtype([(name, "i8") for name in ("rows", "slices", "records", "tokens", "targets")])

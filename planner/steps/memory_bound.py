@@ -1,11 +1,11 @@
 """A bound on the planner's buffers, worked out before they are needed."""
 
-from planfeed.planner.catalog import Catalog
-from planfeed.planner.config import Config
-from planfeed.planner.memory_limit import require_memory
-from planfeed.planner.mix import ROWS_AT_ONCE, SLICES_AT_ONCE
-from planfeed.planner.run import PIECES_BEHIND
-from planfeed.planner.stream import window_records
+from planfeed.planner.catalog.build import Catalog
+from planfeed.planner.config.limits import require_memory
+from planfeed.planner.config.run import Config
+from planfeed.planner.steps.mix import ROWS_AT_ONCE, SLICES_AT_ONCE
+from planfeed.planner.steps.run import PIECES_BEHIND
+from planfeed.planner.steps.source_stream import window_records
 
 # Bytes for each slice: in a stream's queue with a boundary of its own; in all the arrays of the one
 # window that is being packed; in the mixer's output, as it doubles, balanced and sealed; and in each

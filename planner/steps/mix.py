@@ -6,13 +6,13 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.npy import Array
-from planfeed.planner.config import Ramp, Stage
-from planfeed.planner.fair_queue import DONE, ITEM, LANE, NEEDS_ROOM, STATE, serve
-from planfeed.planner.rows import SLICE, Rows, join
-from planfeed.planner.stages import no_steps_error, spans
-from planfeed.planner.stream import Stream
+from planfeed.planner.config.run import Ramp, Stage
+from planfeed.planner.slices import SLICE, Rows, join
+from planfeed.planner.steps.fair_queue import DONE, ITEM, LANE, NEEDS_ROOM, STATE, serve
+from planfeed.planner.steps.source_stream import Stream
+from planfeed.planner.steps.stages import no_steps_error, spans
 
 # Steps are handed on in pieces of about this size.
 ROWS_AT_ONCE = 1 << 15

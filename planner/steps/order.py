@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from planfeed.formats.hashing import fold
-from planfeed.formats.jit import helper, int64, lean_kernel, prefetch, scale
-from planfeed.formats.npy import Array
-from planfeed.planner.config import WindowShuffle
-from planfeed.planner.losses import NOT_DRAWN, lose
-from planfeed.planner.rows import SLICE, length
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import fold
+from planfeed.formats.common.jit import helper, int64, lean_kernel, prefetch, scale
+from planfeed.planner.config.run import WindowShuffle
+from planfeed.planner.drop_reasons import NOT_DRAWN, lose
+from planfeed.planner.slices import SLICE, length
 
 BLOCKS_PER_WINDOW = 32
 _ROUNDS = 6  # even, since each swaps the halves

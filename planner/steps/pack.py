@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import fold
+from planfeed.formats.common.jit import helper, int64, lean_kernel, lowest_bit, scale
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.hashing import fold
-from planfeed.formats.jit import helper, int64, lean_kernel, lowest_bit, scale
-from planfeed.formats.npy import Array
-from planfeed.planner.catalog import Catalog
-from planfeed.planner.losses import NO_TARGETS, TOO_LONG, TRUNCATED, lose
-from planfeed.planner.rows import SLICE, Rows, join, length
-from planfeed.planner.sieve import DROP, ERROR, SPLIT, count_targets
+from planfeed.planner.catalog.build import Catalog
+from planfeed.planner.catalog.record_filter import DROP, ERROR, SPLIT, count_targets
+from planfeed.planner.drop_reasons import NO_TARGETS, TOO_LONG, TRUNCATED, lose
+from planfeed.planner.slices import SLICE, Rows, join, length
 
 
 @dataclass(frozen=True)

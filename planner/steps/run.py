@@ -7,23 +7,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.threads import Follower
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.manifest import Account, Imbalance, Layout, Span, StageSummary
-from planfeed.formats.npy import Array
-from planfeed.formats.threads import Follower
-from planfeed.planner.accounts import close_account
-from planfeed.planner.balance import Balancer
-from planfeed.planner.catalog import Catalog
-from planfeed.planner.config import Config, Stage, data_parallel_size
-from planfeed.planner.exclude import excluded_by_source
-from planfeed.planner.holdout import weights_of_sources_with_rows
-from planfeed.planner.losses import SKIP_STEPS, no_losses
-from planfeed.planner.mix import Mixer
-from planfeed.planner.pack import RowShape
-from planfeed.planner.rows import Rows, lengths
-from planfeed.planner.seal import Sealed, Sealer
-from planfeed.planner.stages import skipped_edges, whole_weights
-from planfeed.planner.stream import Stream
+from planfeed.formats.plan.manifest import Account, Imbalance, Layout, Span, StageSummary
+from planfeed.planner.catalog.build import Catalog
+from planfeed.planner.config.run import Config, Stage, data_parallel_size
+from planfeed.planner.corpus.exclude import excluded_by_source
+from planfeed.planner.corpus.holdout import weights_of_sources_with_rows
+from planfeed.planner.drop_reasons import SKIP_STEPS, no_losses
+from planfeed.planner.slices import Rows, lengths
+from planfeed.planner.steps.balance import Balancer
+from planfeed.planner.steps.finalize import Sealed, Sealer
+from planfeed.planner.steps.mix import Mixer
+from planfeed.planner.steps.pack import RowShape
+from planfeed.planner.steps.source_stream import Stream
+from planfeed.planner.steps.stages import skipped_edges, whole_weights
+from planfeed.planner.steps.token_accounts import close_account
 
 PIECES_BEHIND = 2  # mixed, and not yet sealed and written
 

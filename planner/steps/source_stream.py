@@ -10,16 +10,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import key_of
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.hashing import key_of
-from planfeed.formats.npy import Array
-from planfeed.planner.catalog import Catalog
-from planfeed.planner.config import Config, WindowShuffle
-from planfeed.planner.exclude import Excluded
-from planfeed.planner.losses import EXCLUDE, NOT_DRAWN, REASONS, no_losses
-from planfeed.planner.order import draw, shuffle_code
-from planfeed.planner.pack import RowShape, pack, split_pairs
-from planfeed.planner.rows import SLICE, Rows, join, lengths
+from planfeed.planner.catalog.build import Catalog
+from planfeed.planner.config.run import Config, WindowShuffle
+from planfeed.planner.corpus.exclude import Excluded
+from planfeed.planner.drop_reasons import EXCLUDE, NOT_DRAWN, REASONS, no_losses
+from planfeed.planner.slices import SLICE, Rows, join, lengths
+from planfeed.planner.steps.order import draw, shuffle_code
+from planfeed.planner.steps.pack import RowShape, pack, split_pairs
 
 _UNLUCKY_EPOCHS = 200  # A small sample may by chance hold only records that are left out.
 # Tiny windows take far more memory apart than joined. Joins get rarer as the queue grows, to stay linear.

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator, Mapping
 
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.manifest import Span
-from planfeed.planner.catalog import SourceCatalog
-from planfeed.planner.config import Config, Ramp, Stage
-from planfeed.planner.schema import exact
+from planfeed.formats.plan.manifest import Span
+from planfeed.planner.catalog.build import SourceCatalog
+from planfeed.planner.config.run import Config, Ramp, Stage
+from planfeed.planner.config.schema import exact
 
 _ENDLESS = 2**62
 _MOST_WEIGHT = 2**62

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from planfeed.formats.manifest import Account
-from planfeed.formats.npy import Array
-from planfeed.formats.shard import Shard
-from planfeed.planner.losses import (
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.plan.manifest import Account
+from planfeed.formats.shards.shard import Shard
+from planfeed.planner.drop_reasons import (
     EXCLUDE,
     HOLDOUT,
     MIN_TOKENS,
@@ -17,8 +17,8 @@ from planfeed.planner.losses import (
     TOO_LONG,
     TRUNCATED,
 )
-from planfeed.planner.rows import lengths
-from planfeed.planner.stream import Stream
+from planfeed.planner.slices import lengths
+from planfeed.planner.steps.source_stream import Stream
 
 # Losses that the data causes. The others are asked for by name.
 _UNASKED = [MIN_TOKENS, NO_TARGETS, TOO_LONG, TRUNCATED]

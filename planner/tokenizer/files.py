@@ -11,12 +11,12 @@ from typing import Any
 
 import xxhash
 
+from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.hashing import digest_of
 from planfeed.formats.storage.locations import Location, location
 from planfeed.formats.storage.settings import Storage
-from planfeed.planner.finetuning.template_files import TEMPLATE_FILES
-from planfeed.planner.ingest.hub import asking_hub, hub_client
+from planfeed.planner.chat.template_files import TEMPLATE_FILES
+from planfeed.planner.discovery.hub import asking_hub, hub_client
 
 MAIN = "tokenizer.json"
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")

@@ -15,14 +15,14 @@ import msgspec
 import numpy as np
 import tokenizers
 
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.hashing import digest_of
-from planfeed.formats.npy import Array
 from planfeed.formats.storage.settings import Storage
-from planfeed.planner.finetuning.markup import Encode, Markup, make_markup, markup_of_bytes
-from planfeed.planner.finetuning.template_files import templates_in
-from planfeed.planner.ingest.long_texts import Cost, within_memory
-from planfeed.planner.ingest.tokenizer_files import MAIN, SETTINGS, TokenizerFiles, read_tokenizer
+from planfeed.planner.chat.special_tokens import Encode, Markup, make_markup, markup_of_bytes
+from planfeed.planner.chat.template_files import templates_in
+from planfeed.planner.tokenizer.files import MAIN, SETTINGS, TokenizerFiles, read_tokenizer
+from planfeed.planner.tokenizer.long_texts import Cost, within_memory
 
 _IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")  # 1.x
 _JOINED = 64  # encodings, whose ids are copied at once

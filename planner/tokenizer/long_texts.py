@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.machine import spare_memory
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.machine import spare_memory
-from planfeed.formats.npy import Array
-from planfeed.planner.finetuning.markup import Encode
+from planfeed.planner.chat.special_tokens import Encode
 
 SMALLER_RECORDS = "cut the file into smaller records, as `records: paragraph` does for plain text"
 

@@ -4,11 +4,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan import Plan
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.locations import first_present
-from planfeed.formats.store import Store
-from planfeed.planner.ingest.tokenizer import Tokenizer, load_tokenizer
-from planfeed.planner.ingest.tokenizer_files import MAIN
+from planfeed.planner.tokenizer.files import MAIN
+from planfeed.planner.tokenizer.load import Tokenizer, load_tokenizer
 
 
 def save_tokenizer(tokenizer: Tokenizer, store: Store) -> None:

@@ -8,12 +8,14 @@ from random import Random
 
 import numpy as np
 import pytest
-from audits import LAYOUTS
-from commands import call
-from random_runs import plan_leniently, random_run
 from support import as_lists, plan, write_megatron, write_tokens
+from support.audits import LAYOUTS
+from support.commands import call
+from support.random_runs import plan_leniently, random_run
 
-from planfeed.executor import Loader, checking_reader, spot_check
+from planfeed.executor import Loader
+from planfeed.executor.read import checked as checking_reader
+from planfeed.executor.read import spot_check
 from planfeed.formats import PlanfeedError
 
 pytestmark = pytest.mark.filterwarnings("error:.* is read unchecked")

@@ -14,12 +14,12 @@ from support import COMMAND, numbered, plan, plan_records, run_python, write_meg
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError
-from planfeed.formats.disk import write_sealed
-from planfeed.formats.plan import read_manifest
+from planfeed.formats.plan.directory import read_manifest
+from planfeed.formats.storage.atomic import write_sealed
 
 
 def write_function(name, decorator, result, needs=None):
-    imports = f"from planfeed.formats.jit import {decorator}\n" + (
+    imports = f"from planfeed.formats.common.jit import {decorator}\n" + (
         f"from {needs} import {needs}\n" if needs else ""
     )
     Path(f"{name}.py").write_text(f"{imports}@{decorator}\ndef {name}(x):\n    return {result}\n")

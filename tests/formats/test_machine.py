@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from support import write_jsonl
 
-from planfeed.formats import PlanfeedError, machine
+from planfeed.formats import PlanfeedError
+from planfeed.formats.common import machine
 from planfeed.planner import build_plan
 
 V1 = "cgroup cgroup rw,cpu,cpuacct"

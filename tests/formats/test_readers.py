@@ -4,12 +4,12 @@ import json
 import pickle
 from pathlib import Path
 
-import data_files as write
 import numpy as np
 import pyarrow as pa
 import pytest
-from data_files import NESTED, RECORD_FORMATS, TOKEN_FORMATS, notes_of, texts_of, with_keys
 from support import X, numbered, plan, records_of
+from support import data_files as write
+from support.data_files import NESTED, RECORD_FORMATS, TOKEN_FORMATS, notes_of, texts_of, with_keys
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError

@@ -4,11 +4,11 @@ import io
 import tarfile
 import zipfile
 
-import data_files as write
 import pyarrow as pa
 import pytest
-from data_files import texts_of
+from support import data_files as write
 from support import records_of
+from support.data_files import texts_of
 
 from planfeed.formats import PlanfeedError
 

@@ -7,10 +7,10 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-import data_files as write
 import pytest
-from data_files import RECORD_FORMATS, TOKEN_FORMATS
+from support import data_files as write
 from support import numbered, records_of
+from support.data_files import RECORD_FORMATS, TOKEN_FORMATS
 
 from planfeed.formats import PlanfeedError
 

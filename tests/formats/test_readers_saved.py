@@ -7,12 +7,12 @@ import os
 import zipfile
 from pathlib import Path
 
-import data_files as write
 import numpy as np
 import pytest
 import zstandard
-from data_files import texts_of
+from support import data_files as write
 from support import records_of
+from support.data_files import texts_of
 
 from planfeed.formats import PlanfeedError
 

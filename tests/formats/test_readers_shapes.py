@@ -3,13 +3,13 @@
 import csv
 import json
 
-import data_files as write
 import pyarrow as pa
 import pytest
-from chats import chat, write_tokenizer
-from commands import call
-from data_files import notes_of, texts_of
+from support import data_files as write
 from support import records_of
+from support.chats import chat, write_tokenizer
+from support.commands import call
+from support.data_files import notes_of, texts_of
 
 from planfeed.formats import PlanfeedError
 
@@ -83,9 +83,9 @@ def test_a_store_that_found_no_good_record_in_a_file_does_not_keep_it_from_being
     packed = write.save("a.data", pa.compress(b'{"text": "two"}', "lz4", asbytes=True))
     plain = write.jsonl("b.jsonl", [{"text": "three"}])
     with monkeypatch.context() as earlier:  # as the first release read them
-        earlier.setattr("planfeed.formats.readers.tables._AS_TEXT", [])
+        earlier.setattr("planfeed.formats.readers.columnar.arrow_columns._AS_TEXT", [])
         earlier.setattr("planfeed.formats.readers.streams._LZ4_MAGIC", b"unknown")
-        earlier.setattr("planfeed.planner.ingest.shards.SECOND_TRY", {})
+        earlier.setattr("planfeed.planner.ingest.run.SECOND_TRY", {})
         assert read([binary, plain], on_error="skip") == ["three"]
         assert read([packed, plain], format="jsonl", on_error="skip") == ["three"]
     assert read([binary, plain]) == ["one", "three"]

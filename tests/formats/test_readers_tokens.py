@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-import data_files as write
 import numpy as np
 import pytest
-from data_files import TOKEN_FORMATS, notes_of, with_keys
 from support import X, plan, records_of, write_megatron
+from support import data_files as write
+from support.data_files import TOKEN_FORMATS, notes_of, with_keys
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError

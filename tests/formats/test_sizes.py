@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import pytest
-from commands import call
 from support import numbered, plan_records, write_jsonl
+from support.commands import call
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError

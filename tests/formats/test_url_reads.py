@@ -6,11 +6,11 @@ from pathlib import Path
 import fsspec
 import huggingface_hub.constants
 import pytest
-from commands import call
 from fsspec.implementations.memory import MemoryFileSystem
-from object_servers import Answer, Hub, Server
 from support import numbered, plan_records, records_of
-from url_checks import (
+from support.commands import call
+from support.object_servers import Answer, Hub, Server
+from support.url_checks import (
     DATA,
     assert_a_replaced_file_is_noticed,
     assert_one_request_a_range,
@@ -21,7 +21,7 @@ from url_checks import (
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError
-from planfeed.formats.plan import part_name
+from planfeed.formats.plan.directory import part_name
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import storage_from
 

@@ -59,7 +59,7 @@ def test_an_installed_package_does_the_main_job_and_gives_the_pinned_order(pytho
 
     sh("venv/bin/pip", "install", "pytest")
     shutil.copytree(ROOT / "tests", "tests")
-    pinned = ["venv/bin/pytest", "tests/test_golden.py", "tests/test_released.py"]
+    pinned = ["venv/bin/pytest", "tests/promises/test_golden.py", "tests/promises/test_released.py"]
     sh(*pinned)
     plain = {
         "NPY_DISABLE_CPU_FEATURES": sh("venv/bin/python", "-c", SIMD).strip(),

@@ -7,7 +7,9 @@ import sys
 import numpy as np
 import pytest
 import torch
-from chats import (
+from huggingface_hub import hf_hub_download
+from support import ROOT, X, outside_data, write_jsonl
+from support.chats import (
     CHECKSUMS,
     SMOL,
     SPECIAL,
@@ -19,8 +21,6 @@ from chats import (
     template_of,
     write_tokenizer,
 )
-from huggingface_hub import hf_hub_download
-from support import ROOT, X, outside_data, write_jsonl
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from planfeed.executor import Loader

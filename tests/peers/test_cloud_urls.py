@@ -3,9 +3,9 @@
 import base64
 
 import pytest
-from object_servers import Azure, Google, as_json, xml_error
 from support import records_of
-from url_checks import (
+from support.object_servers import Azure, Google, as_json, xml_error
+from support.url_checks import (
     DATA,
     assert_a_replaced_file_is_noticed,
     assert_one_request_a_range,

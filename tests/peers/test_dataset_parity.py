@@ -5,7 +5,7 @@ from pathlib import Path
 
 import datasets
 import pytest
-from dataset_layouts import LAYOUTS, Layout, config, read
+from support.dataset_layouts import LAYOUTS, Layout, config, read
 
 from planfeed.formats import PlanfeedError
 

@@ -11,8 +11,8 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from data_files import texts_of
 from support import numbered, plan, records_of
+from support.data_files import texts_of
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError

@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 from support import block_with, numbered, plan_records
-from torch_support import described, worker_error
+from support.ranks import described, worker_error
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from planfeed.executor import Loader

@@ -10,9 +10,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from chats import chat, write_tokenizer
 from support import as_lists, block_with, plan, plan_records, steps_of, write_jsonl, write_tokens
-from torch_support import example, on_ranks
+from support.chats import chat, write_tokenizer
+from support.ranks import example, on_ranks
 from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, Trainer, TrainingArguments
 
 from planfeed.executor.torch import TorchLoader

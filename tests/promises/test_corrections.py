@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from commands import ask, call
 from support import numbered, records_of, steps_of, tokens_in, write_jsonl, write_tokens
+from support.commands import ask, call
 
 from planfeed.formats import CheckFailedError, PlanfeedError
 from planfeed.formats.readers import FORMATS
 from planfeed.planner import build_lock, build_plan
-from planfeed.planner.ingest import shards
+from planfeed.planner.ingest import run as shards
 from planfeed.planner.ingest.versions import VERSIONS
 
 KEPT_SHARD, KEPT_FILE = "files_that_keep_an_older_shard", "files_that_older_rules_chose"
@@ -289,7 +289,7 @@ def test_a_worker_with_other_encoders_is_refused(running, correct):
 @pytest.fixture
 def released():
     """A run of the first release, which read its data sets otherwise and hashed `tidy.py` alone."""
-    shutil.copytree(Path(__file__).parent / "corrected", ".", dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "corrected", ".", dirs_exist_ok=True)
 
 
 OLD_NOTES = {

@@ -17,10 +17,10 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from chats import SMOL, WEATHER, chat, write_tokenizer
-from commands import ask, call
-from data_files import json_array, jsonl, parquet, save
 from support import ROOT, as_lists, blocks, plan, records_of, steps_of, write_jsonl, write_megatron
+from support.chats import SMOL, WEATHER, chat, write_tokenizer
+from support.commands import ask, call
+from support.data_files import json_array, jsonl, parquet, save
 
 from planfeed.executor import Loader
 from planfeed.planner import build_plan

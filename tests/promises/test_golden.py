@@ -6,8 +6,8 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from random_runs import plan_leniently, random_run, random_selective_run, random_single_record_run
 from support import write_jsonl, write_megatron
+from support.random_runs import plan_leniently, random_run, random_selective_run, random_single_record_run
 
 from planfeed.planner import build_plan
 

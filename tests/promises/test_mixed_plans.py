@@ -8,9 +8,9 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from commands import call
-from old_plans import to_version_1
 from support import as_lists, plan, write_jsonl
+from support.commands import call
+from support.old_plans import to_version_1
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError

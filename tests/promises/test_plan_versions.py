@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from commands import ask, call
-from old_plans import reseal, to_version_1
 from support import ROOT, files_of, numbered, plan, steps_of, write_tokens
+from support.commands import ask, call
+from support.old_plans import reseal, to_version_1
 
 from planfeed.executor import Loader
 from planfeed.formats import CheckFailedError, PlanfeedError

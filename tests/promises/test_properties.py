@@ -9,15 +9,15 @@ from random import Random
 
 import numpy as np
 import pytest
-from oracle import X, planned_steps, rebuild_batch, stage_of_step
-from random_runs import (
+from support import as_lists, plan, steps_of, tokens_in
+from support.oracle import X, planned_steps, rebuild_batch, stage_of_step
+from support.random_runs import (
     plan_leniently,
     random_run,
     random_selective_run,
     random_single_record_run,
     random_stage,
 )
-from support import as_lists, plan, steps_of, tokens_in
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError

@@ -11,14 +11,15 @@ from pathlib import Path
 import click
 import msgspec
 import pytest
-from commands import call
 from support import ROOT, write_jsonl
+from support.commands import call
 
 from planfeed import executor, formats, planner
 from planfeed.executor import torch
 from planfeed.formats.storage.settings import Storage
-from planfeed.planner import config, inputs
-from planfeed.planner.schema import fields
+from planfeed.planner.config import inputs
+from planfeed.planner.config import run as config
+from planfeed.planner.config.schema import fields
 from planfeed.tools.cli import cli
 
 DOCS = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
@@ -142,7 +143,7 @@ def json_keys():
 
 
 def pinned(name):
-    return set((ROOT / "tests" / name).read_text().splitlines())
+    return set((Path(__file__).parent / name).read_text().splitlines())
 
 
 def test_no_released_name_has_gone():

@@ -5,14 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from commands import ask, call
 from support import as_lists
+from support.commands import ask, call
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError
 from planfeed.planner import build_plan
 
-RELEASED = Path(__file__).parent / "released"
+RELEASED = Path(__file__).parents[1] / "released"
 
 
 @pytest.fixture(autouse=True, params=sorted(folder.name for folder in RELEASED.iterdir()))

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import call
 from support import numbered, plan_records
+from support.commands import call
+from support.ranks import described, worker_error
 from torch.utils.data import DataLoader, IterableDataset
-from torch_support import described, worker_error
 
 from planfeed.executor import Batch, Loader
 from planfeed.executor.torch import TorchLoader

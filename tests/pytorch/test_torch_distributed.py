@@ -5,10 +5,10 @@ import shutil
 import pytest
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from commands import call
 from support import numbered, plan, plan_records, write_tokens
+from support.commands import call
+from support.ranks import described, on_ranks
 from torch.utils.data import DataLoader
-from torch_support import described, on_ranks
 
 from planfeed.executor import Loader
 from planfeed.executor.torch import TorchLoader

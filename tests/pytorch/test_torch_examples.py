@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from torch_support import example
+from support.ranks import example
 
 
 def losses(output):

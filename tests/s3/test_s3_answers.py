@@ -11,10 +11,11 @@ import zlib
 from pathlib import Path
 
 import pytest
-from object_servers import Answer, Server, xml_error
+from support.object_servers import Answer, Server, xml_error
 
 from planfeed.formats import PlanfeedError
-from planfeed.formats.storage import retry, s3
+from planfeed.formats.storage import retry
+from planfeed.formats.storage import s3_client as s3
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import storage_from
 

@@ -9,11 +9,11 @@ from random import Random
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from audits import LAYOUTS, RECORDS, SHAPE, answers, chat, data_files, files_under, widths
-from buckets import SECRET
-from commands import ask, call
-from random_runs import plan_leniently, random_run
 from support import as_lists, plan, plan_records, write_jsonl, write_megatron_index
+from support.audits import LAYOUTS, RECORDS, SHAPE, answers, chat, data_files, files_under, widths
+from support.buckets import SECRET
+from support.commands import ask, call
+from support.random_runs import plan_leniently, random_run
 
 from planfeed.executor import Loader
 from planfeed.tools.baking import bake

@@ -16,12 +16,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
-from commands import ask, call
-from corpora import assert_same_batches, described, disk_usage, plan_corpus
 from support import run_python
+from support.commands import ask, call
+from support.corpora import assert_same_batches, described, disk_usage, plan_corpus
 
 from planfeed.executor import Loader
-from planfeed.executor.cached import lookahead
+from planfeed.executor.cache import lookahead
 from planfeed.formats import PlanfeedError
 
 PAYLOADS = r"\.bin$"

@@ -6,12 +6,11 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import chats
-import data_files as write
 import numpy as np
 import pytest
-from buckets import IMPATIENT, IS_REAL
-from support import numbered, steps_of, tokens_in, write_jsonl, write_megatron, write_tokens
+from support import chats, numbered, steps_of, tokens_in, write_jsonl, write_megatron, write_tokens
+from support import data_files as write
+from support.buckets import IMPATIENT, IS_REAL
 
 from planfeed.formats import PlanfeedError
 from planfeed.planner import build_plan

@@ -13,13 +13,13 @@ import traceback
 from pathlib import Path
 
 import pytest
-from buckets import IMPATIENT, KEY_ID, SECRET
-from corpora import assert_same_batches, described, plan_corpus, write_corpus
-from random_runs import plan_leniently, random_run
 from support import plan, run_python, write_jsonl
+from support.buckets import IMPATIENT, KEY_ID, SECRET
+from support.corpora import assert_same_batches, described, plan_corpus, write_corpus
+from support.random_runs import plan_leniently, random_run
 
 from planfeed.executor import Loader
-from planfeed.executor.cached.lookahead import Lookahead
+from planfeed.executor.cache.lookahead import Lookahead
 from planfeed.formats import PlanfeedError
 
 OUTPUTS = ["input_ids", "labels", "position_ids", "loss_mask", "cu_seqlens", "source_id"]
@@ -365,7 +365,7 @@ def test_threads_that_wait_for_one_request_do_not_each_sit_through_its_retries(b
 def test_a_file_with_neither_hashes_nor_a_version_is_not_served_from_an_earlier_cache(monkeypatch):
     import fsspec
 
-    monkeypatch.setattr("planfeed.formats.storage.other._VERSIONS", ())
+    monkeypatch.setattr("planfeed.formats.storage.fsspec_client._VERSIONS", ())
     files, root = fsspec.filesystem("memory"), Path.cwd().name
     plan_corpus(100, identity="index")
     for _ in range(2):

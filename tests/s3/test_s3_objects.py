@@ -7,7 +7,7 @@ import pytest
 from botocore.awsrequest import AWSResponse
 
 from planfeed.formats import PlanfeedError
-from planfeed.formats.storage import s3
+from planfeed.formats.storage import s3_client as s3
 from planfeed.formats.storage.connections import client_for
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import storage_from

@@ -9,19 +9,19 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import data_files as write
 import fsspec
 import pytest
 import yaml
-from buckets import IS_REAL, KEY_ID, SECRET
-from commands import ask, call
-from corpora import write_web_and_pile
 from support import blocks, files_of, steps_of
+from support import data_files as write
+from support.buckets import IS_REAL, KEY_ID, SECRET
+from support.commands import ask, call
+from support.corpora import write_web_and_pile
 
 from planfeed.formats import CheckFailedError, PlanfeedError
-from planfeed.formats.plan import read_manifest
+from planfeed.formats.plan.directory import read_manifest
 from planfeed.planner import build_lock, build_plan
-from planfeed.planner.corpus import load_config
+from planfeed.planner.corpus.corpus import load_config
 
 
 def config_at(root, **more):

@@ -4,9 +4,9 @@ import os
 import shutil
 
 import pytest
-from corpora import plan_corpus
+from support.corpora import plan_corpus
+from support.ranks import described, on_ranks
 from torch.utils.data import DataLoader
-from torch_support import described, on_ranks
 
 from planfeed.executor import Loader
 from planfeed.executor.torch import TorchLoader

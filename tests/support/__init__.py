@@ -15,7 +15,7 @@ from planfeed.executor import Loader
 from planfeed.planner import build_plan
 
 X = -100
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "planfeed.tools"]
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
-from chats import conversations, write_tokenizer
-from commands import ask, call
+
 from support import numbered, plan, write_jsonl, write_megatron, write_tokens
+from support.chats import conversations, write_tokenizer
+from support.commands import ask, call
 
 SHAPE = {"seq_len": 8, "global_batch_size": 4, "drop_last": False}
 RECORDS = numbered([3, 5, 11, 2, 30] * 5)

@@ -23,7 +23,8 @@ from pathlib import Path
 import botocore.session
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
-from proxy import Proxy
+
+from support.proxy import Proxy
 
 REGION, KEY_ID, SECRET = "us-east-1", "made-up-key-id", "made-up-secret-7f3a9c"
 # For tests of stalls. A busy machine's answers may be late too, and these retries outlast minutes of that.

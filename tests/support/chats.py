@@ -12,9 +12,9 @@ from pathlib import Path
 
 import jinja2
 import tokenizers
-from support import X, plan, write_jsonl
 
 from planfeed.executor import Loader
+from support import X, plan, write_jsonl
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -91,7 +91,7 @@ def conversations(count=60):
 
 
 def template_of(family, begin="{#- begin #}", end="{#- end #}"):
-    source = (Path(__file__).parent / "templates" / f"{family}.jinja").read_text()
+    source = (Path(__file__).parents[1] / "templates" / f"{family}.jinja").read_text()
     return source.replace("{#- begin #}", begin).replace("{#- end #}", end)
 
 

@@ -4,12 +4,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-import chats
 import numpy as np
-from data_files import save
-from support import as_lists, numbered, plan, write_jsonl, write_megatron, write_megatron_index
 
 from planfeed.executor import Loader
+from support import as_lists, chats, numbered, plan, write_jsonl, write_megatron, write_megatron_index
+from support.data_files import save
 
 
 def write_web_and_pile(good_files):

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 import zstandard
+
 from support import write_megatron
 
 COMPRESSORS = {

@@ -9,8 +9,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
-from data_files import texts_of
+
 from support import records_of
+from support.data_files import texts_of
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 import yaml
-from commands import call
 
 from planfeed.planner import build_plan
+from support.commands import call
 
 SECRET = "hunter2"
 

@@ -3,9 +3,8 @@
 import itertools
 from dataclasses import dataclass, field
 
-from support import plan, write_jsonl, write_megatron
-
 from planfeed.formats import PlanfeedError
+from support import plan, write_jsonl, write_megatron
 
 
 @dataclass

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import ROOT, as_lists
 
 from planfeed.formats import PlanfeedError
+from support import ROOT, as_lists
 
 LOCAL_CPU = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

@@ -11,9 +11,9 @@ from random import Random
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from commands import ask, call
-from random_runs import plan_leniently, random_run
 from support import X, numbered, plan, plan_records, steps_of, write_jsonl, write_megatron, write_tokens
+from support.commands import ask, call
+from support.random_runs import plan_leniently, random_run
 
 from planfeed.executor import Loader
 from planfeed.formats import CheckFailedError

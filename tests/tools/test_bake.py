@@ -12,14 +12,14 @@ from random import Random
 import numpy as np
 import pytest
 import xxhash
-from audits import LAYOUTS, RECORDS, SHAPE, answers, data_files, files_under
-from commands import ask, call
-from random_runs import plan_leniently, random_run
 from support import as_lists, numbered, plan, plan_records, write_jsonl, write_megatron
+from support.audits import LAYOUTS, RECORDS, SHAPE, answers, data_files, files_under
+from support.commands import ask, call
+from support.random_runs import plan_leniently, random_run
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError
-from planfeed.tools.audit import matches
+from planfeed.tools.audit.locate import matches
 from planfeed.tools.baking import bake
 from planfeed.tools.baking import source as bake_source
 

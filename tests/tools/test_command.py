@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import ask, call
 from support import COMMAND, ROOT, plan, run, run_python, steps_of, write_jsonl, write_megatron, write_tokens
+from support.commands import ask, call
 
 SHORT_FORM = ["--tokenizer", "bytes", "--seq-len", "4", "--global-batch-size", "2"]
 MEGATRON_SCRIPT = "--data-path web --seq-length 8 --micro-batch-size 1 --global-batch-size 4 --train-iters 3"

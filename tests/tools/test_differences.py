@@ -1,8 +1,8 @@
 """What `diff` and `--keep` name as the cause of a changed step."""
 
 import pytest
-from commands import ask
 from support import numbered, plan, steps_of, write_tokens
+from support.commands import ask
 
 from planfeed.formats import CheckFailedError
 from planfeed.planner import build_plan

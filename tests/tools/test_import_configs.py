@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import call
-from data_files import mds
-from importing import SECRET, ask, imported, planned, refusal
 from support import X, outside_data, steps_of, tokens_in, write_jsonl
+from support.commands import call
+from support.data_files import mds
+from support.importing import SECRET, ask, imported, planned, refusal
 
 from planfeed.executor import Loader
 from planfeed.planner import build_plan

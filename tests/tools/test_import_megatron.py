@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from importing import SECRET, imported, planned, refusal
 from support import numbered, steps_of, tokens_in, write_megatron
+from support.importing import SECRET, imported, planned, refusal
 
 from planfeed.planner import build_plan
 

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from commands import call
 from support import COMMAND, numbered, plan_records, write_tokens
+from support.commands import call
 
 from planfeed.executor import Loader
-from planfeed.formats import parallel, stopping
+from planfeed.formats.common import parallel, stopping
 from planfeed.formats.storage import retry
 from planfeed.planner import build_lock, build_plan
 

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from commands import ask, call
-from data_files import mds
 from support import numbered, plan, plan_records, steps_of, tokens_in, write_jsonl, write_megatron
+from support.commands import ask, call
+from support.data_files import mds
 
-from planfeed.tools import scan
-from planfeed.tools.audit import piles, whereabouts
+from planfeed.executor import view as scan
+from planfeed.tools.audit.locate import piles, whereabouts
 
 TEXTS = ['say "two", then', "1984", "absent"]
 FOUND = [(TEXTS[0], 1), (TEXTS[1], 1), (TEXTS[2], 0)]

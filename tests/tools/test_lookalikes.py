@@ -8,12 +8,12 @@ from random import Random
 
 import numpy as np
 import pytest
-from commands import ask, call
 from support import as_lists, plan, steps_of, tokens_in, write_megatron
+from support.commands import ask, call
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError
-from planfeed.formats.hashing import digest_of
+from planfeed.formats.common.hashing import digest_of
 from planfeed.planner import build_plan
 from planfeed.tools.baking import bake
 

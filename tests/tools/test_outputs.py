@@ -7,8 +7,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from commands import call
 from support import files_of, numbered, plan_records, steps_of
+from support.commands import call
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError

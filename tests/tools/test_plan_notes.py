@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from commands import call
 from support import numbered, steps_of, tokens_in, write_tokens
+from support.commands import call
 
 
 def planned(*flags, **config):

@@ -10,10 +10,10 @@ from xml.etree.ElementTree import TreeBuilder
 import numpy as np
 import pytest
 import yaml
-from commands import call
 from support import numbered, plan, plan_records, steps_of, tokens_in, write_jsonl, write_tokens
+from support.commands import call
 
-from planfeed.tools import scan
+from planfeed.executor import view as scan
 
 
 class Page(HTMLParser):

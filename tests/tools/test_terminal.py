@@ -8,8 +8,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
-from commands import ask, call
 from support import COMMAND, plan, plan_records, write_jsonl
+from support.commands import ask, call
 
 from planfeed.executor import Loader
 from planfeed.tools import __main__ as entry_point

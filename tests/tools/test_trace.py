@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import ask, call
 from support import numbered, plan, write_megatron
+from support.commands import ask, call
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError

@@ -7,9 +7,9 @@ from random import Random
 
 import numpy as np
 import pytest
-from commands import ask, call
-from random_runs import plan_leniently, random_run
 from support import numbered, steps_of, write_jsonl, write_tokens
+from support.commands import ask, call
+from support.random_runs import plan_leniently, random_run
 
 IMPORT = ["import", "xtuner", "packs", "--order", "packs/order.npy", "--config", "run.json", "-o", "plan"]
 

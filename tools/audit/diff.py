@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from planfeed.formats.plan import Plan
-from planfeed.planner.differences import Outline, differences, doubts
-from planfeed.tools.options import json_option, storage_option
-from planfeed.tools.scan import shared_steps
-from planfeed.tools.terminal import print_json, printable, table
+from planfeed.executor.view import shared_steps
+from planfeed.formats.plan.directory import Plan
+from planfeed.planner.explain.plan_diff import Outline, differences, doubts
+from planfeed.tools.commands.options import json_option, storage_option
+from planfeed.tools.commands.terminal import print_json, printable, table
 
 
 @click.command("diff")

@@ -8,14 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from planfeed.formats.digests import END, RECORD, SHARD, START
+from planfeed.executor.view import Scan, Steps
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.npy import Array, NpyWriter
+from planfeed.formats.plan.checksums import END, RECORD, SHARD, START
 from planfeed.formats.storage.locations import Location
-from planfeed.tools.options import NamedPlan, force_option, mesh_option, place_beside, plan_argument
+from planfeed.formats.storage.npy import NpyWriter
+from planfeed.tools.commands.options import NamedPlan, force_option, mesh_option, place_beside, plan_argument
+from planfeed.tools.commands.terminal import printable
 from planfeed.tools.outputs import Kind, writing
-from planfeed.tools.scan import Scan, Steps
-from planfeed.tools.terminal import printable
 
 _PACKS = Kind("a folder", marker="paths.json")
 

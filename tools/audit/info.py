@@ -2,8 +2,8 @@
 
 import click
 
-from planfeed.tools.options import NamedPlan, json_option, plan_argument
-from planfeed.tools.summary import print_summary
+from planfeed.tools.commands.options import NamedPlan, json_option, plan_argument
+from planfeed.tools.commands.summary import print_summary
 
 
 @click.command("info")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from planfeed.formats.npy import Array
+from planfeed.formats.common.arrays import Array
 
 Runs = tuple[tuple[int, int], ...]  # half-open
 

@@ -10,15 +10,22 @@ import click
 import numpy as np
 
 from planfeed.executor import Batch
+from planfeed.executor.view import Scan, Steps, as_dicts, loader_of
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.threads import mapping_ahead
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.npy import Array
-from planfeed.formats.threads import mapping_ahead
 from planfeed.formats.topology import Topology
-from planfeed.planner.ingest.saved_tokenizer import tokenizer_of
+from planfeed.planner.tokenizer.saved import tokenizer_of
 from planfeed.tools.audit.runs import Runs, runs_of
-from planfeed.tools.options import NamedPlan, Whole, json_option, mesh_option, plan_argument, tokenizer_option
-from planfeed.tools.scan import Scan, Steps, as_dicts, loader_of
-from planfeed.tools.terminal import counted, print_json, printable
+from planfeed.tools.commands.options import (
+    NamedPlan,
+    Whole,
+    json_option,
+    mesh_option,
+    plan_argument,
+    tokenizer_option,
+)
+from planfeed.tools.commands.terminal import counted, print_json, printable
 
 # A run is flagged if a pattern of up to this many tokens comes this often, over this many tokens.
 _LONGEST_PATTERN, _FEWEST_REPEATS, _SHORTEST_RUN = 32, 8, 32

@@ -14,18 +14,19 @@ import msgspec
 import numpy as np
 import xxhash
 
-from planfeed.formats.disk import drafting, sealed
+from planfeed.executor.view import Scan
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import digest_of
+from planfeed.formats.common.machine import usable_cores
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.hashing import digest_of
-from planfeed.formats.lookalikes import Lookalikes
-from planfeed.formats.machine import usable_cores
-from planfeed.formats.manifest import Baked, Manifest, Place
-from planfeed.formats.npy import Array, npy_header
-from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan import Plan, read_manifest
-from planfeed.formats.plan_arrays import ARRAYS, PLANNED_FILES, array_bytes
-from planfeed.formats.shard import SHARD_FILE, remedy_for
-from planfeed.formats.shard_table import ShardLine
+from planfeed.formats.plan.arrays import ARRAYS, PLANNED_FILES, array_bytes
+from planfeed.formats.plan.directory import Plan, read_manifest
+from planfeed.formats.plan.lookalikes import Lookalikes
+from planfeed.formats.plan.manifest import Baked, Manifest, Place
+from planfeed.formats.plan.shard_table import ShardLine
+from planfeed.formats.shards.shard import SHARD_FILE, remedy_for
+from planfeed.formats.storage.atomic import drafting, sealed
 from planfeed.formats.storage.locations import (
     Location,
     consume,
@@ -36,15 +37,22 @@ from planfeed.formats.storage.locations import (
     location,
     retries_for,
 )
+from planfeed.formats.storage.npy import npy_header
 from planfeed.formats.storage.retry import CorruptError, rereading
-from planfeed.planner.ingest.saved_tokenizer import tokenizer_of
-from planfeed.planner.ingest.tokenizer_files import MAIN
+from planfeed.planner.tokenizer.files import MAIN
+from planfeed.planner.tokenizer.saved import tokenizer_of
 from planfeed.tools.baking.output import INDEXES, MARKER, UNFINISHED, Output, output_at
 from planfeed.tools.baking.parts import Part, count_parts, row_hashes
 from planfeed.tools.baking.source import Source, glimpse_of
-from planfeed.tools.options import NamedPlan, Whole, json_option, plan_argument
-from planfeed.tools.scan import Scan
-from planfeed.tools.terminal import Show, in_parallel_showing, print_json, printable, progress_bars, size
+from planfeed.tools.commands.options import NamedPlan, Whole, json_option, plan_argument
+from planfeed.tools.commands.terminal import (
+    Show,
+    in_parallel_showing,
+    print_json,
+    printable,
+    progress_bars,
+    size,
+)
 
 PART_BYTES = 64 << 20
 _BYTES_A_SLICE = 64  # of memory, while its part is made

@@ -13,16 +13,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NoReturn
 
-from planfeed.formats.disk import drafting, replace_folder, sweep_drafts, sync
+from planfeed.formats.common.machine import free_bytes
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.machine import free_bytes
-from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan_arrays import KNOWN_FILES
-from planfeed.formats.shard import SHARD_FILE
+from planfeed.formats.plan.arrays import KNOWN_FILES
+from planfeed.formats.shards.shard import SHARD_FILE
+from planfeed.formats.storage.atomic import drafting, replace_folder, sweep_drafts, sync
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
+from planfeed.tools.commands.terminal import size
 from planfeed.tools.outputs import can_be_renamed
-from planfeed.tools.terminal import size
 
 UNFINISHED = "unfinished"
 MARKER = f"{UNFINISHED}/what.txt"

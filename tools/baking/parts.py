@@ -7,10 +7,10 @@ from typing import Self
 import numpy as np
 import xxhash
 
-from planfeed.formats.digests import END, SHARD, START
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import explaining
-from planfeed.formats.npy import Array
-from planfeed.formats.plan import BAKED_CHECKSUM, PART_BYTE, TOKENS_HASH, Plan, part_name
+from planfeed.formats.plan.checksums import END, SHARD, START
+from planfeed.formats.plan.directory import BAKED_CHECKSUM, PART_BYTE, TOKENS_HASH, Plan, part_name
 from planfeed.formats.storage.locations import Location, read_range, retries_for
 from planfeed.formats.storage.retry import CorruptError, rereading
 

@@ -14,23 +14,23 @@ from typing import Self
 import numpy as np
 import xxhash
 
-from planfeed.executor import libc
-from planfeed.formats.digests import END, SHARD, START
+from planfeed.executor.read import libc
+from planfeed.formats.common.arrays import Array, ranges_of
+from planfeed.formats.common.hashing import digest_of
+from planfeed.formats.common.jit import array_at, int64, lean_kernel
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.hashing import digest_of
-from planfeed.formats.jit import array_at, int64, lean_kernel
-from planfeed.formats.npy import Array, ranges_of
-from planfeed.formats.pages import PAGE_BYTES, spot_pages
-from planfeed.formats.parallel import in_parallel
-from planfeed.formats.payloads import Payloads
-from planfeed.formats.plan import Plan
+from planfeed.formats.plan.checksums import END, SHARD, START
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.payloads import Payloads
+from planfeed.formats.shards.pages import PAGE_BYTES, spot_pages
 from planfeed.formats.storage.locations import read_range
 from planfeed.formats.storage.remote import Remote
-from planfeed.planner.ingest.reading import Stamp, stamp_of
-from planfeed.planner.inputs import Limits
-from planfeed.planner.memory_limit import memory_limit
+from planfeed.planner.config.inputs import Limits
+from planfeed.planner.config.limits import memory_limit
+from planfeed.planner.ingest.file_access import Stamp, stamp_of
 from planfeed.tools.baking.parts import Part
-from planfeed.tools.terminal import Show, in_parallel_showing, size
+from planfeed.tools.commands.terminal import Show, in_parallel_showing, size
 
 _BLOCK_BYTES = 16 * PAGE_BYTES  # A block is needed or not as a whole.
 _WIDEST_GAP = 16  # blocks that are quicker to read than to ask around

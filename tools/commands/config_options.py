@@ -10,8 +10,8 @@ import click
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.locations import url_scheme
-from planfeed.planner.config_file import read_value
-from planfeed.tools.options import F, Whole, storage_option
+from planfeed.planner.config.yaml_file import read_value
+from planfeed.tools.commands.options import F, Whole, storage_option
 
 _CONNECT_SECONDS = 15
 

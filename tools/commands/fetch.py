@@ -5,17 +5,17 @@ import secrets
 import click
 import numpy as np
 
-from planfeed.executor.cached.cache import WANT
-from planfeed.executor.cached.reader import cache_settings
-from planfeed.executor.cached.supply import Supply, distinct
-from planfeed.executor.excerpts import read_shares
+from planfeed.executor.cache.eviction import WANT
+from planfeed.executor.cache.fetcher import Supply, distinct
+from planfeed.executor.cache.reader import cache_settings
+from planfeed.executor.read.by_range import read_shares
 from planfeed.executor.schedule import Schedule, Slot
+from planfeed.executor.view import mesh_of
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan import Plan
+from planfeed.formats.plan.directory import Plan
 from planfeed.formats.topology import Topology
-from planfeed.tools.options import NamedPlan, Whole, json_option, mesh_option, plan_argument
-from planfeed.tools.scan import mesh_of
-from planfeed.tools.terminal import print_json, printable, progress_bars, size
+from planfeed.tools.commands.options import NamedPlan, Whole, json_option, mesh_option, plan_argument
+from planfeed.tools.commands.terminal import print_json, printable, progress_bars, size
 
 _SLICES_AT_ONCE = 1 << 16
 

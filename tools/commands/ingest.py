@@ -9,17 +9,17 @@ import msgspec
 
 from planfeed.formats.readers import detect
 from planfeed.planner import build_lock
-from planfeed.planner.config import Config
-from planfeed.planner.schema import fields
-from planfeed.tools.config_options import (
+from planfeed.planner.config.run import Config
+from planfeed.planner.config.schema import fields
+from planfeed.tools.commands.config_options import (
     executor_at,
     ingest_options,
     overrides_from,
     set_option,
     tokenizer_key,
 )
-from planfeed.tools.options import json_option
-from planfeed.tools.terminal import print_json, printable, progress_bars, table
+from planfeed.tools.commands.options import json_option
+from planfeed.tools.commands.terminal import print_json, printable, progress_bars, table
 
 _LOOKED_AT = 1 << 24  # bytes
 

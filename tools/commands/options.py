@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import click
 
+from planfeed.formats.common.values import read_number
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.numbers import read_number
-from planfeed.formats.plan import Plan
+from planfeed.formats.plan.directory import Plan
 from planfeed.formats.storage.locations import Location, is_inside, location, url_scheme
 from planfeed.formats.storage.settings import Storage, storage_from
 from planfeed.formats.topology import DATA_DIMS
@@ -71,8 +71,8 @@ def _storage(_context: click.Context, _option: click.Parameter, given: tuple[str
 
 
 def _storage_in(path: Path) -> dict[str, Any]:
-    from planfeed.planner.config_file import read_config_file  # The planner is slow to import.
-    from planfeed.planner.schema import Given, plain
+    from planfeed.planner.config.schema import Given, plain
+    from planfeed.planner.config.yaml_file import read_config_file  # The planner is slow to import.
 
     found = plain(Given(read_config_file(path), ""))
     if isinstance(found, dict) and found.keys() & {"storage", "sources"}:

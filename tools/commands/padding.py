@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from planfeed.formats.manifest import Account, Manifest, StageSummary
+from planfeed.formats.plan.manifest import Account, Manifest, StageSummary
 
 _WORTH_A_NOTE = 0.1  # the share of a source's rows that a wider window would save
 _ROWS_A_WINDOW = 100  # A window leaves about one row partly filled, so this many waste 1% at most.

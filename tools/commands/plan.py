@@ -11,25 +11,25 @@ from typing import Any
 import click
 
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan import Plan
+from planfeed.formats.plan.directory import Plan
 from planfeed.formats.readers import FORMATS, detect
 from planfeed.formats.storage.locations import url_scheme
 from planfeed.planner import build_plan
 from planfeed.planner.build import storage_for
-from planfeed.planner.config import Config
-from planfeed.planner.inputs import Input, InputOptions
-from planfeed.planner.paths import in_order, is_hidden
-from planfeed.planner.schema import fields
-from planfeed.tools.config_options import (
+from planfeed.planner.config.inputs import Input, InputOptions
+from planfeed.planner.config.run import Config
+from planfeed.planner.config.schema import fields
+from planfeed.planner.discovery.paths import in_order, is_hidden
+from planfeed.tools.commands.config_options import (
     executor_at,
     ingest_options,
     overrides_from,
     set_option,
     tokenizer_key,
 )
-from planfeed.tools.options import json_option, mesh_flag
-from planfeed.tools.summary import print_summary
-from planfeed.tools.terminal import printable, progress_bars, size
+from planfeed.tools.commands.options import json_option, mesh_flag
+from planfeed.tools.commands.summary import print_summary
+from planfeed.tools.commands.terminal import printable, progress_bars, size
 
 _MOST_CONFIG_BYTES = 1 << 24  # A larger .json is data, and is not parsed to find that out.
 

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 import click
 import msgspec
 
-from planfeed.formats import dataset_notes, kept_notes
-from planfeed.formats.manifest import Account, Manifest, StageSummary
-from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan import Plan
-from planfeed.formats.plan_arrays import array_bytes
-from planfeed.formats.readers.delimited import JOINED_ROWS
-from planfeed.formats.shard import bad_records
+from planfeed.formats.common.parallel import in_parallel
+from planfeed.formats.plan import dataset_notes, kept_notes
+from planfeed.formats.plan.arrays import array_bytes
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.manifest import Account, Manifest, StageSummary
+from planfeed.formats.readers.csv_tsv import JOINED_ROWS
+from planfeed.formats.shards.shard import bad_records
 from planfeed.formats.storage.client import RefusedError, UnreachableError
-from planfeed.tools.padding import narrow_windows
-from planfeed.tools.terminal import counted, printable, size, table
+from planfeed.tools.commands.padding import narrow_windows
+from planfeed.tools.commands.terminal import counted, printable, size, table
 
 _FILES_LOOKED_AT, _FILES_WITH_BAD_RECORDS, _BAD_RECORDS_A_FILE = 1024, 10, 5
 _REMEDIES = {

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TimeRemainingColumn
 
-from planfeed.formats.parallel import in_parallel
+from planfeed.formats.common.parallel import in_parallel
 
 A = TypeVar("A")
 B = TypeVar("B")

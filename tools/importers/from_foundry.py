@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from planfeed.formats.errors import PlanfeedError
-from planfeed.planner.schema import Count, Name, Number, Size
+from planfeed.planner.config.schema import Count, Name, Number, Size
 from planfeed.tools.importers.interpolation import interpolated
 from planfeed.tools.importers.translation import (
     NEW_ORDER,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.planner.schema import Count, Name, Number, Size, exact
+from planfeed.planner.config.schema import Count, Name, Number, Size, exact
 from planfeed.tools.importers.shell import HOLE, commands
 from planfeed.tools.importers.translation import (
     NEW_ORDER,

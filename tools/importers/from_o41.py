@@ -6,10 +6,10 @@ from typing import Any
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.settings import Storage
-from planfeed.planner.ingest.manifests import resolve_manifest
-from planfeed.planner.inputs import Input
-from planfeed.planner.paths import local_path
-from planfeed.planner.schema import Bytes, Name, Number, Size
+from planfeed.planner.config.inputs import Input
+from planfeed.planner.config.schema import Bytes, Name, Number, Size
+from planfeed.planner.discovery.o41_manifest import resolve_manifest
+from planfeed.planner.discovery.paths import local_path
 from planfeed.tools.importers.translation import NEW_ORDER, REQUIRED, Theirs, Translation, read_plain
 
 _LIMITS = {

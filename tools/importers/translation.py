@@ -13,10 +13,10 @@ import yaml
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.locations import url_scheme
-from planfeed.planner.config_file import read_config_file
-from planfeed.planner.paths import local_path, matches
-from planfeed.planner.schema import Given, build
-from planfeed.tools.terminal import printable
+from planfeed.planner.config.schema import Given, build
+from planfeed.planner.config.yaml_file import read_config_file
+from planfeed.planner.discovery.paths import local_path, matches
+from planfeed.tools.commands.terminal import printable
 
 REQUIRED = object()  # as a default
 _WIDTH = 110  # of a config's lines

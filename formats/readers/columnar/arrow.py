@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.npy import map_file
-from planfeed.formats.readers.arrow_messages import FILE_MAGIC, batch_sizes
 from planfeed.formats.readers.base import RECORD_OVERHEAD, Chunk, DataFile, Declared, RecordFormat, Wanted
-from planfeed.formats.readers.tables import column_at, locate_all, paths, pieces, reporting
+from planfeed.formats.readers.columnar.arrow_columns import column_at, locate_all, paths, pieces, reporting
+from planfeed.formats.readers.columnar.arrow_sizes import FILE_MAGIC, batch_sizes
 from planfeed.formats.storage.locations import Location
+from planfeed.formats.storage.npy import map_file
 
 _BATCH_OVERHEAD = 16 * RECORD_OVERHEAD  # pyarrow's objects for one batch, so that a run of tiny ones is short
 

@@ -20,7 +20,7 @@ from planfeed.formats.readers.base import (
     Wanted,
 )
 from planfeed.formats.readers.jsonl import parse_json
-from planfeed.formats.readers.objects import RecordError, not_utf8
+from planfeed.formats.readers.record_codec import RecordError, not_utf8
 
 _JSON = "arrow.json"  # text that holds JSON: how Hugging Face's datasets stores values of mixed types
 _AS_TEXT = [

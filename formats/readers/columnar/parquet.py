@@ -9,10 +9,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from planfeed.formats.npy import map_file
 from planfeed.formats.readers.base import RECORD_OVERHEAD, Chunk, DataFile, RecordFormat, Records, Wanted
-from planfeed.formats.readers.parquet_sizes import Leaf, read_pages, row_groups
-from planfeed.formats.readers.tables import (
+from planfeed.formats.readers.columnar.arrow_columns import (
     Place,
     column_at,
     expanded_bytes,
@@ -21,6 +19,8 @@ from planfeed.formats.readers.tables import (
     pieces,
     reporting,
 )
+from planfeed.formats.readers.columnar.parquet_sizes import Leaf, read_pages, row_groups
+from planfeed.formats.storage.npy import map_file
 
 _Places = Mapping[str, Place]
 

@@ -16,8 +16,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy_format
 
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, brief, explaining
-from planfeed.formats.npy import Array
 from planfeed.formats.readers.base import DEFAULT_RECORD_LENGTH, DataFile, TokenFormat, TokenLayout
 from planfeed.formats.readers.streams import COMPRESSED, lines, utf8
 from planfeed.formats.storage.locations import Location

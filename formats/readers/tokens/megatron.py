@@ -11,10 +11,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.npy import Array, map_file
 from planfeed.formats.readers.base import DataFile, TokenFormat, TokenLayout
 from planfeed.formats.storage.locations import Location
+from planfeed.formats.storage.npy import map_file
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"

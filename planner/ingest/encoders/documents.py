@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
+from planfeed.formats.common.arrays import Array, read_only
+from planfeed.formats.common.jit import lean_kernel
 from planfeed.formats.errors import PlanfeedError, brief
-from planfeed.formats.jit import lean_kernel
-from planfeed.formats.npy import Array, read_only
 from planfeed.formats.readers.base import Column, Faults, Records
-from planfeed.formats.readers.tables import is_list, plain_values
-from planfeed.formats.shard import MAX_TOKEN_ID
-from planfeed.planner.finetuning.markup import Encode
-from planfeed.planner.ingest.long_texts import TextTooLongError
+from planfeed.formats.readers.columnar.arrow_columns import is_list, plain_values
+from planfeed.formats.shards.shard import MAX_TOKEN_ID
+from planfeed.planner.chat.special_tokens import Encode
 from planfeed.planner.ingest.recipe import Recipe
-from planfeed.planner.ingest.tokenizer import Tokenizer
+from planfeed.planner.tokenizer.load import Tokenizer
+from planfeed.planner.tokenizer.long_texts import TextTooLongError
 
 
 @dataclass(frozen=True)

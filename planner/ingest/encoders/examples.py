@@ -9,23 +9,23 @@ from typing import Any
 
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, brief
-from planfeed.formats.npy import Array
 from planfeed.formats.readers.base import Faults, Records
-from planfeed.formats.readers.tables import plain_values
-from planfeed.formats.shard import MAX_TOKEN_ID
-from planfeed.planner.finetuning.chat_template import Chat, ChatTemplate
-from planfeed.planner.finetuning.conversations import (
+from planfeed.formats.readers.columnar.arrow_columns import plain_values
+from planfeed.formats.shards.shard import MAX_TOKEN_ID
+from planfeed.planner.chat.conversations import (
     BadRecordError,
     as_list,
     as_messages,
     is_plain,
     read_conversation,
 )
-from planfeed.planner.finetuning.markup import Markup
-from planfeed.planner.finetuning.patterns import columns_in, fill, is_pattern
-from planfeed.planner.finetuning.targets import Example, arrange
-from planfeed.planner.ingest.encode import Encoded, tokenize
+from planfeed.planner.chat.loss_mask import Example, arrange
+from planfeed.planner.chat.special_tokens import Markup
+from planfeed.planner.chat.template import Chat, ChatTemplate
+from planfeed.planner.config.column_patterns import columns_in, fill, is_pattern
+from planfeed.planner.ingest.encoders.documents import Encoded, tokenize
 from planfeed.planner.ingest.recipe import Recipe
 
 _SPELLED = "messages_that_spell_a_special_token"

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.jit import kernel
 from planfeed.formats.errors import brief
-from planfeed.formats.jit import kernel
-from planfeed.formats.npy import Array
 from planfeed.formats.readers.base import Column, Faults, Records
-from planfeed.formats.readers.tables import is_list, plain_values
-from planfeed.formats.shard import FIELD_DTYPES
-from planfeed.planner.inputs import Field
+from planfeed.formats.readers.columnar.arrow_columns import is_list, plain_values
+from planfeed.formats.shards.shard import FIELD_DTYPES
+from planfeed.planner.config.inputs import Field
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from chats import WEATHER, call, chat, notes, plan_examples, shown, template_of
+from support.chats import WEATHER, call, chat, notes, plan_examples, shown, template_of
 
 from planfeed.formats import PlanfeedError
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import jinja2
 import pytest
-from chats import (
+from huggingface_hub import hf_hub_download
+from support import outside_data, run, steps_of, write_jsonl
+from support.chats import (
     CHECKSUMS,
     SMOL,
     SPACE,
@@ -26,8 +28,6 @@ from chats import (
     shown,
     write_tokenizer,
 )
-from huggingface_hub import hf_hub_download
-from support import outside_data, run, steps_of, write_jsonl
 
 from planfeed.formats import PlanfeedError
 from planfeed.planner import build_plan

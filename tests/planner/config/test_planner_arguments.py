@@ -6,8 +6,8 @@ import warnings
 from pathlib import Path
 
 import pytest
-from commands import call
 from support import numbered, run, steps_of, write_jsonl, write_tokens
+from support.commands import call
 
 from planfeed.formats import PlanfeedError
 from planfeed.planner import build_lock, build_plan

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import xxhash
-from commands import ask, call
 from support import plan, steps_of, tokens_in, write_tokens
+from support.commands import ask, call
 
 from planfeed.formats import PlanfeedError
 

@@ -4,13 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
-import chats
-import data_files as write
 import pytest
 import yaml
-from commands import ask, call
-from corpora import write_web_and_pile
-from support import files_of, numbered, steps_of, write_jsonl, write_megatron, write_tokens
+from support import chats, files_of, numbered, steps_of, write_jsonl, write_megatron, write_tokens
+from support import data_files as write
+from support.commands import ask, call
+from support.corpora import write_web_and_pile
 
 from planfeed.formats import PlanfeedError
 from planfeed.planner import build_lock, build_plan

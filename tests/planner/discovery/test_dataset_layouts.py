@@ -5,9 +5,9 @@ from pathlib import Path
 
 import fsspec
 import pytest
-from data_files import texts_of
-from dataset_layouts import LAYOUTS, TABLES, Layout, read
 from support import records_of
+from support.data_files import texts_of
+from support.dataset_layouts import LAYOUTS, TABLES, Layout, read
 
 from planfeed.formats import PlanfeedError
 from planfeed.planner import build_lock, build_plan

@@ -11,16 +11,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-import data_files as write
 import huggingface_hub.constants
 import pytest
-from chats import write_tokenizer
-from data_files import texts_of
 from support import COMMAND, records_of, run, steps_of
+from support import data_files as write
+from support.chats import write_tokenizer
+from support.data_files import texts_of
 
 from planfeed.formats import PlanfeedError
 from planfeed.planner import build_plan
-from planfeed.planner.ingest import datasets
+from planfeed.planner.discovery import datasets
 from planfeed.planner.ingest.versions import VERSIONS
 
 OLD, NEW = "a" * 40, "b" * 40

@@ -4,10 +4,10 @@ import hashlib
 import json
 from pathlib import Path
 
-import data_files as write
 import pytest
-from data_files import notes_of
+from support import data_files as write
 from support import outside_data, plan, records_of
+from support.data_files import notes_of
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError

@@ -10,14 +10,13 @@ from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExec
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import chats
-import data_files as write
 import psutil
 import pytest
 import yaml
-from commands import call
 from distributed import Client
-from support import files_of, numbered, write_jsonl, write_megatron
+from support import chats, files_of, numbered, write_jsonl, write_megatron
+from support import data_files as write
+from support.commands import call
 
 from planfeed.formats import PlanfeedError
 from planfeed.planner import build_lock, build_plan
@@ -199,7 +198,7 @@ def test_a_worker_that_sees_other_files_is_refused(local, change, message):
 
 def test_a_worker_whose_tokenizer_gives_other_ids_is_refused(local, monkeypatch):
     def another_release():
-        monkeypatch.setattr("planfeed.planner.ingest.tokenizer._encode_bytes", lambda texts: (None, ids))
+        monkeypatch.setattr("planfeed.planner.tokenizer.load._encode_bytes", lambda texts: (None, ids))
 
     ids = write.joined([[1, 2]])
     with Elsewhere(another_release) as executor, pytest.raises(PlanfeedError, match="gets other ids"):
@@ -207,7 +206,7 @@ def test_a_worker_whose_tokenizer_gives_other_ids_is_refused(local, monkeypatch)
 
 
 def test_a_scheduler_that_does_not_answer_is_named(local, monkeypatch):
-    monkeypatch.setattr("planfeed.tools.config_options._CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr("planfeed.tools.commands.config_options._CONNECT_SECONDS", 0.3)
     with socket.socket() as closed:  # Held, so that no other test's server takes the port.
         closed.bind(("127.0.0.1", 0))
         for address in f"tcp://127.0.0.1:{closed.getsockname()[1]}", "nonsense://127.0.0.1":

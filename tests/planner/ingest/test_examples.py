@@ -4,9 +4,19 @@ import json
 from pathlib import Path
 
 import pytest
-from chats import SMOL, Reference, chat, examples_of, notes, plan_examples, shown, spell, write_tokenizer
 from huggingface_hub import hf_hub_download
 from support import X, as_lists, outside_data, plan, write_jsonl, write_tokens
+from support.chats import (
+    SMOL,
+    Reference,
+    chat,
+    examples_of,
+    notes,
+    plan_examples,
+    shown,
+    spell,
+    write_tokenizer,
+)
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError

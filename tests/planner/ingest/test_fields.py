@@ -3,12 +3,12 @@
 import math
 import random
 
-import data_files as write
 import numpy as np
 import pyarrow as pa
 import pytest
-from data_files import RECORD_FORMATS, notes_of
+from support import data_files as write
 from support import plan, write_jsonl
+from support.data_files import RECORD_FORMATS, notes_of
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError

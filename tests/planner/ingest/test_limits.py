@@ -4,13 +4,13 @@ import struct
 import tracemalloc
 from pathlib import Path
 
-import data_files as write
 import numpy as np
 import pyarrow as pa
 import pytest
 import zstandard
-from data_files import RECORD_FORMATS
+from support import data_files as write
 from support import records_of
+from support.data_files import RECORD_FORMATS
 
 from planfeed.formats import PlanfeedError
 from planfeed.planner import build_plan

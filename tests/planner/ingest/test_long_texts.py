@@ -4,15 +4,15 @@ import resource
 import sys
 from contextlib import contextmanager
 
-import data_files as write
 import psutil
 import pytest
-from chats import Reference, chat, write_tokenizer
+from support import data_files as write
 from support import records_of, write_jsonl
+from support.chats import Reference, chat, write_tokenizer
 
 from planfeed.formats import PlanfeedError
 from planfeed.planner import build_plan
-from planfeed.planner.ingest import long_texts
+from planfeed.planner.tokenizer import long_texts
 
 MIB = 1 << 20
 TEXT = "what is the weather in Paris\n\n" * 50_000  # 1.5 MB
@@ -48,7 +48,7 @@ def test_the_remedy_works_in_that_memory(monkeypatch):
 def test_long_texts_that_fit_one_at_a_time_take_turns_and_keep_their_ids(monkeypatch):
     tokenizer, texts = write_tokenizer("gemma"), [TEXT, TEXT + "42"]
     expected = [[0, *Reference(tokenizer).encode(text), 1] for text in texts]
-    cost = "planfeed.planner.ingest.tokenizer._memory_cost"
+    cost = "planfeed.planner.tokenizer.load._memory_cost"
     monkeypatch.setattr(cost, lambda _: long_texts.Cost(per_byte=100, per_token=0))
     monkeypatch.setattr(long_texts, "spare_memory", lambda: 150 * len(TEXT))
     names = [write.save(f"{number}.txt", text) for number, text in enumerate(texts)]

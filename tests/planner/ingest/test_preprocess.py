@@ -5,9 +5,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from chats import examples_of, notes, shown
-from commands import call
 from support import X, plan, steps_of, write_jsonl
+from support.chats import examples_of, notes, shown
+from support.commands import call
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import records_of, write_tokens
 
-from planfeed.formats.hashing import digest_of
+from planfeed.formats.common.hashing import digest_of
 
 SHIFT = "def shift(record): return {'tokens': [token + amount() for token in record['tokens']]}\n"
 SOURCE = {"files": "data.jsonl", "preprocess": "tidy:shift"}

@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import call
 from support import numbered, steps_of, write_jsonl, write_tokens
+from support.commands import call
 
-from planfeed.formats import PlanfeedError, disk
+from planfeed.formats import PlanfeedError
+from planfeed.formats.storage import atomic as disk
 
 COMMANDS = {
     "plan": lambda seed: ["plan", "run.json", "--seed", seed, "-o", "out", "--force"],

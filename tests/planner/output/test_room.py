@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from commands import call
-from random_runs import plan_leniently, random_run
 from support import numbered, write_tokens
+from support.commands import call
+from support.random_runs import plan_leniently, random_run
 
 from planfeed.formats import PlanfeedError
 from planfeed.planner import build_plan

@@ -5,8 +5,8 @@ from random import Random
 
 import numpy as np
 import pytest
-from oracle import planned_steps
 from support import numbered, plan, plan_records, steps_of, tokens_in, write_tokens
+from support.oracle import planned_steps
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError

@@ -9,11 +9,12 @@ from typing import Any
 
 import click
 
+from planfeed.executor.view import Scan
 from planfeed.formats.errors import brief
-from planfeed.tools.audit.queries import Query, read_queries
-from planfeed.tools.audit.wanted import Wanted, matches_of, records_of
-from planfeed.tools.audit.whereabouts import Whereabouts
-from planfeed.tools.options import (
+from planfeed.tools.audit.locate.queries import Query, read_queries
+from planfeed.tools.audit.locate.wanted import Wanted, matches_of, records_of
+from planfeed.tools.audit.locate.whereabouts import Whereabouts
+from planfeed.tools.commands.options import (
     LocalPath,
     NamedPlan,
     Whole,
@@ -22,8 +23,7 @@ from planfeed.tools.options import (
     plan_argument,
     tokenizer_option,
 )
-from planfeed.tools.scan import Scan
-from planfeed.tools.terminal import counted, print_json, printable
+from planfeed.tools.commands.terminal import counted, print_json, printable
 
 _PLANNED_ONLY = (
     "A baked plan holds only the tokens that are trained, so a match that lies even partly in others is not "

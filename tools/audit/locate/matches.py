@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from planfeed.formats.digests import END, RECORD, SHARD, START
+from planfeed.executor.view import Scan
+from planfeed.formats.common.arrays import Array, ranges_of
+from planfeed.formats.common.threads import mapping_ahead
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.lookalikes import Lookalikes
-from planfeed.formats.npy import Array, ranges_of
-from planfeed.formats.payloads import PayloadFile, Payloads
-from planfeed.formats.plan import Plan
-from planfeed.formats.shard import read_index
-from planfeed.formats.threads import mapping_ahead
-from planfeed.tools.audit.ngrams import Patterns, search
+from planfeed.formats.plan.checksums import END, RECORD, SHARD, START
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.lookalikes import Lookalikes
+from planfeed.formats.plan.payloads import PayloadFile, Payloads
+from planfeed.formats.shards.shard import read_index
+from planfeed.tools.audit.locate.ngrams import Patterns, search
 from planfeed.tools.baking.parts import Part, count_parts
-from planfeed.tools.scan import Scan
 
 _MOST_MATCHES = 20_000_000
 _TOKENS_AT_ONCE = 1 << 22

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import explaining
-from planfeed.formats.npy import Array
-from planfeed.planner.token_ranges import TokenRanges
+from planfeed.planner.explain.token_ranges import TokenRanges
 
 PILE_SIZE = 1 << 16
 

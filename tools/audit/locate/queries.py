@@ -12,13 +12,13 @@ import numpy as np
 from planfeed.formats.errors import PlanfeedError, brief, choices, explaining
 from planfeed.formats.readers import FORMATS, detect
 from planfeed.formats.readers.base import DataFile, Kind, Options, RecordFormat, TokenFormat
-from planfeed.formats.readers.flat import read_tokens
+from planfeed.formats.readers.columnar.arrow_columns import plain_values
 from planfeed.formats.readers.jsonl import json_lines, parse_json
-from planfeed.formats.readers.objects import RecordError
+from planfeed.formats.readers.record_codec import RecordError
 from planfeed.formats.readers.streams import utf8
-from planfeed.formats.readers.tables import plain_values
-from planfeed.formats.shard import MAX_TOKEN_ID
-from planfeed.planner.inputs import Limits
+from planfeed.formats.readers.tokens.flat import read_tokens
+from planfeed.formats.shards.shard import MAX_TOKEN_ID
+from planfeed.planner.config.inputs import Limits
 
 _USUAL_COLUMNS = "text", "tokens", "input_ids"
 _ROOM = 8 << 20

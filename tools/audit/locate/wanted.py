@@ -9,15 +9,15 @@ from typing import Protocol
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, brief, choices
-from planfeed.formats.npy import Array
-from planfeed.formats.plan import Plan
+from planfeed.formats.plan.directory import Plan
 from planfeed.formats.storage.locations import joined, location, relative
-from planfeed.planner.ingest.saved_tokenizer import tokenizer_of
-from planfeed.planner.ingest.tokenizer import Tokenizer
-from planfeed.tools.audit.matches import matches_in
-from planfeed.tools.audit.ngrams import Patterns
-from planfeed.tools.audit.queries import Query
+from planfeed.planner.tokenizer.load import Tokenizer
+from planfeed.planner.tokenizer.saved import tokenizer_of
+from planfeed.tools.audit.locate.matches import matches_in
+from planfeed.tools.audit.locate.ngrams import Patterns
+from planfeed.tools.audit.locate.queries import Query
 
 _END_OF_ANY_RECORD = 2**32 - 1
 

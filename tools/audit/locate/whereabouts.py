@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.formats.digests import END, RECORD, SHARD, START
-from planfeed.formats.npy import Array, ranges_of
-from planfeed.planner.absence import Absence, Gaps
-from planfeed.planner.token_ranges import TokenRanges
-from planfeed.tools.audit.piles import PILE_SIZE, Piles
-from planfeed.tools.audit.wanted import Wanted
-from planfeed.tools.scan import Scan, Steps, as_dicts
+from planfeed.executor.view import Scan, Steps, as_dicts
+from planfeed.formats.common.arrays import Array, ranges_of
+from planfeed.formats.plan.checksums import END, RECORD, SHARD, START
+from planfeed.planner.explain.token_ranges import TokenRanges
+from planfeed.planner.explain.why_not_trained import Absence, Gaps
+from planfeed.tools.audit.locate.piles import PILE_SIZE, Piles
+from planfeed.tools.audit.locate.wanted import Wanted
 
 _SKIPPED_AT_ONCE = 1 << 18
 _LINES_KEPT = 1 << 14

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planfeed.formats.digests import END, SHARD, START
-from planfeed.formats.npy import Array
-from planfeed.formats.plan import Plan
-from planfeed.formats.shard import read_index
-from planfeed.formats.shard_table import ShardLine
-from planfeed.formats.threads import mapping_ahead
-from planfeed.tools.scan import Scan, Steps
+from planfeed.executor.view import Scan, Steps
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.threads import mapping_ahead
+from planfeed.formats.plan.checksums import END, SHARD, START
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.shard_table import ShardLine
+from planfeed.formats.shards.shard import read_index
 
 _PERIODS = 200
 _RECORDS_AT_ONCE = 1 << 20

@@ -6,12 +6,12 @@ from xml.etree.ElementTree import Element, tostring
 import click
 import numpy as np
 
-from planfeed.formats.manifest import Manifest
-from planfeed.formats.npy import Array
-from planfeed.formats.plan import Plan
+from planfeed.executor.view import Scan
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.storage.locations import Location
-from planfeed.tools import summary
-from planfeed.tools.audit.drawing import (
+from planfeed.tools.audit.report.drawing import (
     NUM_COLOURS,
     STYLE,
     Plot,
@@ -23,11 +23,11 @@ from planfeed.tools.audit.drawing import (
     tag,
     ticks,
 )
-from planfeed.tools.audit.measures import LENGTH_EDGES, Course, Lengths, follow, ratio, record_lengths
-from planfeed.tools.options import NamedPlan, force_option, mesh_option, place_beside, plan_argument
+from planfeed.tools.audit.report.measures import LENGTH_EDGES, Course, Lengths, follow, ratio, record_lengths
+from planfeed.tools.commands import summary
+from planfeed.tools.commands.options import NamedPlan, force_option, mesh_option, place_beside, plan_argument
+from planfeed.tools.commands.terminal import printable
 from planfeed.tools.outputs import Kind, starts_with, writing
-from planfeed.tools.scan import Scan
-from planfeed.tools.terminal import printable
 
 _OPENING = b"<!DOCTYPE html>\n<!-- A planfeed report. -->\n"
 _MOST_LENGTH_TICKS = 14

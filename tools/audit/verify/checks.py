@@ -8,29 +8,36 @@ from pathlib import Path
 
 import click
 
-from planfeed.executor.fetch import BAD_ROW, BAD_STEP, FINE, check_row
+from planfeed.executor.read.kernel_helpers import BAD_ROW, BAD_STEP, FINE, check_row
 from planfeed.executor.schedule import Slot
-from planfeed.formats.digests import CHECKSUM, DIGEST, FIRST_ROW, TARGETS, step_checksum, with_row
-from planfeed.formats.disk import file_digest
+from planfeed.executor.view import Scan
+from planfeed.formats.common.hashing import as_hex, fold
+from planfeed.formats.common.jit import lean_kernel
+from planfeed.formats.common.machine import usable_cores
+from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.excerpt import Excerpt
-from planfeed.formats.hashing import as_hex, fold
-from planfeed.formats.jit import lean_kernel
-from planfeed.formats.lookalikes import Lookalikes
-from planfeed.formats.machine import usable_cores
-from planfeed.formats.pages import PAGES
-from planfeed.formats.parallel import in_parallel
-from planfeed.formats.plan import Plan, read_manifest
-from planfeed.formats.shard import read_index, remedy_for
+from planfeed.formats.plan.checksums import CHECKSUM, DIGEST, FIRST_ROW, TARGETS, step_checksum, with_row
+from planfeed.formats.plan.directory import Plan, read_manifest
+from planfeed.formats.plan.lookalikes import Lookalikes
+from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.shards.pages import PAGES
+from planfeed.formats.shards.shard import read_index, remedy_for
+from planfeed.formats.storage.atomic import file_digest
 from planfeed.formats.storage.client import RefusedError, UnreachableError
 from planfeed.formats.storage.locations import Location, location, retries_for
 from planfeed.formats.storage.retry import CorruptError, rereading
-from planfeed.tools.audit.findings import Finding, Verdict
-from planfeed.tools.audit.replay import replay
+from planfeed.tools.audit.verify.findings import Finding, Verdict
+from planfeed.tools.audit.verify.replay import replay
 from planfeed.tools.baking.parts import Part, count_parts
-from planfeed.tools.options import LocalPath, NamedPlan, json_option, plan_argument
-from planfeed.tools.scan import Scan
-from planfeed.tools.terminal import Show, counted, in_parallel_showing, print_json, printable, progress_bars
+from planfeed.tools.commands.options import LocalPath, NamedPlan, json_option, plan_argument
+from planfeed.tools.commands.terminal import (
+    Show,
+    counted,
+    in_parallel_showing,
+    print_json,
+    printable,
+    progress_bars,
+)
 
 _READERS = 8
 _REMEDY = "Copy the plan again, or make it again."

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planfeed.executor.reader import Reader
+from planfeed.executor.read.mapped import Reader
 from planfeed.executor.schedule import Schedule
-from planfeed.formats.npy import Array
-from planfeed.formats.plan import Plan
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.plan.directory import Plan
 from planfeed.formats.trace import Attempt
-from planfeed.tools.audit.findings import Finding
 from planfeed.tools.audit.runs import Runs, mask_of, runs_of
+from planfeed.tools.audit.verify.findings import Finding
 
 _RAGGED_STEPS = 2  # When a job is killed, its ranks are not all at the same batch.
 _MOST_SHARES = 1 << 24  # A damaged trace may claim any number.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from planfeed.formats.npy import Array
+from planfeed.formats.common.arrays import Array
 from planfeed.tools.audit.runs import Runs, runs_of
 
 _MOST_LISTED = 12

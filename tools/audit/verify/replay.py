@@ -10,15 +10,15 @@ import numpy as np
 
 from planfeed.executor import Loader
 from planfeed.executor.schedule import Schedule
+from planfeed.executor.view import loader_of, shared_steps
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.plan import Plan
+from planfeed.formats.plan.directory import Plan
 from planfeed.formats.storage.client import RefusedError, UnreachableError
 from planfeed.formats.trace import FORMAT_VERSION, SUFFIX, Attempt, content_hash
-from planfeed.tools.audit.coverage import Traced, coverage, repeats
-from planfeed.tools.audit.findings import Finding
 from planfeed.tools.audit.runs import runs_of
-from planfeed.tools.scan import loader_of, shared_steps
-from planfeed.tools.terminal import Show
+from planfeed.tools.audit.verify.coverage import Traced, coverage, repeats
+from planfeed.tools.audit.verify.findings import Finding
+from planfeed.tools.commands.terminal import Show
 
 _BATCH = re.compile(rb"(\d{1,18}) (\d{1,18}) ([0-9a-f]{16}) (\d{1,18})\n")
 _JUMP = re.compile(rb"jump (\d{1,18}) (\d{1,18})\n")

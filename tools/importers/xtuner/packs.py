@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.npy import Array
 
 PATH, SAMPLE, CHAR_START, CHAR_END, TOKEN_START, TOKEN_END = range(6)
 _AT_ONCE = 1 << 18

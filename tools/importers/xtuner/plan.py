@@ -8,21 +8,21 @@ from pathlib import Path
 import click
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, choices
-from planfeed.formats.npy import Array
-from planfeed.formats.plan import Plan
+from planfeed.formats.plan.directory import Plan
 from planfeed.formats.storage.locations import url_scheme
 from planfeed.planner.build import drafting_plan, write_plan
-from planfeed.planner.config import Config
-from planfeed.planner.corpus import ingest_corpus, load_config, store_of
-from planfeed.planner.members import Member
-from planfeed.tools.importers.xtuner_packs import Packs, open_packs
-from planfeed.tools.importers.xtuner_ranges import with_ranges
-from planfeed.tools.importers.xtuner_rows import PackReader
-from planfeed.tools.importers.xtuner_run import run_of_packs
-from planfeed.tools.options import LocalPath, json_option
-from planfeed.tools.summary import print_summary
-from planfeed.tools.terminal import printable, progress_bars
+from planfeed.planner.config.run import Config
+from planfeed.planner.corpus.corpus import ingest_corpus, load_config, store_of
+from planfeed.planner.ingest.ingested_file import Member
+from planfeed.tools.commands.options import LocalPath, json_option
+from planfeed.tools.commands.summary import print_summary
+from planfeed.tools.commands.terminal import printable, progress_bars
+from planfeed.tools.importers.xtuner.packs import Packs, open_packs
+from planfeed.tools.importers.xtuner.ranges import with_ranges
+from planfeed.tools.importers.xtuner.rows import PackReader
+from planfeed.tools.importers.xtuner.run import run_of_packs
 
 
 @click.command("xtuner", short_help="Make a plan of XTuner's preset packs.")

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.hashing import digest_of
-from planfeed.formats.npy import Array
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import DataFile, Options, RecordFormat
-from planfeed.formats.shard import ShardWriter, read_shard
-from planfeed.planner.corpus import Corpus
+from planfeed.formats.shards.shard import ShardWriter, read_shard
+from planfeed.planner.corpus.corpus import Corpus
+from planfeed.planner.ingest.ingested_file import Member
 from planfeed.planner.ingest.versions import with_versions
-from planfeed.planner.members import Member
-from planfeed.tools.importers.xtuner_packs import CHAR_END, CHAR_START, PATH, SAMPLE, Packs, pieces
+from planfeed.tools.importers.xtuner.packs import CHAR_END, CHAR_START, PATH, SAMPLE, Packs, pieces
 
 _ROOM = 1 << 23  # bytes for the reader's buffers
 _RANGE = np.dtype([(name, "i8") for name in ("shard", "sample", "start", "end")])

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
+from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.npy import Array, ranges_of
-from planfeed.formats.shard import read_index
-from planfeed.planner.members import Member
-from planfeed.planner.rows import SLICE, Rows, lengths
-from planfeed.planner.scratch import Scratch
-from planfeed.tools.importers.xtuner_packs import CHAR_START, PATH, SAMPLE, TOKEN_END, TOKEN_START, Packs
-from planfeed.tools.importers.xtuner_ranges import Ranges
+from planfeed.formats.shards.shard import read_index
+from planfeed.planner.catalog.scratch_array import Scratch
+from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.slices import SLICE, Rows, lengths
+from planfeed.tools.importers.xtuner.packs import CHAR_START, PATH, SAMPLE, TOKEN_END, TOKEN_START, Packs
+from planfeed.tools.importers.xtuner.ranges import Ranges
 
 
 class PackReader:

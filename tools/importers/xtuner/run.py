@@ -5,19 +5,19 @@ from collections.abc import Callable
 
 import numpy as np
 
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.manifest import Account, Span, StageSummary
-from planfeed.formats.npy import Array
-from planfeed.planner.balance import Balancer
-from planfeed.planner.catalog import Catalog
-from planfeed.planner.config import Config, data_parallel_size
-from planfeed.planner.corpus import Corpus
-from planfeed.planner.members import Member
-from planfeed.planner.rows import Rows, lengths
-from planfeed.planner.run import Run
-from planfeed.planner.seal import Sealed, Sealer
-from planfeed.planner.shard_table import ShardTable
-from planfeed.tools.importers.xtuner_rows import PackReader, check_lengths, truncated
+from planfeed.formats.plan.manifest import Account, Span, StageSummary
+from planfeed.planner.catalog.build import Catalog
+from planfeed.planner.config.run import Config, data_parallel_size
+from planfeed.planner.corpus.corpus import Corpus
+from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.output.shard_table import ShardTable
+from planfeed.planner.slices import Rows, lengths
+from planfeed.planner.steps.balance import Balancer
+from planfeed.planner.steps.finalize import Sealed, Sealer
+from planfeed.planner.steps.run import Run
+from planfeed.tools.importers.xtuner.rows import PackReader, check_lengths, truncated
 
 _PACKS_AT_ONCE = 1 << 14
 # Of one source: the tokens of packs in the order and of the others, and the slices that were cut.

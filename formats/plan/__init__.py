@@ -1,0 +1,1 @@
+"""The plan directory: its files, their checksums, and opening it. Start with directory.py."""

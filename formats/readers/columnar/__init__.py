@@ -1,0 +1,1 @@
+"""Parquet and Arrow, which pyarrow decodes. Start with parquet.py."""

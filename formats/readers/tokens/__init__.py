@@ -1,0 +1,1 @@
+"""Files of bare token ids, which training maps in place. Start with megatron.py."""

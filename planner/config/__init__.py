@@ -1,0 +1,1 @@
+"""The config: its keys, their defaults and the rules between them. Start with run.py."""

@@ -1,0 +1,1 @@
+"""Encoders, which turn a batch of records into tokens or fields. Start with documents.py."""

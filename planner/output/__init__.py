@@ -1,0 +1,1 @@
+"""Writing a plan, checking it, and putting it in place. Start with writer.py."""

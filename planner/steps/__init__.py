@@ -1,0 +1,1 @@
+"""Ordering, packing, mixing and balancing: the catalog becomes steps. Start with run.py."""

@@ -1,0 +1,1 @@
+"""Finding where data is trained on, or why it is not."""

@@ -1,0 +1,1 @@
+"""A plan on one HTML page. Start with page.py."""

@@ -1,0 +1,1 @@
+"""Checking a plan, its data, and the traces of a run."""

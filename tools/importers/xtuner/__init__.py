@@ -1,0 +1,1 @@
+"""XTuner's preset packs and order, as a plan. Start with plan.py."""
