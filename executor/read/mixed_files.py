@@ -43,7 +43,7 @@ class MixedFilesGuard:
         """A map shows what is written over its file. A file at a URL is pinned to its version."""
         if not self._is_local:
             return b""
-        return self._plan.checksums[:: self._stride].tobytes() + self._plan.steps[-1].tobytes()
+        return self._plan.checksums[:: self._stride].tobytes() + self._plan.steps[-1:].tobytes()
 
     def _check_steps(self) -> None:
         """The last digest must be the fingerprint, and the digests of some steps follow from their rows."""

@@ -43,7 +43,7 @@ def list_exclusions(config: Config, base: Path, shards: Sequence[Member]) -> Arr
 def _records_by_shard(
     stage: Stage, stage_number: int, files: "_NamedFiles", shards: Sequence[Member]
 ) -> dict[int, list[int]]:
-    found = defaultdict(list)
+    found: dict[int, list[int]] = defaultdict(list)
     for entry_number, entry in enumerate(stage.exclude):
         place = f"stages[{stage_number}].exclude[{entry_number}]"
         records = entry.records or [WHOLE_FILE]
