@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from planfeed.executor.collate.context_parallel import ContextSplit
 from planfeed.executor.read.mapped import Reader
-from planfeed.executor.schedule import Slot
+from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.errors import PlanfeedError, brief, choices
 from planfeed.formats.topology import names_in
 
@@ -29,17 +29,17 @@ class Batch(dict[str, Any]):
     content_hash: str  # private, and only under `trace=`
 
 
-class Form(Protocol):
+class Collator(Protocol):
     """Makes the arrays of one kind of plan."""
 
     names: tuple[str, ...]
 
-    def arrays(self, reader: Reader, slot: Slot) -> dict[str, Any]:
+    def arrays(self, reader: Reader, slot: ScheduledBatch) -> dict[str, Any]:
         """All that `names` asks for, and perhaps more."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Style:
+class BatchOptions:
     """The loader's arguments that change what a batch holds."""
 
     dtype: np.dtype[Any]

@@ -5,19 +5,19 @@ from typing import Any, Literal, Self
 
 from numpy.typing import DTypeLike
 
-from planfeed.executor.batch import Batch, Form, Style, integer_dtype, one_of
-from planfeed.executor.cache.reader import CachedReader, FetchAhead, cache_settings, warn_if_short
+from planfeed.executor.batch import Batch, BatchOptions, Collator, integer_dtype, one_of
+from planfeed.executor.cache.reader import BlockPrefetcher, CachedReader, cache_settings, warn_if_short
 from planfeed.executor.checkpoint import load_state, save_state
 from planfeed.executor.collate.context_parallel import find_context_split
-from planfeed.executor.collate.encoder_decoder import PairForm
-from planfeed.executor.collate.fields import FieldForm
-from planfeed.executor.collate.packed import TokenForm
+from planfeed.executor.collate.encoder_decoder import EncoderDecoderCollator
+from planfeed.executor.collate.fields import FieldCollator
+from planfeed.executor.collate.packed import PackedCollator
 from planfeed.executor.prefetch import Prefetcher
 from planfeed.executor.ranks import check_still_alone, find_topology, is_taken_as_alone, warn_if_among_workers
 from planfeed.executor.read import fork as process
 from planfeed.executor.read.checked import CheckingReader, refuse_unhashed
 from planfeed.executor.read.mapped import Reader
-from planfeed.executor.read.page_advice import ReadAhead
+from planfeed.executor.read.page_advice import PageAdvisor
 from planfeed.executor.schedule import Schedule
 from planfeed.executor.trace import Tracer, describe_attempt
 from planfeed.formats.common.values import read_number
@@ -29,10 +29,10 @@ from planfeed.formats.storage.remote import Remote
 from planfeed.formats.topology import whole_number
 from planfeed.formats.trace import content_hash
 
-_FORMS: dict[str, Callable[[Layout, Iterable[str] | None, Style], Form]] = {
-    "decoder_only": TokenForm,
-    "encoder_decoder": PairForm,
-    "fields": FieldForm,
+_FORMS: dict[str, Callable[[Layout, Iterable[str] | None, BatchOptions], Collator]] = {
+    "decoder_only": PackedCollator,
+    "encoder_decoder": EncoderDecoderCollator,
+    "fields": FieldCollator,
 }
 
 
@@ -127,7 +127,7 @@ class Loader:
             _optional_count("micro_batch_size", micro_batch_size),
             pads=uneven == "pad",
         )
-        self._style = style = Style(
+        self._style = style = BatchOptions(
             dtype=integer_dtype(dtype),
             ignore_index=ignore_index,
             padding_side=padding_side,
@@ -269,11 +269,11 @@ class Loader:
 
         return Prefetcher(build, len(self), self._prefetch, ahead.close, may_stall=bool(self._cache))
 
-    def _read_ahead(self, stride: int = 1) -> ReadAhead | FetchAhead:
+    def _read_ahead(self, stride: int = 1) -> PageAdvisor | BlockPrefetcher:
         reader = self._reader()
         if isinstance(reader, CachedReader):
-            return FetchAhead(reader, self._schedule, stride)
-        return ReadAhead(reader, self._schedule)
+            return BlockPrefetcher(reader, self._schedule, stride)
+        return PageAdvisor(reader, self._schedule)
 
     def _build(self, number: int) -> Batch:
         slot = self._schedule.slot(number)

@@ -10,7 +10,7 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.manifest import Manifest, StageSummary, divisors, micro_batch_size_for
 
 
-class Slot(msgspec.Struct, frozen=True):
+class ScheduledBatch(msgspec.Struct, frozen=True):
     """One batch's place in the plan."""
 
     step: int
@@ -21,13 +21,13 @@ class Slot(msgspec.Struct, frozen=True):
     last_row: int
     rows: int  # those beyond `last_row` are empty
 
-    def through(self, last_row: int) -> "Slot":
+    def through(self, last_row: int) -> "ScheduledBatch":
         """The rows from this slot's first up to `last_row`."""
         return msgspec.structs.replace(self, last_row=last_row, rows=last_row - self.first_row)
 
 
 @dataclass(frozen=True)
-class Deal:
+class StepSplit:
     """Consecutive steps that are dealt out alike."""
 
     stage: StageSummary
@@ -53,14 +53,14 @@ class Schedule:
                     raise _uneven_error(manifest, stage, size, ranks)
                 share = -(-size // ranks)
                 micro = _micro_batch_size(stage, share, micro_batch_size)
-                self._deals.append(Deal(stage, step, row, batch, size, micro, share // micro))
+                self._deals.append(StepSplit(stage, step, row, batch, size, micro, share // micro))
                 step, row = step + span.steps, row + span.steps * size
                 batch += span.steps * self._deals[-1].micro_steps
         self.steps, self.batches = step, batch
         self._first_steps = [deal.first_step for deal in self._deals]
         self._first_batches = [deal.first_batch for deal in self._deals]
 
-    def deal(self, step: int) -> Deal:
+    def deal(self, step: int) -> StepSplit:
         return self._deals[bisect.bisect_right(self._first_steps, step) - 1]
 
     def number(self, step: int, micro_step: int = 0) -> int:
@@ -68,7 +68,7 @@ class Schedule:
         deal = self.deal(step)
         return deal.first_batch + (step - deal.first_step) * deal.micro_steps + micro_step
 
-    def slot(self, number: int) -> Slot:
+    def slot(self, number: int) -> ScheduledBatch:
         deal = self._deals[bisect.bisect_right(self._first_batches, number) - 1]
         steps, micro_step = divmod(number - deal.first_batch, deal.micro_steps)
         rows, start = deal.micro_batch_size, deal.first_row + steps * deal.global_batch_size
@@ -77,14 +77,14 @@ class Schedule:
         if last > end:
             first, last = min(first, end), end
         ends_step = micro_step + 1 == deal.micro_steps
-        return Slot(deal.first_step + steps, micro_step, ends_step, deal.stage, first, last, rows)
+        return ScheduledBatch(deal.first_step + steps, micro_step, ends_step, deal.stage, first, last, rows)
 
-    def whole_step(self, step: int) -> Slot:
+    def whole_step(self, step: int) -> ScheduledBatch:
         """All ranks' rows of a step."""
         deal = self.deal(step)
         size = deal.global_batch_size
         first = deal.first_row + (step - deal.first_step) * size
-        return Slot(step, 0, True, deal.stage, first, first + size, size)
+        return ScheduledBatch(step, 0, True, deal.stage, first, first + size, size)
 
 
 def _micro_batch_size(stage: StageSummary, share: int, asked: int | None) -> int:

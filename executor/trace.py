@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import msgspec
 
-from planfeed.executor.batch import Batch, Style
+from planfeed.executor.batch import Batch, BatchOptions
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.topology import Topology
@@ -55,7 +55,7 @@ def describe_attempt(
     topology: Topology,
     micro_batch_size: int | None,
     outputs: tuple[str, ...],
-    style: Style,
+    style: BatchOptions,
 ) -> Attempt:
     split = style.context_split
     return Attempt(

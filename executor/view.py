@@ -10,9 +10,9 @@ import numpy as np
 
 from planfeed.executor import Loader
 from planfeed.executor.read.mapped import Reader
-from planfeed.executor.schedule import Schedule, Slot
+from planfeed.executor.schedule import Schedule, ScheduledBatch
 from planfeed.formats.common.arrays import Array, ranges_of
-from planfeed.formats.common.threads import mapping_ahead
+from planfeed.formats.common.threads import threaded_map
 from planfeed.formats.plan.checksums import END, START
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.topology import Topology
@@ -26,7 +26,7 @@ _DICTS_AT_ONCE = 1 << 12
 class Steps:
     """Consecutive whole steps of one size, checked as training would check them."""
 
-    slot: Slot  # its `step` is the first
+    slot: ScheduledBatch  # its `step` is the first
     batch_size: int
     boundaries: Array  # of its rows, in `samples`
     samples: Array
@@ -36,7 +36,7 @@ def mesh_of(plan: Plan, given: dict[str, int] | None) -> dict[str, int]:
     return given or plan.manifest.mesh or {"dp": 1}
 
 
-class Scan:
+class PlanView:
     """A plan, dealt out on the mesh that is given, or else on its own."""
 
     def __init__(self, plan: Plan, mesh: dict[str, int] | None = None) -> None:
@@ -49,10 +49,10 @@ class Scan:
 
     def __iter__(self) -> Iterator[Steps]:
         """Checking costs more than most questions do, so the next pieces are checked on threads."""
-        with mapping_ahead(self._checked, self.pieces(), _CHECKERS) as checked:
+        with threaded_map(self._checked, self.pieces(), _CHECKERS) as checked:
             yield from checked
 
-    def pieces(self) -> Iterator[Slot]:
+    def pieces(self) -> Iterator[ScheduledBatch]:
         """Runs of whole steps of one size."""
         manifest, step = self.plan.manifest, 0
         # Rows take memory too, even empty ones, so each counts as a slice.
@@ -67,7 +67,7 @@ class Scan:
     def step(self, number: int) -> Steps:
         return self._checked(self.schedule.whole_step(number))
 
-    def _checked(self, slot: Slot) -> Steps:
+    def _checked(self, slot: ScheduledBatch) -> Steps:
         rows = self._reader.excerpt(slot)
         return Steps(slot, self.schedule.deal(slot.step).global_batch_size, rows.boundaries, rows.samples)
 

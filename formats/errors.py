@@ -14,6 +14,10 @@ class CheckFailedError(PlanfeedError):
     """A check that the user asked for ran, and the answer was no."""
 
 
+class RecordError(Exception):
+    """One record cannot be used, and the message says why. Ingest adds the file and the record's number."""
+
+
 @contextmanager
 def explaining(action: str, path: object) -> Iterator[None]:
     """Report a failure of the operating system as "Cannot <action> <path>: <reason>"."""

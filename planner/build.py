@@ -38,9 +38,9 @@ from planfeed.planner.output.cache_sizing import plan_caching
 from planfeed.planner.output.checks import enforce
 from planfeed.planner.output.publish import check_output, install
 from planfeed.planner.output.room import check_room, check_room_before_ingest
-from planfeed.planner.output.shard_table import ShardTable, make_shard_table, place_of
+from planfeed.planner.output.shard_table import ShardTable, folder_paths, make_shard_table
 from planfeed.planner.output.writer import PlanWriter
-from planfeed.planner.steps.finalize import Sealed
+from planfeed.planner.steps.finalize import FinalSteps
 from planfeed.planner.steps.memory_bound import check_planning_memory
 from planfeed.planner.steps.run import Run, plan_run
 from planfeed.planner.steps.stages import total_steps
@@ -155,7 +155,7 @@ def build_lock(
         past=past,
     )
     tokenizer = corpus.tokenizer.facts if corpus.tokenizer else None
-    return write_lock(path, settings, corpus.config, base, corpus.members, tokenizer, notes)
+    return write_lock(path, settings, corpus.config, base, corpus.ingested_files, tokenizer, notes)
 
 
 def storage_for(config: PathLike | Mapping[str, Any], overrides: Mapping[str, Any]) -> Storage:
@@ -224,14 +224,14 @@ def _dry_run_folder(store: Store) -> Path:
 def write_plan(
     corpus: Corpus,
     draft: Draft,
-    make_run: Callable[[Catalog, ShardTable, Callable[[Sealed], None]], Run],
+    make_run: Callable[[Catalog, ShardTable, Callable[[FinalSteps], None]], Run],
     expect: str | None = None,
 ) -> Manifest:
     """Write the steps that `make_run` emits, and put the plan in its place if it passes its checks."""
     config = corpus.config
     part = part_of(config, corpus.settings["holdout_used"])
-    catalog = make_catalog(config, corpus.members, corpus.layout, part, draft.folder)
-    table = make_shard_table(corpus.members, list(config.sources))
+    catalog = make_catalog(config, corpus.ingested_files, corpus.layout, part, draft.folder)
+    table = make_shard_table(corpus.ingested_files, list(config.sources))
     with nullcontext() if draft.is_dry else PlanWriter(draft.folder, table, corpus.exclusions) as writer:
         run = make_run(catalog, table, writer.append if writer else lambda _: None)
         manifest = _manifest(corpus, run, table, draft.target)
@@ -245,7 +245,7 @@ def write_plan(
 def _plan(
     corpus: Corpus, draft: Draft, keeper: Keeper | None, expect: str | None, progress: Progress
 ) -> Manifest:
-    def make_run(catalog: Catalog, table: ShardTable, write: Callable[[Sealed], None]) -> Run:
+    def make_run(catalog: Catalog, table: ShardTable, write: Callable[[FinalSteps], None]) -> Run:
         config, holdout = corpus.config, corpus.settings["holdout_used"]
         if holdout is not None:
             sizes = {name: each.size for name, each in catalog.sources.items()}
@@ -254,7 +254,7 @@ def _plan(
         progress("memory", check_planning_memory(config, catalog), None)
         steps, total = 0, total_steps(config)
 
-        def emit(sealed: Sealed) -> None:
+        def emit(sealed: FinalSteps) -> None:
             nonlocal steps
             if keeper:
                 keeper.check(sealed.steps, corpus.settings, table.lines, corpus.exclusions)
@@ -274,20 +274,20 @@ def _plan(
 
 
 def _manifest(corpus: Corpus, run: Run, table: ShardTable, target: Location) -> Manifest:
-    sealer = run.sealer
-    tokens = int(sealer.tally["tokens"].sum())
+    finalizer = run.finalizer
+    tokens = int(finalizer.tally["tokens"].sum())
     positions = corpus.layout.sides * sum(
         span.steps * span.global_batch_size * stage.seq_len for stage in run.stages for span in stage.spans
     )
     return Manifest(
-        fingerprint=as_hex(sealer.digest),
-        steps=sealer.steps,
-        rows=sealer.rows,
-        empty_rows=sealer.rows - int(sealer.tally["rows"].sum()),
-        slices=sealer.slices,
-        records=int(sealer.tally["records"].sum()),
+        fingerprint=as_hex(finalizer.digest),
+        steps=finalizer.steps,
+        rows=finalizer.rows,
+        empty_rows=finalizer.rows - int(finalizer.tally["rows"].sum()),
+        slices=finalizer.slices,
+        records=int(finalizer.tally["records"].sum()),
         tokens=tokens,
-        targets=int(sealer.tally["targets"].sum()),
+        targets=int(finalizer.tally["targets"].sum()),
         padding=(positions - tokens) / positions,
         imbalance=run.imbalance,
         layout=corpus.layout,
@@ -295,13 +295,13 @@ def _manifest(corpus: Corpus, run: Run, table: ShardTable, target: Location) -> 
         stages=run.stages,
         sources=run.accounts,
         settings=corpus.settings,
-        shards=len(corpus.members),
+        shards=len(corpus.ingested_files),
         skipped_slices=len(run.skipped),
         exclusions=len(corpus.exclusions),
         imported=run.imported,
-        caching=plan_caching(corpus.config, corpus.members, run.accounts, run.stages),
+        caching=plan_caching(corpus.config, corpus.ingested_files, run.accounts, run.stages),
         payloads=table.payloads,
-        store=place_of(corpus.store.root, target),
-        data=place_of(table.data_folder, target),
+        store=folder_paths(corpus.store.root, target),
+        data=folder_paths(table.data_folder, target),
         files={},
     )

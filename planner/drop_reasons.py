@@ -13,12 +13,12 @@ BAD, EMPTY, PREPROCESS, MIN_TOKENS, HOLDOUT, NO_TARGETS = range(6)
 NOT_DRAWN, EXCLUDE, TOO_LONG, SKIP_STEPS, TRUNCATED = range(6, len(REASONS))
 
 
-def no_losses() -> Array:
+def no_drops() -> Array:
     return np.zeros((len(REASONS), 2), np.int64)
 
 
 @helper
-def lose(losses: Array, reason: int, tokens: int) -> None:
+def count_drop(drops: Array, reason: int, tokens: int) -> None:
     """Count tokens of one record."""
-    losses[reason, 0] += tokens
-    losses[reason, 1] += 1
+    drops[reason, 0] += tokens
+    drops[reason, 1] += 1

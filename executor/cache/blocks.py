@@ -17,7 +17,7 @@ from planfeed.formats.plan.checksums import SHARD
 from planfeed.formats.plan.directory import PART_BYTE, TOKENS_HASH, Plan, part_name
 from planfeed.formats.plan.lookalikes import Lookalikes
 from planfeed.formats.plan.payloads import Payloads
-from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.plan.row_block import RowBlock
 from planfeed.formats.shards.pages import PAGE_BYTES
 from planfeed.formats.storage.locations import Location, read_range, retries_for
 from planfeed.formats.storage.remote import Remote
@@ -127,7 +127,7 @@ class BakedBlocks:
             raise
 
 
-def _row_numbers(excerpts: Sequence[Excerpt]) -> Array:
+def _row_numbers(excerpts: Sequence[RowBlock]) -> Array:
     return np.concatenate([np.arange(len(each.checksums)) + each.first_row for each in excerpts])
 
 

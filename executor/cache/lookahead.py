@@ -12,7 +12,7 @@ from planfeed.executor.cache.fetcher import Supply
 from planfeed.executor.cache.upcoming import (
     MOST_BYTES,
     MOST_PIECES,
-    Place,
+    FolderPaths,
     Reach,
     Rows,
     Stretch,
@@ -73,7 +73,7 @@ class Lookahead:
             is_known = bool(self._stretches) and number in self._stretches[0].numbers
             return is_known and self._wait(lambda: self._used < self._allowed)
 
-    def rows(self, place: Place) -> Rows | None:
+    def rows(self, place: FolderPaths) -> Rows | None:
         return next((each.rows[place] for each in self._stretches[:1] if place in each.rows), None)
 
     def close(self) -> None:

@@ -11,14 +11,14 @@ from planfeed.executor.cache.disk import DiskCache, default_capacity
 from planfeed.executor.cache.fetcher import Supply
 from planfeed.executor.cache.lookahead import Lookahead
 from planfeed.executor.cache.memory import MemoryCache
-from planfeed.executor.cache.upcoming import Place, Rows, place_of, read_rows
+from planfeed.executor.cache.upcoming import FolderPaths, Rows, folder_paths, read_rows
 from planfeed.executor.read.gathering import GatheringReader
 from planfeed.executor.read.mapped import Kernel
-from planfeed.executor.schedule import Schedule, Slot
+from planfeed.executor.schedule import Schedule, ScheduledBatch
 from planfeed.formats.common.parallel import once_by_exit
 from planfeed.formats.plan.checksums import DIGEST
 from planfeed.formats.plan.directory import PathLike, Plan
-from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.plan.row_block import RowBlock
 from planfeed.formats.storage.locations import local_folder
 
 _MEMORY_BYTES, _BAKED_MEMORY_BYTES = 256 << 20, 64 << 20
@@ -63,9 +63,9 @@ class CachedReader(GatheringReader):
         self._supply = settings.open(plan)
         self._lookaheads: set[Lookahead] = set()  # one for each running loop
         self._digests: deque[tuple[int, int]] = deque(maxlen=64)  # so that a checkpoint waits for no request
-        self._latest: dict[Place, Rows] = {}  # the last rows that no loop had read ahead
+        self._latest: dict[FolderPaths, Rows] = {}  # the last rows that no loop had read ahead
 
-    def run(self, kernel: Kernel, slot: Slot, *arguments: object) -> int:
+    def run(self, kernel: Kernel, slot: ScheduledBatch, *arguments: object) -> int:
         (excerpt, _), pieces = self._rows(slot)
         number = self._run_on(self._supply.gather(pieces), excerpt, kernel, slot, *arguments)
         self._digests.append((slot.step, int(excerpt.steps[0, DIGEST])))
@@ -87,11 +87,11 @@ class CachedReader(GatheringReader):
         for lookahead in self._lookaheads.copy():
             self.end(lookahead)
 
-    def _around(self, slot: Slot) -> Excerpt:
+    def _around(self, slot: ScheduledBatch) -> RowBlock:
         return self._rows(slot).share.excerpt
 
-    def _rows(self, slot: Slot) -> Rows:
-        place = place_of(slot)
+    def _rows(self, slot: ScheduledBatch) -> Rows:
+        place = folder_paths(slot)
         known = (lookahead.rows(place) for lookahead in self._lookaheads.copy())
         rows = self._latest.get(place) or next(filter(None, known), None)
         if rows is None:
@@ -100,8 +100,8 @@ class CachedReader(GatheringReader):
         return rows
 
 
-class FetchAhead:
-    """What `ReadAhead` is to a mapped plan. It looks ahead afresh wherever a loop jumps to."""
+class BlockPrefetcher:
+    """What `PageAdvisor` is to a mapped plan. It looks ahead afresh wherever a loop jumps to."""
 
     def __init__(self, reader: CachedReader, schedule: Schedule, stride: int) -> None:
         """The loop takes every `stride`-th batch."""

@@ -10,7 +10,7 @@ from planfeed.executor.cache.blocks import PIECE, Blocks
 from planfeed.executor.cache.eviction import WANT, Cache
 from planfeed.executor.cache.fetcher import distinct
 from planfeed.executor.read.by_range import Share, read_shares
-from planfeed.executor.schedule import Schedule, Slot
+from planfeed.executor.schedule import Schedule, ScheduledBatch
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.shards.pages import cache_cost
@@ -19,7 +19,7 @@ MOST_BYTES, MOST_PIECES, _MOST_BATCHES = 1 << 20, 1 << 12, 64  # of a stretch
 _STRETCHES_PER_CACHE = 64
 _RANKS_PER_NODE = 8  # a guess, which only sizes stretches
 
-Place: TypeAlias = tuple[int, int, int]
+FolderPaths: TypeAlias = tuple[int, int, int]
 
 
 class Rows(NamedTuple):
@@ -32,8 +32,8 @@ class Rows(NamedTuple):
 @dataclass(frozen=True)
 class Stretch:
     numbers: range  # of its batches
-    slots: list[Slot]
-    rows: dict[Place, Rows]
+    slots: list[ScheduledBatch]
+    rows: dict[FolderPaths, Rows]
     blocks: Array  # a piece of each
     pieces: int  # how many its batches have
     size: int  # in bytes
@@ -45,11 +45,11 @@ class Reach(NamedTuple):
     owners: Array  # for each block, the stretch that first needs it
 
 
-def place_of(slot: Slot) -> Place:
+def folder_paths(slot: ScheduledBatch) -> FolderPaths:
     return slot.step, slot.first_row, slot.last_row
 
 
-def read_rows(plan: Plan, blocks: Blocks, slot: Slot) -> Rows:
+def read_rows(plan: Plan, blocks: Blocks, slot: ScheduledBatch) -> Rows:
     shares = read_shares(plan, [slot])
     return Rows(shares[0], blocks.pieces(shares))
 
@@ -64,7 +64,7 @@ def read_stretches(plan: Plan, blocks: Blocks, schedule: Schedule, spans: Sequen
     ]
 
 
-def stretch_batches(plan: Plan, cache: Cache, slot: Slot, ranks: int) -> int:
+def stretch_batches(plan: Plan, cache: Cache, slot: ScheduledBatch, ranks: int) -> int:
     """How many batches like this one make a stretch: a small part of the cache, and of memory."""
     manifest, sharers = plan.manifest, min(ranks, _RANKS_PER_NODE) if cache.is_shared else 1
     row_bytes = sum(field.size for field in manifest.layout.fields) or 2 * slot.stage.seq_len  # as uint16
@@ -96,9 +96,9 @@ def _first_uses(parts: Sequence[Array]) -> tuple[Array, Array]:
     return firsts, np.repeat(np.arange(len(parts)), list(map(len, parts)))[firsts]
 
 
-def _stretch(numbers: range, slots: list[Slot], shares: list[Share], blocks: Blocks) -> Stretch:
+def _stretch(numbers: range, slots: list[ScheduledBatch], shares: list[Share], blocks: Blocks) -> Stretch:
     pieces = blocks.pieces(shares)
     parts = np.split(pieces, np.searchsorted(pieces["row"], [slot.first_row for slot in slots[1:]]))
-    rows = dict(zip(map(place_of, slots), map(Rows, shares, parts), strict=True))
+    rows = dict(zip(map(folder_paths, slots), map(Rows, shares, parts), strict=True))
     size = int((pieces["end"] - pieces["start"]).sum())
     return Stretch(numbers, slots, rows, distinct(pieces), len(pieces), size)

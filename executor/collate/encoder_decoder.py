@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.executor.batch import TRIM_MULTIPLE, Style, chosen_outputs, round_up
+from planfeed.executor.batch import TRIM_MULTIPLE, BatchOptions, chosen_outputs, round_up
 from planfeed.executor.read.kernel_helpers import (
     BAD_SLICE,
     FINE,
@@ -16,23 +16,23 @@ from planfeed.executor.read.kernel_helpers import (
 )
 from planfeed.executor.read.mapped import Reader
 from planfeed.executor.read.record_rows import slices_due
-from planfeed.executor.schedule import Slot
+from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.jit import lean_kernel
 from planfeed.formats.plan.checksums import END, SHARD, START
 from planfeed.formats.plan.manifest import Layout
-from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.plan.row_block import RowBlock
 
 _OUTPUTS = ("input_ids", "attention_mask", "labels", "decoder_input_ids", "decoder_attention_mask")
 
 
-class PairForm:
-    def __init__(self, layout: Layout, outputs: Iterable[str] | None, style: Style) -> None:
+class EncoderDecoderCollator:
+    def __init__(self, layout: Layout, outputs: Iterable[str] | None, style: BatchOptions) -> None:
         self.names = chosen_outputs(outputs, _OUTPUTS, (*_OUTPUTS, "source_id"))
         style.refuse("encoder-decoder pairs", "flatten", "context_split")
         self._layout, self._style = layout, style
 
-    def arrays(self, reader: Reader, slot: Slot) -> dict[str, Any]:
+    def arrays(self, reader: Reader, slot: ScheduledBatch) -> dict[str, Any]:
         layout, style, seq_len = self._layout, self._style, slot.stage.seq_len
         pads_left = style.padding_side == "left"
         sides, source_id = np.full((2, slot.rows, seq_len), -1), np.full(slot.rows, -1)
@@ -58,7 +58,7 @@ class PairForm:
 
 @lean_kernel
 def _fetch_pairs(
-    plan: Excerpt,
+    plan: RowBlock,
     handles: Array,
     buffer: Array,
     request: Request,

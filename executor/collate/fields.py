@@ -5,28 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.executor.batch import Style, chosen_outputs
+from planfeed.executor.batch import BatchOptions, chosen_outputs
 from planfeed.executor.read.kernel_helpers import BAD_READ, BAD_SLICE, FINE, Request, check_request, locate
 from planfeed.executor.read.mapped import Reader
 from planfeed.executor.read.record_rows import slices_due
-from planfeed.executor.schedule import Slot
+from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.jit import array_at, lean_kernel
 from planfeed.formats.plan.checksums import SHARD
 from planfeed.formats.plan.manifest import Layout
-from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.plan.row_block import RowBlock
 from planfeed.formats.shards.shard import FIELD_DTYPES
 
 
-class FieldForm:
-    def __init__(self, layout: Layout, outputs: Iterable[str] | None, style: Style) -> None:
+class FieldCollator:
+    def __init__(self, layout: Layout, outputs: Iterable[str] | None, style: BatchOptions) -> None:
         default = (*(field.name for field in layout.fields), "row_mask")
         self.names = chosen_outputs(outputs, default, dict.fromkeys([*default, "source_id"]))
         style.refuse("fields", "padding_side", "trim", "flatten", "context_split")
         self._fields, self._dtype = layout.fields, style.dtype
         self._sizes = np.array([field.size for field in layout.fields])
 
-    def arrays(self, reader: Reader, slot: Slot) -> dict[str, Any]:
+    def arrays(self, reader: Reader, slot: ScheduledBatch) -> dict[str, Any]:
         values = [np.zeros((slot.rows, *field.shape), FIELD_DTYPES[field.dtype]) for field in self._fields]
         source_id = np.full(slot.rows, -1)
         reader.run(_gather, slot, self._sizes, np.array([each.ctypes.data for each in values]), source_id)
@@ -36,7 +36,7 @@ class FieldForm:
 
 @lean_kernel
 def _gather(
-    plan: Excerpt,
+    plan: RowBlock,
     handles: Array,
     buffer: Array,
     request: Request,

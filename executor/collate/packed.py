@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.executor.batch import TRIM_MULTIPLE, Style, chosen_outputs, round_up
+from planfeed.executor.batch import TRIM_MULTIPLE, BatchOptions, chosen_outputs, round_up
 from planfeed.executor.collate.packed_kernel import PLANES, fill
 from planfeed.executor.read.mapped import Reader
-from planfeed.executor.schedule import Slot
+from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.manifest import Layout
 
@@ -22,8 +22,8 @@ _FLAT_OUTPUTS = {
 }
 
 
-class TokenForm:
-    def __init__(self, layout: Layout, outputs: Iterable[str] | None, style: Style) -> None:
+class PackedCollator:
+    def __init__(self, layout: Layout, outputs: Iterable[str] | None, style: BatchOptions) -> None:
         default = ("input_ids", "shift_labels" if style.context_split else "labels", "position_ids")
         self.names = chosen_outputs(outputs, default, (*_OUTPUTS, *(_FLAT_OUTPUTS if style.flatten else ())))
         if style.context_split and "labels" in self.names:
@@ -43,7 +43,7 @@ class TokenForm:
         pads_left = style.padding_side == "left"
         self._options = (int(style.flatten), int(pads_left), layout.pad_id, int(style.ignore_index))
 
-    def arrays(self, reader: Reader, slot: Slot) -> dict[str, Any]:
+    def arrays(self, reader: Reader, slot: ScheduledBatch) -> dict[str, Any]:
         style, stage = self._style, slot.stage
         rows, width = self._shape(reader, slot) if self._shape_varies else (slot.rows, stage.seq_len)
         planes = np.empty((len(self._planes), rows, width), style.dtype)
@@ -75,7 +75,7 @@ class TokenForm:
             arrays[name] = array.astype(np.int32) if array.ndim else int(array)
         return arrays
 
-    def _shape(self, reader: Reader, slot: Slot) -> tuple[int, int]:
+    def _shape(self, reader: Reader, slot: ScheduledBatch) -> tuple[int, int]:
         lengths, split = reader.row_lengths(slot), self._style.context_split
         multiple = math.lcm(slot.stage.align, split.pieces if split else 1)
         if self._style.flatten:  # A batch of empty rows keeps some padding, since models need a token.

@@ -14,7 +14,7 @@ from planfeed.executor.read.kernel_helpers import (
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.jit import helper, int64, lean_kernel
 from planfeed.formats.plan.checksums import SHARD
-from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.plan.row_block import RowBlock
 
 # The outputs with an integer for each position are the planes of one array. The ids are always the first.
 PLANES = ("input_ids", "labels", "position_ids", "shift_labels", "attention_mask", "sequence_id")
@@ -65,7 +65,7 @@ def _aligned(tokens: int, align: int) -> int:
 
 @lean_kernel
 def fill(
-    plan: Excerpt,
+    plan: RowBlock,
     handles: Array,
     buffer: Array,
     request: Request,

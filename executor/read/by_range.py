@@ -7,13 +7,13 @@ import numpy as np
 
 from planfeed.executor.read import kernel_helpers as fetch
 from planfeed.executor.read.kernel_helpers import BAD_ROW, BAD_STEP, FINE
-from planfeed.executor.schedule import Slot
+from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.common.arrays import Array, read_only
 from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.plan.arrays import ARRAYS
 from planfeed.formats.plan.checksums import DIGEST, SHARD
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.plan.row_block import NOT_GATHERED, Excerpt
+from planfeed.formats.plan.row_block import NOT_GATHERED, RowBlock
 from planfeed.formats.storage.locations import retries_for
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import rereading
@@ -29,11 +29,11 @@ _REQUESTS_AT_ONCE = 32
 class Share(NamedTuple):
     """Consecutive rows of one step."""
 
-    excerpt: Excerpt
+    excerpt: RowBlock
     baked: Array | None  # their lines of baked.npy
 
 
-def read_shares(plan: Plan, slots: Sequence[Slot]) -> list[Share]:
+def read_shares(plan: Plan, slots: Sequence[ScheduledBatch]) -> list[Share]:
     """For slots in rising order. Rows that fail their checks are read again, in case the transfer was bad."""
     shares: dict[int, Share] = {}
     failures = 0
@@ -54,7 +54,7 @@ def read_digest(plan: Plan, step: int) -> int:
     def read() -> int:
         steps = plan.read("steps", step, step + 1)
         if not fetch.check_step(
-            Excerpt._make([*no_rows, steps, plan.manifest.key, 0, step, NOT_GATHERED]), 0
+            RowBlock._make([*no_rows, steps, plan.manifest.key, 0, step, NOT_GATHERED]), 0
         ):
             refuse_rows(plan, BAD_STEP, step)
         return int(steps[0, DIGEST])
@@ -69,7 +69,7 @@ def refuse_rows(plan: Plan, status: int, number: int) -> NoReturn:
     plan.refuse(f"row {number:,} does not match its checksum", *ROW_FILES, *baked)
 
 
-def _read(plan: Plan, slots: Sequence[Slot]) -> list[Share | tuple[int, int]]:
+def _read(plan: Plan, slots: Sequence[ScheduledBatch]) -> list[Share | tuple[int, int]]:
     """Each slot's share, or else a status and the step or row that is at fault."""
     sides, rows = plan.manifest.layout.sides, [(slot.first_row, slot.last_row) for slot in slots]
     tokens = sum(slot.stage.seq_len * (slot.last_row - slot.first_row) for slot in slots)
@@ -91,10 +91,10 @@ def _read(plan: Plan, slots: Sequence[Slot]) -> list[Share | tuple[int, int]]:
         plan.entries(shards[shards < plan.manifest.shards].tolist())
     entries = plan.entries()
 
-    def share(number: int, slot: Slot) -> Share | tuple[int, int]:
+    def share(number: int, slot: ScheduledBatch) -> Share | tuple[int, int]:
         own = {name: arrays[number] for name, arrays in found.items()}
         baked, boundaries = own.pop("baked", None), read_only(own.pop("boundaries") - slices[number][0])
-        excerpt = Excerpt(
+        excerpt = RowBlock(
             boundaries,
             **own,
             shards=entries,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from planfeed.executor.read.file_ranges import read_ranges
 from planfeed.executor.read.gathering import GatheringReader, slice_sizes
 from planfeed.executor.read.mapped import Kernel
-from planfeed.executor.schedule import Slot
+from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.checksums import SHARD
@@ -23,7 +23,7 @@ class CheckingReader(GatheringReader):
         super().__init__(plan, mapped=mapped, cap=cap)  # It opens shards only to read ahead.
         self._payloads = Payloads(plan)
 
-    def run(self, kernel: Kernel, slot: Slot, *arguments: object) -> int:
+    def run(self, kernel: Kernel, slot: ScheduledBatch, *arguments: object) -> int:
         excerpt = self.excerpt(slot)
         shards, table = excerpt.samples[:, SHARD], excerpt.shards
         starts = table["first_byte"][shards] + excerpt.positions * table["width"][shards]

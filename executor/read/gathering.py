@@ -4,15 +4,15 @@ import numpy as np
 
 from planfeed.executor.read.kernel_helpers import ALL_SHARDS, FINE
 from planfeed.executor.read.mapped import Kernel, Reader
-from planfeed.executor.schedule import Slot
+from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.plan.checksums import END, SHARD, START
-from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.plan.row_block import RowBlock
 
 
 class GatheringReader(Reader):
     def _run_on(
-        self, gathered: bytes, excerpt: Excerpt, kernel: Kernel, slot: Slot, *arguments: object
+        self, gathered: bytes, excerpt: RowBlock, kernel: Kernel, slot: ScheduledBatch, *arguments: object
     ) -> int:
         """As `run`, given an excerpt of just the slot's rows, and their bytes end to end."""
         data, sizes = np.frombuffer(gathered, np.uint8), slice_sizes(excerpt)
@@ -25,7 +25,7 @@ class GatheringReader(Reader):
         return number
 
 
-def slice_sizes(excerpt: Excerpt) -> Array:
+def slice_sizes(excerpt: RowBlock) -> Array:
     """In bytes."""
     samples = excerpt.samples
     return np.asarray((samples[:, END] - samples[:, START]) * excerpt.shards["width"][samples[:, SHARD]])

@@ -1,6 +1,6 @@
 """What every batch kernel starts with: checking rows against their checksums, and finding their bytes.
 
-A kernel's first four arguments are an `Excerpt`, the handles of the shards, a buffer for plain
+A kernel's first four arguments are an `RowBlock`, the handles of the shards, a buffer for plain
 reads, and a `Request`. It returns a status and a number.
 """
 
@@ -24,7 +24,7 @@ from planfeed.formats.plan.checksums import (
     row_checksum,
     step_checksum,
 )
-from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.plan.row_block import RowBlock
 
 # The step, its rows `first:last`, the most tokens in one, and the shards `low:high` to fetch from.
 # A batch is finished by the call whose `high` is ALL_SHARDS, so one that needs more shards than may
@@ -45,14 +45,14 @@ def slice_length(samples: Array, i: int) -> int:
 
 
 @helper
-def _step_is_intact(plan: Excerpt, step: int) -> bool:
+def _step_is_intact(plan: RowBlock, step: int) -> bool:
     own = plan.steps[step]
     checksum = step_checksum(plan.first_step + step, own[FIRST_ROW], own[TARGETS], own[DIGEST])
     return checksum ^ plan.key == int64(own[CHECKSUM])
 
 
 @helper
-def check_row(plan: Excerpt, row: int, most_tokens: int) -> tuple[bool, int]:
+def check_row(plan: RowBlock, row: int, most_tokens: int) -> tuple[bool, int]:
     """Whether a row is as it was planned, and its hash. Nothing is indexed before it is bounded."""
     samples, shards = plan.samples, plan.shards
     first, last = plan.boundaries[row], plan.boundaries[row + 1]
@@ -69,7 +69,7 @@ def check_row(plan: Excerpt, row: int, most_tokens: int) -> tuple[bool, int]:
 
 
 @helper
-def check_request(plan: Excerpt, handles: Array, request: Request) -> tuple[int, int]:
+def check_request(plan: RowBlock, handles: Array, request: Request) -> tuple[int, int]:
     """Whether the rows are intact, their shards open, and their slices inside them.
 
     NOT_OPEN comes only once all the rows are known to be intact.
@@ -92,7 +92,7 @@ def check_request(plan: Excerpt, handles: Array, request: Request) -> tuple[int,
 
 
 @helper
-def _extent(plan: Excerpt, handles: Array, i: int) -> tuple[int, int, int]:
+def _extent(plan: RowBlock, handles: Array, i: int) -> tuple[int, int, int]:
     """Where slice i is: a handle as `OpenShards` has them, and an offset and a size in bytes."""
     number = plan.samples[i, SHARD]
     shard = plan.shards[number]
@@ -103,7 +103,7 @@ def _extent(plan: Excerpt, handles: Array, i: int) -> tuple[int, int, int]:
 
 
 @helper
-def locate(plan: Excerpt, handles: Array, buffer: Array, i: int) -> int:
+def locate(plan: RowBlock, handles: Array, buffer: Array, i: int) -> int:
     """The address of slice i, where it is in memory or read into the buffer. 0 if the read fails."""
     handle, offset, size = _extent(plan, handles, i)
     if handle >= 0:
@@ -118,7 +118,7 @@ def locate(plan: Excerpt, handles: Array, buffer: Array, i: int) -> int:
 
 
 @helper
-def warm(plan: Excerpt, handles: Array, i: int, stride: int) -> None:
+def warm(plan: RowBlock, handles: Array, i: int, stride: int) -> None:
     """Have the processor load some lines of slice i, which is seldom in any of its caches."""
     handle, offset, size = _extent(plan, handles, i)
     at = 0
@@ -138,7 +138,7 @@ def _widen(source: Array, out: Array) -> int:
 
 
 @helper
-def fetch_ids(plan: Excerpt, handles: Array, buffer: Array, i: int, out: Array) -> int:
+def fetch_ids(plan: RowBlock, handles: Array, buffer: Array, i: int, out: Array) -> int:
     """Copy the tokens of slice i. One that is no target comes as `~id`."""
     shard, address = plan.shards[plan.samples[i, SHARD]], locate(plan, handles, buffer, i)
     if not address:
@@ -157,12 +157,12 @@ def fetch_ids(plan: Excerpt, handles: Array, buffer: Array, i: int, out: Array) 
 
 
 @lean_kernel
-def check_step(plan: Excerpt, step: int) -> bool:
+def check_step(plan: RowBlock, step: int) -> bool:
     return _step_is_intact(plan, step)
 
 
 @lean_kernel
-def hash_rows(plan: Excerpt, first_row: int, last_row: int, most_tokens: int) -> tuple[int, int]:
+def hash_rows(plan: RowBlock, first_row: int, last_row: int, most_tokens: int) -> tuple[int, int]:
     """Whether some rows are intact, with a hash of them in their order or the row that is not."""
     state = 0
     for row in range(first_row, last_row):
@@ -174,7 +174,7 @@ def hash_rows(plan: Excerpt, first_row: int, last_row: int, most_tokens: int) ->
 
 
 @lean_kernel
-def advise(plan: Excerpt, handles: Array, first_row: int, last_row: int, most_tokens: int, page: int) -> int:
+def advise(plan: RowBlock, handles: Array, first_row: int, last_row: int, most_tokens: int, page: int) -> int:
     """Ask the system to start reading these rows' tokens. Returns the slices in shards not yet open."""
     boundaries = plan.boundaries
     closed = 0

@@ -21,12 +21,12 @@ from planfeed.executor.read.kernel_helpers import (
 )
 from planfeed.executor.read.mixed_files import MixedFilesGuard
 from planfeed.executor.read.open_shards import OpenShards
-from planfeed.executor.schedule import Slot
+from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.checksums import END, RECORD, SHARD, START, TARGETS
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.plan.row_block import RowBlock
 
 Kernel: TypeAlias = Callable[..., tuple[int, int]]
 
@@ -46,7 +46,7 @@ class Reader:
         self._direct: dict[Kernel, Kernel] = {}
         self._lock = threading.Lock()  # A shard must not be closed under another thread's kernel.
 
-    def run(self, kernel: Kernel, slot: Slot, *arguments: object) -> int:
+    def run(self, kernel: Kernel, slot: ScheduledBatch, *arguments: object) -> int:
         """Run a batch kernel, opening the shards that it needs, and return its number."""
         request = (slot.step, slot.first_row, slot.last_row, self._sides * slot.stage.seq_len, 0, ALL_SHARDS)
         plan, handles, direct = self._plan.whole, self._shards.handles, self._direct.get(kernel)
@@ -67,7 +67,7 @@ class Reader:
             self._refuse(plan, status, number)
         return number
 
-    def advise(self, slot: Slot) -> None:
+    def advise(self, slot: ScheduledBatch) -> None:
         """Have the system start reading a batch that is not yet due. Its faults can wait until it is."""
         rows = (slot.first_row, slot.last_row, self._sides * slot.stage.seq_len)
         arguments = (self._plan.whole, self._shards.handles, *rows, mmap.PAGESIZE)
@@ -79,12 +79,12 @@ class Reader:
                     return
                 fetch.advise(*arguments)
 
-    def excerpt(self, slot: Slot) -> Excerpt:
+    def excerpt(self, slot: ScheduledBatch) -> RowBlock:
         """A slot's rows and its step, checked, and read by range."""
         self._guard.check()
         return read_shares(self._plan, [slot])[0].excerpt
 
-    def row_lengths(self, slot: Slot) -> Array:
+    def row_lengths(self, slot: ScheduledBatch) -> Array:
         """The positions that each of a batch's rows fills, for outputs whose shape depends on them."""
         self.hash_rows(slot)
         rows = self._around(slot)
@@ -93,13 +93,13 @@ class Reader:
         ends = np.cumsum(np.append(0, -((slices[:, START] - slices[:, END]) // align) * align))
         return np.asarray(np.diff(ends[boundaries - boundaries[0]]))
 
-    def loss_tokens(self, slot: Slot) -> int:
+    def loss_tokens(self, slot: ScheduledBatch) -> int:
         """Call after `run`, which checks the step, and before the batch is handed over."""
         self._guard.check()
         rows = self._around(slot)
         return int(rows.steps.item(slot.step - rows.first_step, TARGETS))
 
-    def hash_rows(self, slot: Slot) -> int:
+    def hash_rows(self, slot: ScheduledBatch) -> int:
         rows, most_tokens = self._around(slot), self._sides * slot.stage.seq_len
         first, last = slot.first_row - rows.first_row, slot.last_row - rows.first_row
         status, number = fetch.hash_rows(rows, first, last, most_tokens)
@@ -115,7 +115,7 @@ class Reader:
         with self._lock:
             self._shards.close()
 
-    def _shard_groups(self, slot: Slot) -> list[dict[int, int]]:
+    def _shard_groups(self, slot: ScheduledBatch) -> list[dict[int, int]]:
         """The shards of rows that were checked, in order, in groups that can be open together.
 
         Each comes with the position of its first slice in these rows.
@@ -126,11 +126,11 @@ class Reader:
         needed, cap = sorted(firsts.items()), self._shards.cap
         return [dict(needed[at : at + cap]) for at in range(0, len(needed), cap)]
 
-    def _around(self, slot: Slot) -> Excerpt:
+    def _around(self, slot: ScheduledBatch) -> RowBlock:
         """An excerpt that includes a slot's rows."""
         return self._plan.whole if isinstance(self._plan.path, Path) else self.excerpt(slot)
 
-    def _refuse(self, rows: Excerpt, status: int, number: int) -> NoReturn:
+    def _refuse(self, rows: RowBlock, status: int, number: int) -> NoReturn:
         plan = self._plan
         if status in (BAD_STEP, BAD_ROW):
             refuse_rows(plan, status, number + (rows.first_step if status == BAD_STEP else rows.first_row))

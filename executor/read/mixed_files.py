@@ -14,7 +14,7 @@ from planfeed.formats.common.hashing import as_hex, fold
 from planfeed.formats.common.jit import lean_kernel
 from planfeed.formats.plan.checksums import DIGEST, hash_row, with_row
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.plan.row_block import RowBlock
 
 _STEPS_CHECKED = 16  # of a local plan. At a URL each costs requests, so only the last is checked.
 _ROWS_WATCHED = 32
@@ -62,7 +62,7 @@ class MixedFilesGuard:
 
 
 @lean_kernel
-def _digest_after(before: int, step: Excerpt, shape_key: int) -> int:
+def _digest_after(before: int, step: RowBlock, shape_key: int) -> int:
     """The digest of the run through a step whose rows have been checked."""
     rows = 0
     for row in range(len(step.checksums)):

@@ -11,7 +11,7 @@ _MOST_BATCHES_AHEAD = 256
 _SECONDS_BETWEEN_LOOKS = 1e-3  # at an idle disk. One batch that has to wait for it takes longer.
 
 
-class ReadAhead:
+class PageAdvisor:
     """Advice costs more than copying warm data does, so it is given only while the disk is in use.
 
     Advising a batch takes about as long as waiting for a page, so each page read pays for one batch.

@@ -3,11 +3,11 @@
 from planfeed.executor.read.kernel_helpers import Request
 from planfeed.formats.common.jit import helper
 from planfeed.formats.plan.checksums import SHARD
-from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.plan.row_block import RowBlock
 
 
 @helper
-def slices_due(plan: Excerpt, request: Request, row: int) -> tuple[int, int]:
+def slices_due(plan: RowBlock, request: Request, row: int) -> tuple[int, int]:
     """The slices `first:last` of a batch's row: none if it is empty, or if another call reads its shard."""
     _, first_row, last_row, _, low, high = request
     if first_row + row >= last_row:

@@ -50,7 +50,7 @@ class Mover:
             reason = str(error).partition("\n")[0]
             raise PlanfeedError(f"device={brief(device)} cannot be used: {reason}") from error
         has_streams = self.device is not None and self.device.type in _WITH_STREAMS
-        self._stream = torch.Stream(self.device) if has_streams else None
+        self._stream = torch.SourceStream(self.device) if has_streams else None
         self._pins = has_streams or (pin_memory and torch.accelerator.is_available())
 
     def start(self, batch: Batch) -> Transfer:

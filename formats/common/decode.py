@@ -43,7 +43,7 @@ class Unquoted(str):
 
 
 @dataclass(frozen=True)
-class Given:
+class ConfigValue:
     """A value, and where the user wrote it."""
 
     value: Any
@@ -73,13 +73,13 @@ class Given:
     def error(self, problem: str) -> PlanfeedError:
         return PlanfeedError(f"{self.path or 'The config'}: {problem}")
 
-    def entries(self) -> dict[str, "Given"]:
+    def entries(self) -> dict[str, "ConfigValue"]:
         if not self.is_mapping:
             raise self.error(f"expected keys and values{self.instead}.")
-        entries: dict[str, Given] = {}
+        entries: dict[str, ConfigValue] = {}
         for key, value in self.value if isinstance(self.value, Pairs) else self.value.items():
-            name = Given(key, self.path).text
-            entry = Given(value, self._path_of(name), self.is_secret)
+            name = ConfigValue(key, self.path).text
+            entry = ConfigValue(value, self._path_of(name), self.is_secret)
             if entries.setdefault(name, entry) is not entry:
                 raise entry.error("this key is repeated. Keep one.")
         return entries
@@ -90,9 +90,9 @@ class Given:
         return f"{self.path}.{key}" if self.path else key
 
 
-def build(kind: type[T], given: Given, defaults: Mapping[str, Given]) -> T:
+def build(kind: type[T], given: ConfigValue, defaults: Mapping[str, ConfigValue]) -> T:
     """Make a `kind`. Its `expand(given)`, if it has one, turns a short form into its entries."""
-    entries = cast(dict[str, Given], getattr(kind, "expand", Given.entries)(given))
+    entries = cast(dict[str, ConfigValue], getattr(kind, "expand", ConfigValue.entries)(given))
     own = fields(cast(type, kind))
     passed = {
         name: field for inner in getattr(kind, "passes_down", ()) for name, field in fields(inner).items()
@@ -132,7 +132,7 @@ def expand_variables(text: str, place: str) -> str:
     return _VARIABLE.sub(value_of, text)
 
 
-def _convert(kind: inspect.Type, given: Given, defaults: Mapping[str, Given]) -> Any:
+def _convert(kind: inspect.Type, given: ConfigValue, defaults: Mapping[str, ConfigValue]) -> Any:
     options = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
     for option in options:
         if (value := _fit(option, given, defaults)) is not _MISFIT:
@@ -144,7 +144,7 @@ def _convert(kind: inspect.Type, given: Given, defaults: Mapping[str, Given]) ->
     raise given.error(f"expected {wanted}{instead}.{remedy}")
 
 
-def _fit(kind: inspect.Type, given: Given, defaults: Mapping[str, Given]) -> Any:
+def _fit(kind: inspect.Type, given: ConfigValue, defaults: Mapping[str, ConfigValue]) -> Any:
     value = os.fspath(given.value) if isinstance(given.value, os.PathLike) else given.value
     match kind:
         case inspect.Metadata(type=inspect.IntType() as whole, extra={"in_bytes": True}):
@@ -191,7 +191,7 @@ def _fit(kind: inspect.Type, given: Given, defaults: Mapping[str, Given]) -> Any
     return _MISFIT
 
 
-def plain(given: Given) -> Any:
+def plain(given: ConfigValue) -> Any:
     """A value for which we have no type, as JSON would hold it."""
     if given.is_mapping:
         return {key: plain(entry) for key, entry in given.entries().items()}
@@ -243,5 +243,5 @@ def _describe(kind: inspect.Type, unit: str | None = None) -> str:
     return nouns.get(type(kind), "keys and values")
 
 
-def _items(given: Given) -> list[Given]:
-    return [Given(item, f"{given.path}[{i}]", given.is_secret) for i, item in enumerate(given.value)]
+def _items(given: ConfigValue) -> list[ConfigValue]:
+    return [ConfigValue(item, f"{given.path}[{i}]", given.is_secret) for i, item in enumerate(given.value)]

@@ -12,7 +12,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 
-class Follower:
+class SerialWorker:
     """Makes calls in turn on a thread of its own, at most `lag` of them behind the caller.
 
     A call's error is raised by a later `call` or `wait`, and no call is made after it.
@@ -50,7 +50,7 @@ class Follower:
 
 
 @contextmanager
-def mapping_ahead(function: Callable[[A], B], items: Iterable[A], lead: int) -> Iterator[Iterator[B]]:
+def threaded_map(function: Callable[[A], B], items: Iterable[A], lead: int) -> Iterator[Iterator[B]]:
     """`map(function, items)`, with up to `lead` more results made on threads while one is used."""
 
     def results() -> Iterator[B]:

@@ -14,12 +14,12 @@ from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.arrays import ARRAYS, KNOWN_FILES, PlanArray, arrays_of
 from planfeed.formats.plan.exclusions import joined_exclusions
-from planfeed.formats.plan.manifest import FORMAT_VERSION, Manifest, Place
-from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.plan.manifest import FORMAT_VERSION, FolderPaths, Manifest
+from planfeed.formats.plan.row_block import RowBlock
 from planfeed.formats.plan.shard_table import SHARD_LINES, ShardLine, ShardTable, exclusions_in_lines
 from planfeed.formats.shards.shard import PAYLOAD, SHARD_FILE, Shard, read_shard
 from planfeed.formats.shards.store import Store
-from planfeed.formats.storage.atomic import file_digest, read_sealed
+from planfeed.formats.storage.atomic import file_digest, read_checked_json
 from planfeed.formats.storage.client import MissingError, NoBucketError
 from planfeed.formats.storage.locations import (
     Location,
@@ -61,7 +61,7 @@ def read_manifest(path: PathLike | Remote, storage: Storage | Mapping[str, Any] 
 
 
 def _read_known_manifest(path: Location) -> Manifest:
-    manifest = read_sealed(path, Manifest, FORMAT_VERSION, _REMEDY)
+    manifest = read_checked_json(path, Manifest, FORMAT_VERSION, _REMEDY)
     if unknown := manifest.files.keys() - KNOWN_FILES:
         raise PlanfeedError(
             f"{path} lists {min(unknown)}, which this planfeed cannot read. Upgrade planfeed."
@@ -147,10 +147,10 @@ class Plan:
         return read_exclusions(self.path, self.manifest)
 
     @cached_property
-    def whole(self) -> Excerpt:
+    def whole(self) -> RowBlock:
         """All its rows and steps, as kernels take them."""
         rows = (self.boundaries, self.samples, self.positions, self.checksums)
-        return Excerpt(*rows, self.shards, self.steps, self.manifest.key)
+        return RowBlock(*rows, self.shards, self.steps, self.manifest.key)
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy opens the plan again, since pickling a map would copy all of it."""
@@ -249,7 +249,7 @@ class Plan:
 
 
 def candidates(
-    plan: Location, place: Place, told: PathLike | Remote | None, storage: Storage
+    plan: Location, place: FolderPaths, told: PathLike | Remote | None, storage: Storage
 ) -> list[Location]:
     """Where a folder that a plan needs may be, the likeliest first."""
     if told is not None:

@@ -11,7 +11,7 @@ from planfeed.formats.shards.shard import FIELD_DTYPES
 FORMAT_VERSION = 2
 
 
-class Span(msgspec.Struct, frozen=True):
+class StepRun(msgspec.Struct, frozen=True):
     """Consecutive steps of one size."""
 
     steps: int
@@ -26,7 +26,7 @@ class StageSummary(msgspec.Struct, frozen=True, kw_only=True):
     packing: str
     align: int
     micro_batch_size: int | None
-    spans: list[Span]
+    spans: list[StepRun]
     mix: dict[str, int]  # whole-number weights, as the mixer used them
     tokens: dict[str, int]  # by source
 
@@ -90,7 +90,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return 2 if self.kind == "encoder_decoder" else 1
 
 
-class Place(msgspec.Struct, frozen=True):
+class FolderPaths(msgspec.Struct, frozen=True):
     """A folder, seen from the plan and from the root: either survives some moves."""
 
     relative: str
@@ -135,8 +135,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     baked: Baked | None = None
     caching: dict[str, Caching]  # by source
     payloads: list[Literal["store", "data", "url"]]  # where its shards' tokens lie
-    store: Place
-    data: Place  # the folder that holds the data files, but for those named by URL
+    store: FolderPaths
+    data: FolderPaths  # the folder that holds the data files, but for those named by URL
     files: dict[str, str]  # digests, by name
     # Version 1 has neither of these.
     checksum_key: str = "0"  # in hex

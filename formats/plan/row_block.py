@@ -9,7 +9,7 @@ from planfeed.formats.common.arrays import Array
 NOT_GATHERED = np.zeros(0, np.int64)
 
 
-class Excerpt(NamedTuple):
+class RowBlock(NamedTuple):
     """Consecutive rows, with their slices and steps, each numbered from 0. Shards keep their numbers."""
 
     boundaries: Array

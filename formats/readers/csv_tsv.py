@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from planfeed.formats.errors import PlanfeedError, brief
+from planfeed.formats.errors import PlanfeedError, RecordError, brief
 from planfeed.formats.readers.base import DataFile, Kind, RecordFormat
 from planfeed.formats.readers.jsonl import JsonSyntaxError, parse_json
-from planfeed.formats.readers.record_codec import Codec, Found, RecordError, as_text, object_format
+from planfeed.formats.readers.record_codec import Codec, Found, as_text, object_format
 from planfeed.formats.readers.streams import lines, utf8
 
 JOINED_ROWS = "quoted_cells_that_hold_whole_rows"  # one of a shard's notes

@@ -12,10 +12,10 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.jit import kernel
-from planfeed.formats.errors import PlanfeedError, brief, choices
+from planfeed.formats.errors import PlanfeedError, RecordError, brief, choices
 from planfeed.formats.readers import jsonl
 from planfeed.formats.readers.base import Column, DataFile
-from planfeed.formats.readers.record_codec import Codec, Found, RecordError, object_format, value_at
+from planfeed.formats.readers.record_codec import Codec, Found, object_format, value_at
 from planfeed.formats.readers.streams import peek, utf8
 
 _HEAD_BYTES = 1 << 16  # in which the first record must start

@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.jit import int64, kernel
-from planfeed.formats.errors import brief
+from planfeed.formats.errors import RecordError, brief
 from planfeed.formats.readers.base import Column, DataFile
-from planfeed.formats.readers.record_codec import Codec, Found, RecordError, not_utf8, object_format
+from planfeed.formats.readers.record_codec import Codec, Found, not_utf8, object_format
 from planfeed.formats.readers.streams import lines, utf8
 
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

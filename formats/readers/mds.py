@@ -15,10 +15,10 @@ import numpy as np
 import pyarrow as pa
 
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.errors import PlanfeedError, RecordError, explaining
 from planfeed.formats.readers import jsonl
 from planfeed.formats.readers.base import DataFile, Declared, Schema
-from planfeed.formats.readers.record_codec import Codec, Found, RecordError, as_text, object_format
+from planfeed.formats.readers.record_codec import Codec, Found, as_text, object_format
 from planfeed.formats.readers.streams import COMPRESSED, Cursor, decompressed
 from planfeed.formats.storage.locations import Location
 

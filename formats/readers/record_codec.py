@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from planfeed.formats.errors import brief
+from planfeed.formats.errors import RecordError, brief
 from planfeed.formats.readers.base import (
     RECORD_OVERHEAD,
     WHOLE_RECORD,
@@ -30,10 +30,6 @@ Found: TypeAlias = tuple[Any, int, int | None]
 _SAMPLE_BYTES, _SAMPLE_RECORDS = 1 << 20, 1000  # where columns are looked for
 _DEEPEST_PATH = 16
 _ABSENT = object()
-
-
-class RecordError(Exception):
-    """One record is bad, and those after it can still be read. The message says why."""
 
 
 @dataclass(frozen=True)

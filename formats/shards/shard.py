@@ -29,7 +29,7 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import digest_of, key_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.pages import PAGES, PayloadHasher
-from planfeed.formats.storage.atomic import file_digest, read_sealed, write_sealed
+from planfeed.formats.storage.atomic import file_digest, read_checked_json, write_checked_json
 from planfeed.formats.storage.locations import Location, retries_for
 from planfeed.formats.storage.npy import NpyFile, NpyWriter, map_file
 from planfeed.formats.storage.retry import CorruptError, rereading
@@ -169,7 +169,7 @@ class ShardWriter:
             pages=None if hashes is None else self._write_pages(hashes, content),
             notes={reason: count for reason, count in sorted(self.notes.items()) if count},
         )
-        write_sealed(self._folder / SHARD_FILE, shard)
+        write_checked_json(self._folder / SHARD_FILE, shard)
 
     def _write_pages(self, hashes: Iterable[Array], content: str) -> str:
         """Tied to the content, so that another shard's payload fails even beside its own hashes."""
@@ -241,7 +241,7 @@ def _drain(path: Path, dtype: str) -> Iterator[Array]:
 
 
 def read_shard(folder: Location, *, needs_payload: bool = True) -> Shard:
-    shard = read_sealed(folder / SHARD_FILE, Shard, FORMAT_VERSION, remedy_for(folder))
+    shard = read_checked_json(folder / SHARD_FILE, Shard, FORMAT_VERSION, remedy_for(folder))
     path = folder / PAYLOAD
     is_expected = needs_payload and not shard.payload.in_place
     if is_expected and not (path.is_file() and path.stat().st_size == shard.payload.size):

@@ -168,16 +168,16 @@ def sealed(value: msgspec.Struct) -> bytes:
     return json.dumps({**body, "checksum": digest_of(body)}, indent=1).encode() + b"\n"
 
 
-def write_sealed(path: Path, value: msgspec.Struct) -> None:
+def write_checked_json(path: Path, value: msgspec.Struct) -> None:
     path.write_bytes(sealed(value))
 
 
-def read_sealed(path: Location, kind: type[T], version: int, remedy: str) -> T:
-    """Read what `write_sealed` wrote, in format `version`."""
-    return rereading(lambda: _read_sealed(path, kind, version, remedy), retries_for(path))
+def read_checked_json(path: Location, kind: type[T], version: int, remedy: str) -> T:
+    """Read what `write_checked_json` wrote, in format `version`."""
+    return rereading(lambda: _read_checked_json(path, kind, version, remedy), retries_for(path))
 
 
-def _read_sealed(path: Location, kind: type[T], version: int, remedy: str) -> T:
+def _read_checked_json(path: Location, kind: type[T], version: int, remedy: str) -> T:
     with explaining("read", path):
         text = path.read_bytes()
     try:

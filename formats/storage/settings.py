@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from planfeed.formats.common.decode import Given, build, expand_variables, fields
+from planfeed.formats.common.decode import ConfigValue, build, expand_variables, fields
 from planfeed.formats.errors import PlanfeedError
 
 _SECRET_NAME = re.compile("pass|secret|token|key|auth", re.IGNORECASE)
@@ -69,10 +69,10 @@ def storage_from(given: Storage | Mapping[str, Any] | None) -> Storage:
         raise PlanfeedError("storage: expected keys and values, such as {credentials: environment}.")
     values = {
         name: _expanded(entry.value, entry.path)
-        for name, entry in Given(given or {}, "storage", is_secret=True).entries().items()
+        for name, entry in ConfigValue(given or {}, "storage", is_secret=True).entries().items()
         if entry.value is not None or name not in fields(Storage)  # A null stands for the default.
     }
-    storage = build(Storage, Given(values, "storage", is_secret=True), {})
+    storage = build(Storage, ConfigValue(values, "storage", is_secret=True), {})
     if (storage.access_key_id is None) != (storage.secret_access_key is None) or (
         storage.session_token and not storage.access_key_id
     ):

@@ -14,16 +14,16 @@ from pathlib import Path
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.threads import mapping_ahead
+from planfeed.formats.common.threads import threaded_map
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.manifest import Layout
 from planfeed.formats.shards.shard import read_index
-from planfeed.planner.catalog.record_filter import LONG_RECORD, RULE, Sieve, rule_for
+from planfeed.planner.catalog.record_filter import LONG_RECORD, RULE, RecordFilter, rule_for
 from planfeed.planner.catalog.scratch_array import Scratch
 from planfeed.planner.config.run import Config
 from planfeed.planner.config.schema import exact
-from planfeed.planner.drop_reasons import no_losses
-from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.drop_reasons import no_drops
+from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.slices import SLICE
 
 _INDEXES_AHEAD = 8  # From a bucket, each is a slow download.
@@ -42,7 +42,7 @@ class SourceCatalog:
     inputs: Array  # of _INPUT
     slots: int
     slot_tokens: int  # in all slots
-    losses: Array  # of the records that have no slot
+    drops: Array  # of the records that have no slot
     size: int  # the tokens to expect in the slots that are kept
     shortest: int
     longest: int  # of the records that may be split
@@ -63,11 +63,15 @@ class Catalog:
     spans: Array
     rules: Array  # of RULE, by shard
     sources: dict[str, SourceCatalog]
-    shards: Sequence[Member]
+    shards: Sequence[IngestedFile]
 
 
 def make_catalog(
-    config: Config, shards: Sequence[Member], layout: Layout, part: tuple[Fraction, Fraction], scratch: Path
+    config: Config,
+    shards: Sequence[IngestedFile],
+    layout: Layout,
+    part: tuple[Fraction, Fraction],
+    scratch: Path,
 ) -> Catalog:
     """`part` is the range in [0, 1) of the records to use. The others are held out."""
     if config.holdout:
@@ -76,22 +80,24 @@ def make_catalog(
     with (
         Scratch(scratch, SLICE) as entries,
         Scratch(scratch, _SPAN) as spans,
-        mapping_ahead(lambda each: read_index(each.folder, each.shard), shards, _INDEXES_AHEAD) as indexes,
+        threaded_map(lambda each: read_index(each.folder, each.shard), shards, _INDEXES_AHEAD) as indexes,
     ):
         for (source, place), group in itertools.groupby(
             enumerate(shards), lambda n: (n[1].source, n[1].input)
         ):
-            members, options = list(group), config.sources[source].inputs[place]
-            sieve = Sieve(options, part, is_lone=sum(each.shard.records for _, each in members) == 1)
-            inputs[source].append((entries.count, sieve))
-            for number, each in members:
+            ingested_files, options = list(group), config.sources[source].inputs[place]
+            record_filter = RecordFilter(
+                options, part, is_lone=sum(each.shard.records for _, each in ingested_files) == 1
+            )
+            inputs[source].append((entries.count, record_filter))
+            for number, each in ingested_files:
                 index, rule = next(indexes), rule_for(each.shard, options, layout)
-                for kept, _ in sieve.sift(each.shard, index, rule, number):
+                for kept, _ in record_filter.sift(each.shard, index, rule, number):
                     entries.append(kept)
-                if max(sieve.longest, each.shard.records) >= 2**32:
+                if max(record_filter.longest, each.shard.records) >= 2**32:
                     raise PlanfeedError(
-                        f"{each.path} has {each.shard.records:,} records, of up to {sieve.longest:,} tokens. "
-                        "Both numbers must be under 2^32. Split the file."
+                        f"{each.path} has {each.shard.records:,} records, of up to "
+                        f"{record_filter.longest:,} tokens. Both numbers must be under 2^32. Split the file."
                     )
                 rules[number] = rule[0]
                 rules[number]["first_span"] = spans.count
@@ -101,7 +107,7 @@ def make_catalog(
         return Catalog(entries.finish(), spans.finish(), rules, sources, shards)
 
 
-def _check_lone_records(shards: Sequence[Member]) -> None:
+def _check_lone_records(shards: Sequence[IngestedFile]) -> None:
     records = Counter[tuple[str, int]]()  # by input
     is_lone: dict[object, bool] = {}  # by file
     for each in shards:
@@ -117,9 +123,9 @@ def _check_lone_records(shards: Sequence[Member]) -> None:
             )
 
 
-def _source_catalog(name: str, sieves: list[tuple[int, Sieve]]) -> SourceCatalog:
+def _source_catalog(name: str, sieves: list[tuple[int, RecordFilter]]) -> SourceCatalog:
     """`sieves` has each input's first entry, and what passed."""
-    inputs, losses, long_slots = [], no_losses(), Counter[int]()
+    inputs, drops, long_slots = [], no_drops(), Counter[int]()
     slots = slot_tokens = size = tokens_in = 0
     for first_entry, each in sieves:
         draws = each.options.choose or math.floor(each.records * exact(each.options.repeat or 1))
@@ -132,17 +138,17 @@ def _source_catalog(name: str, sieves: list[tuple[int, Sieve]]) -> SourceCatalog
             inputs.append((slots, first_entry, each.records, draws))
             size += each.tokens * draws // each.records
         # In Python's integers, and with what is left out, since the table of losses would overflow.
-        if (tokens_in := tokens_in + passes * (each.tokens + int(each.losses.sum()))) >= _MOST_IN_EPOCH:
+        if (tokens_in := tokens_in + passes * (each.tokens + int(each.drops.sum()))) >= _MOST_IN_EPOCH:
             raise PlanfeedError(f"sources.{name}: an epoch would have over 2^60 tokens. Repeat it less.")
         slots += passes * each.records
         slot_tokens += passes * each.tokens
-        losses += passes * each.losses
+        drops += passes * each.drops
         long_slots.update({bits: passes * n for bits, n in enumerate(each.long_split.tolist()) if n})
     return SourceCatalog(
         inputs=np.array(inputs, _INPUT),
         slots=slots,
         slot_tokens=slot_tokens,
-        losses=losses,
+        drops=drops,
         size=size,
         shortest=min(each.shortest for _, each in sieves),
         longest=max(each.longest_split for _, each in sieves),

@@ -20,8 +20,8 @@ from planfeed.planner.drop_reasons import (
     MIN_TOKENS,
     NO_TARGETS,
     PREPROCESS,
-    lose,
-    no_losses,
+    count_drop,
+    no_drops,
 )
 from planfeed.planner.slices import SLICE
 
@@ -44,11 +44,11 @@ def rule_for(shard: Shard, options: Input, layout: Layout) -> Array:
     return np.array([(policy, layout.kind == "decoder_only", shard.masked, 0, shard.spans)], RULE)
 
 
-class Sieve:
+class RecordFilter:
     """Counts what it has passed, and what it has not. `is_lone` says that the input has one record."""
 
     def __init__(self, options: Input, part: tuple[Fraction, Fraction], *, is_lone: bool) -> None:
-        self.options, self.losses = options, no_losses()
+        self.options, self.drops = options, no_drops()
         self.records = self.tokens = self.longest = self.longest_split = 0
         self.shortest = _HASH_RANGE
         self.long_split = np.zeros(64, np.int64)  # long records that may be split, by their lengths' bits
@@ -76,7 +76,7 @@ class Sieve:
         for first in records[::_AT_ONCE]:
             offsets = index.offsets[first : min(first + _AT_ONCE, records.stop) + 1]
             count, tokens, shortest, longest = _admit(
-                offsets, spans, rule, (number, first, *choice), out, verdicts, self.losses, self.long_split
+                offsets, spans, rule, (number, first, *choice), out, verdicts, self.drops, self.long_split
             )
             self.records, self.tokens = self.records + count, self.tokens + tokens
             self.shortest, self.longest = min(self.shortest, shortest), max(self.longest, longest)
@@ -84,7 +84,7 @@ class Sieve:
             yield out[:count], verdicts[: len(offsets) - 1]
         # The index has these records as empty ones.
         for reason, note in (BAD, "bad_records"), (PREPROCESS, "records_that_preprocess_leaves_out"):
-            self.losses[[reason, EMPTY], 1] += np.array([1, -1]) * shard.notes.get(note, 0)
+            self.drops[[reason, EMPTY], 1] += np.array([1, -1]) * shard.notes.get(note, 0)
 
 
 @helper
@@ -126,7 +126,7 @@ def _admit(
     choice: tuple[int, int, int, int, int, int, int, int],
     out: Array,
     verdicts: Array,
-    losses: Array,
+    drops: Array,
     long_split: Array,
 ) -> tuple[int, int, int, int]:
     """Write the usable records to `out`. Returns their count, their tokens, the shortest and the longest."""
@@ -153,6 +153,6 @@ def _admit(
             if tokens > LONG_RECORD and rule[0]["too_long"] == SPLIT:
                 long_split[_bit_length(tokens)] += 1
             continue
-        lose(losses, verdicts[i], tokens)
-    losses[HOLDOUT, 0] += count * (head + tail)
+        count_drop(drops, verdicts[i], tokens)
+    drops[HOLDOUT, 0] += count * (head + tail)
     return count, total, shortest, longest

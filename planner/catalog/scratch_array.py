@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.threads import Follower
+from planfeed.formats.common.threads import SerialWorker
 from planfeed.formats.storage.npy import map_open_file
 
 # Linux can keep and map what is written in such pieces as huge pages, which halves the cost of a random read.
@@ -24,7 +24,7 @@ class Scratch(ExitStack):
         self.count = 0  # items so far
         self._dtype = np.dtype(dtype)
         self._file = self.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
-        self._writer = self.enter_context(Follower("scratch", _PIECES_BEHIND))
+        self._writer = self.enter_context(SerialWorker("scratch", _PIECES_BEHIND))
         self._piece, self._filled = np.empty(_PIECE_BYTES, np.uint8), 0
 
     def append(self, array: Array) -> None:

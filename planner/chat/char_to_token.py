@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
-from planfeed.planner.chat.conversations import BadRecordError
+from planfeed.formats.errors import RecordError
 
 _CONTEXT = 64  # characters before a place that may change how the text after it is spelled
 _JOINED = 1 << 16  # tokens at a time, since `bytes.join` takes 80 bytes for each piece
@@ -63,9 +63,7 @@ class Ruler:
         else:
             places = self._measure(text, cuts)
             if places[-1] != (ends[-1] if len(ends) else 0):
-                raise BadRecordError(
-                    "the tokenizer changes the text too much to tell where the responses are"
-                )
+                raise RecordError("the tokenizer changes the text too much to tell where the responses are")
         firsts = ends.searchsorted(places[1:-1:2], "right").tolist()
         lasts = ends.searchsorted(places[2:-1:2], "left").tolist()
         return [(first, min(last + 1, len(ids))) for first, last in zip(firsts, lasts, strict=True)]

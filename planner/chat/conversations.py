@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from planfeed.formats.errors import brief, choices
+from planfeed.formats.errors import RecordError, brief, choices
 
 Message: TypeAlias = dict[str, Any]
 
@@ -19,10 +19,6 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
 }
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
-
-
-class BadRecordError(Exception):
-    """Why one record cannot be used. Ingest adds the file and the record's number."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +37,11 @@ def read_conversation(turns: list[Any], tools: Any, roles: Mapping[str, str]) ->
     for number, turn in enumerate(turns):
         try:
             messages.append(_message(turn, number, names, unanswered))
-        except BadRecordError as error:
-            raise BadRecordError(f"turn {number} {error}") from None
+        except RecordError as error:
+            raise RecordError(f"turn {number} {error}") from None
     for tool in tools:
         if not isinstance(tool, dict):
-            raise BadRecordError(f"the tool {brief(tool)} is not a JSON schema")
+            raise RecordError(f"the tool {brief(tool)} is not a JSON schema")
     if turns and turns[0].get("role") is None:  # ShareGPT lists bare functions.
         tools = [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
     return Conversation(messages, tools or None)
@@ -61,7 +57,7 @@ def check_roles(roles: Mapping[str, str]) -> None:
 def as_list(value: Any, what: str) -> list[Any]:
     """A list, which a format without nested values holds as JSON."""
     if not isinstance(decoded := _decoded(value), list):
-        raise BadRecordError(f"{brief(value)} is not a list of {what}")
+        raise RecordError(f"{brief(value)} is not a list of {what}")
     return decoded
 
 
@@ -70,7 +66,7 @@ def as_messages(value: Any) -> list[Any]:
     if not (isinstance(value, dict) and set(map(type, value.values())) == {list}):
         return as_list(value, "messages")
     if len(set(map(len, value.values()))) > 1:
-        raise BadRecordError(f"{brief(value)} is not a list of messages, and its lists differ in length")
+        raise RecordError(f"{brief(value)} is not a list of messages, and its lists differ in length")
     return [dict(zip(value, items, strict=True)) for items in zip(*value.values(), strict=True)]
 
 
@@ -107,14 +103,14 @@ def _message(turn: Any, number: int, names: Mapping[str, str], unanswered: list[
     if "tool_calls" in message:
         message["tool_calls"] = _checked_calls(message["tool_calls"], role)
     elif "content" not in message:
-        raise BadRecordError("has no content")
+        raise RecordError("has no content")
     if not isinstance(message.get("content", ""), str):
         message["content"] = _parts(message["content"], role)
     text = text_of(message)
     try:
         text.encode()
     except UnicodeError as error:
-        raise BadRecordError(f"is not valid Unicode ({error})") from None
+        raise RecordError(f"is not valid Unicode ({error})") from None
     if name == "function_call" and "tool_calls" not in message:
         message["call_as_text"] = text  # for templates that know no calls
         message["tool_calls"] = unanswered[:] = _new_calls(text, number)
@@ -131,12 +127,12 @@ def _message(turn: Any, number: int, names: Mapping[str, str], unanswered: list[
 def _with_openai_keys(turn: Any) -> Message:
     """A copy without the keys that hold nothing, since templates test for keys."""
     if not isinstance(turn, dict):
-        raise BadRecordError(f"is {brief(turn)}, not a message with `role` and `content`")
+        raise RecordError(f"is {brief(turn)}, not a message with `role` and `content`")
     message = {key: value for key, value in turn.items() if value is not None}
     if "role" not in message and "from" in message:
         message = {_SHAREGPT_KEYS.get(key, key): value for key, value in message.items()}
     if "role" not in message:
-        raise BadRecordError(f"has neither `role` nor `from`, but only {brief(list(message))}")
+        raise RecordError(f"has neither `role` nor `from`, but only {brief(list(message))}")
     if not message.get("tool_calls", True):
         del message["tool_calls"]
     return message
@@ -145,7 +141,7 @@ def _with_openai_keys(turn: Any) -> Message:
 def _name_of(given: Any, names: Mapping[str, str]) -> str:
     name = given if isinstance(given, str) and given in names else str(given).strip().lower()
     if name not in names:
-        raise BadRecordError(
+        raise RecordError(
             f"has the unknown role {brief(given)}. {choices(name, names)} `roles: {{NAME: ROLE}}` adds others"
         )
     return names[name]
@@ -153,9 +149,9 @@ def _name_of(given: Any, names: Mapping[str, str]) -> str:
 
 def _check_response(message: Message) -> None:
     if message.get("weight", 1) not in (0, 1):
-        raise BadRecordError(f"has the weight {brief(message['weight'])}, which is neither 0 nor 1")
+        raise RecordError(f"has the weight {brief(message['weight'])}, which is neither 0 nor 1")
     if message.get("tool_responses"):  # Gemma's templates write them as part of the response.
-        raise BadRecordError(
+        raise RecordError(
             "holds results of tools in `tool_responses`, where they cannot be told from the response. "
             "Give each a message of the role `tool`"
         )
@@ -174,12 +170,12 @@ def _parts(content: Any, role: str) -> str | list[Message]:
     if role == "tool" and not (isinstance(content, list) and content and all(map(_is_part, content))):
         return json.dumps(content, ensure_ascii=False, default=str)  # a result that was stored as data
     if not isinstance(content, list):
-        raise BadRecordError(f"has the content {brief(content)}, which is neither text nor a list of parts")
+        raise RecordError(f"has the content {brief(content)}, which is neither text nor a list of parts")
     parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
     for part in parts:
         kind = part.get("type", "text") if isinstance(part, dict) else None
         if kind not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
-            raise BadRecordError(f"has the part {brief(part)}, and only text can be planned")
+            raise RecordError(f"has the part {brief(part)}, and only text can be planned")
     return [{"type": "text", "text": part["text"]} for part in parts]
 
 
@@ -190,7 +186,7 @@ def _is_part(value: Any) -> bool:
 def _new_calls(value: Any, turn: int) -> list[Message]:
     functions = decoded if isinstance(decoded := _decoded(value), list) else [decoded]
     if not (functions and all(map(_is_function, functions))):
-        raise BadRecordError(f"has the call {brief(value)}, which is not JSON with `name` and `arguments`")
+        raise RecordError(f"has the call {brief(value)}, which is not JSON with `name` and `arguments`")
     return [  # Mistral's templates insist on ids of nine characters.
         {"id": f"c{turn:05}{number:03}", "type": "function", "function": function}
         for number, function in enumerate(functions)
@@ -199,11 +195,11 @@ def _new_calls(value: Any, turn: int) -> list[Message]:
 
 def _checked_calls(value: Any, role: str) -> list[Message]:
     if role != "assistant":
-        raise BadRecordError(f"has tool calls and the role {role!r}, but only the assistant calls tools")
+        raise RecordError(f"has tool calls and the role {role!r}, but only the assistant calls tools")
     calls = _decoded(value)
     for call in calls if isinstance(calls, list) else [None]:
         if not (isinstance(call, dict) and _is_function(call.get("function", call))):
-            raise BadRecordError(f"has the tool calls {brief(value)}, not a list of functions with a `name`")
+            raise RecordError(f"has the tool calls {brief(value)}, not a list of functions with a `name`")
     return list(calls)
 
 

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
-from planfeed.planner.chat.conversations import BadRecordError
+from planfeed.formats.errors import RecordError
 from planfeed.planner.chat.response_spans import Response
 
 
@@ -39,7 +39,7 @@ def arrange(example: Example, rules: Targets) -> tuple[Array, Array]:
     last = responses[-1] if example.ends_in_response else []
     if rules.encoder_decoder:
         if not example.ends_in_response:
-            raise BadRecordError("it does not end in a response, so a decoder has no target")
+            raise RecordError("it does not end in a response, so a decoder has no target")
         return _context_and_target(tokens, last, rules)
     # EOS may stand at the end of the last response, or after all that the template writes.
     if last and rules.eos not in (None, tokens[last[-1][1] - 1], tokens[-1]):

@@ -4,7 +4,8 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from planfeed.planner.chat.conversations import BadRecordError, Message
+from planfeed.formats.errors import RecordError
+from planfeed.planner.chat.conversations import Message
 from planfeed.planner.chat.probe_inputs import (
     ANSWERED,
     ANSWERED_AGAIN,
@@ -56,16 +57,16 @@ class _Trials:
             if found:
                 return _Around(start, before, after)
         if word not in rendering.text:
-            raise BadRecordError("it does not write the content of the assistant's messages")
+            raise RecordError("it does not write the content of the assistant's messages")
         where = "in its {% generation %} tags" if self.is_tagged else "straight from a loop over the messages"
-        raise BadRecordError(f"it does not write the assistant's messages {where}")
+        raise RecordError(f"it does not write the assistant's messages {where}")
 
     def _spans(self, rendering: Rendering) -> list[tuple[int, int]]:
         return [span for spans in written_for_responses(rendering, self.is_tagged) for span in spans]
 
 
 def learn_frame(render: Render, dialect: Dialect, eos_token: str | None) -> Frame:
-    """Raises `BadRecordError` with the reason if the template's responses cannot be found."""
+    """Raises `RecordError` with the reason if the template's responses cannot be found."""
     trials = _Trials(render, dialect)
     last = trials.around(ANSWERED_AGAIN, trials.chat).after
     tags_only_last = trials.is_tagged and ANSWERED not in trials.responses_in(trials.chat)
@@ -74,7 +75,7 @@ def learn_frame(render: Render, dialect: Dialect, eos_token: str | None) -> Fram
     if eos_token and eos_token in stop:
         stop = stop[: stop.index(eos_token) + len(eos_token)]
     if not trials.is_tagged and _mixes_messages(trials):
-        raise BadRecordError("it writes other messages as part of the assistant's")
+        raise RecordError("it writes other messages as part of the assistant's")
     return Frame(
         headers=None if trials.is_tagged else _learn_headers(trials),
         stop=stop,
@@ -88,7 +89,7 @@ def learn_frame(render: Render, dialect: Dialect, eos_token: str | None) -> Fram
 
 def _mixes_messages(trials: _Trials) -> bool:
     own = trials.responses_in(trials.chat)
-    with suppress(BadRecordError):  # It may refuse a system prompt.
+    with suppress(RecordError):  # It may refuse a system prompt.
         own += trials.responses_in(trials.run([say("system", SYSTEM), *_CHAT]))
     return any(word in own for word in (SYSTEM, ASKED, ASKED_AGAIN))
 
@@ -96,7 +97,7 @@ def _mixes_messages(trials: _Trials) -> bool:
 def _mixes_tools(trials: _Trials) -> bool:
     try:
         own = trials.responses_in(trials.run([*trials.use_of_tool, _ANSWER]))
-    except BadRecordError:  # A template that refuses tools will say so for each record.
+    except RecordError:  # A template that refuses tools will say so for each record.
         return False
     return RESULT in own or ARGUMENT not in own
 
@@ -104,10 +105,10 @@ def _mixes_tools(trials: _Trials) -> bool:
 def _learn_headers(trials: _Trials) -> Headers:
     """A template that refuses one of the trials will also refuse each record of that kind."""
     usual = after_tool = at_start = _headers_after(trials, [_QUESTION], ASKED)
-    with suppress(BadRecordError):
+    with suppress(RecordError):
         found = _headers_after(trials, trials.use_of_tool, RESULT) + usual
         after_tool = tuple(sorted(found, key=lambda header: not header))  # An empty one always fits.
-    with suppress(BadRecordError):
+    with suppress(RecordError):
         opening = _plain_header(trials, trials.run(_ANSWER_AND_MORE))
         plain = _plain_header(trials, trials.chat)
         preamble = opening.removesuffix(plain)

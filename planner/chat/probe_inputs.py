@@ -8,10 +8,11 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from planfeed.planner.chat.conversations import BadRecordError, Message, is_plain, text_of
+from planfeed.formats.errors import RecordError
+from planfeed.planner.chat.conversations import Message, is_plain, text_of
 from planfeed.planner.chat.render import Rendering
 
-# Takes messages and whether to add the generation prompt. Raises `BadRecordError` if the template fails.
+# Takes messages and whether to add the generation prompt. Raises `RecordError` if the template fails.
 Render = Callable[[Sequence[Message], bool], Rendering]
 
 
@@ -38,7 +39,7 @@ class Dialect:
             message.pop("tool_calls", None)
         if "tool_calls" in message:
             if len(message["tool_calls"]) > 1 and self.drops_calls:
-                raise BadRecordError("has several tool calls, and the chat template would not write them all")
+                raise RecordError("has several tool calls, and the chat template would not write them all")
             message["tool_calls"] = list(map(self._call, message["tool_calls"]))
             if self.needs_content:
                 message.setdefault("content", "")
@@ -51,14 +52,14 @@ class Dialect:
 
     def _call(self, call: Message) -> Message:
         if not self.takes_calls:
-            raise BadRecordError("has tool calls, which the chat template does not write")
+            raise RecordError("has tool calls, which the chat template does not write")
         function = call.get("function", call)
         arguments = function.get("arguments", function.get("parameters", {}))  # Llama's name for them
         if isinstance(arguments, str) and not self.takes_text_arguments:
             try:
                 arguments = json.loads(arguments or "{}")
             except (ValueError, RecursionError) as error:
-                raise BadRecordError(f"has tool arguments that are not JSON ({error})") from None
+                raise RecordError(f"has tool arguments that are not JSON ({error})") from None
         elif not (isinstance(arguments, str) or self.takes_object_arguments):
             arguments = json.dumps(arguments, ensure_ascii=False)
         outer = call if "function" in call else {"type": "function"} | call
@@ -142,5 +143,5 @@ def _learn_calls(render: Render, plain: Dialect) -> Dialect:
 def _written(render: Render, messages: list[Message]) -> str:
     try:
         return render(messages, False).text
-    except BadRecordError:
+    except RecordError:
         return ""

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from planfeed.formats.errors import brief
-from planfeed.planner.chat.conversations import BadRecordError, Message
+from planfeed.formats.errors import RecordError, brief
+from planfeed.planner.chat.conversations import Message
 from planfeed.planner.chat.render import Passage, Rendering
 
 # Half-open ranges: several if the template puts a tool's result inside it, and none if it has no target.
@@ -39,7 +39,7 @@ class Headers:
         for header in headers:
             if text.startswith(header, start, end):
                 return start + len(header)
-        raise BadRecordError(
+        raise RecordError(
             f"turn {turn} is written as {brief(text[start:end])}, and not after the chat template's "
             f"generation prompt, {brief(self.usual[0])}, so its start is unknown"
         )
@@ -63,9 +63,7 @@ class Frame:
 
     def find(self, rendering: Rendering, messages: Sequence[Message]) -> list[Response]:
         if self.mixes_tools and any("tool_calls" in it or it["role"] == "tool" for it in messages):
-            raise BadRecordError(
-                "the chat template mixes tool calls with their results, so targets are unknown"
-            )
+            raise RecordError("the chat template mixes tool calls with their results, so targets are unknown")
         written = written_for_responses(rendering, self.is_tagged)
         responses = []
         for turn, spans in zip(self._turns(messages, len(written)), written, strict=True):
@@ -86,11 +84,9 @@ class Frame:
             elif all(messages[turn].get("content") or "tool_calls" in messages[turn] for turn in turns):
                 turns = turns[-1:] * count  # The tags pick some on purpose, and any turn will do for them.
             else:
-                raise BadRecordError(
-                    "a response is empty, so the chat template's tags do not show where it is"
-                )
+                raise RecordError("a response is empty, so the chat template's tags do not show where it is")
         if count != len(turns):
-            raise BadRecordError(
+            raise RecordError(
                 f"the chat template writes {count} responses for {len(turns)} turns of the assistant"
             )
         return turns

@@ -11,8 +11,8 @@ from typing import Any
 import jinja2
 
 from planfeed.formats.common.hashing import digest_of
-from planfeed.formats.errors import PlanfeedError
-from planfeed.planner.chat.conversations import BadRecordError, Conversation, Message, text_of
+from planfeed.formats.errors import PlanfeedError, RecordError
+from planfeed.planner.chat.conversations import Conversation, Message, text_of
 from planfeed.planner.chat.probe_delimiters import learn_frame
 from planfeed.planner.chat.probe_inputs import ASKED, SYSTEM, TOOL_NAME, TOOLS, Dialect, learn_dialect, say
 from planfeed.planner.chat.render import Rendering, compile_template
@@ -56,7 +56,7 @@ class ChatTemplate:
         self._plain, self._with_tools = (compiled[source] for source in sources)
         try:
             self._manner = self._learn(None)
-        except BadRecordError as error:
+        except RecordError as error:
             raise PlanfeedError(
                 f"The responses cannot be found in what {name} writes for a simple conversation: {error}. "
                 "Set `chat_template` to one that loops over `messages`, or that has {% generation %} tags "
@@ -65,7 +65,7 @@ class ChatTemplate:
         self._tool_manner: _Manner | str  # or why there is none
         try:
             self._tool_manner = self._learn(TOOLS)
-        except BadRecordError as error:
+        except RecordError as error:
             self._tool_manner = f"it has tools, and the responses cannot be found with tools: {error}"
 
     @property
@@ -73,19 +73,19 @@ class ChatTemplate:
         return self._manner.frame.has_stop
 
     def apply(self, conversation: Conversation) -> Chat:
-        """Raises `BadRecordError` if the template does not take this conversation."""
+        """Raises `RecordError` if the template does not take this conversation."""
         manner = self._tool_manner if conversation.tools else self._manner
         if isinstance(manner, str):
-            raise BadRecordError(manner)
+            raise RecordError(manner)
         messages: list[Message] = []
         try:
             messages.extend(map(manner.dialect.translate, conversation.messages))
-        except BadRecordError as error:
-            raise BadRecordError(f"turn {len(messages)} {error}") from None
+        except RecordError as error:
+            raise RecordError(f"turn {len(messages)} {error}") from None
         try:
             rendering = self._render(conversation.tools, messages)
-        except BadRecordError as error:
-            raise BadRecordError(
+        except RecordError as error:
+            raise RecordError(
                 f"at turn {self._first_refused(conversation.tools, messages, error)}, {error}"
             ) from None
         responses, last = manner.frame.find(rendering, messages), messages[-1]
@@ -102,7 +102,7 @@ class ChatTemplate:
         try:
             return self._with_tools(variables | {"tools": tools}) if tools else self._plain(variables)
         except Exception as error:  # A template is a program, and may fail in any way.
-            raise BadRecordError(f"the chat template says: {str(error).rstrip('.')}") from None
+            raise RecordError(f"the chat template says: {str(error).rstrip('.')}") from None
 
     def _learn(self, tools: object) -> _Manner:
         question, system = say("user", ASKED), say("system", SYSTEM)
@@ -118,17 +118,17 @@ class ChatTemplate:
     def _takes(self, tools: object, messages: list[Message]) -> bool:
         try:
             self._render(tools, messages, prompt=True)
-        except BadRecordError:
+        except RecordError:
             return False
         return True
 
-    def _first_refused(self, tools: object, messages: list[Message], error: BadRecordError) -> int:
+    def _first_refused(self, tools: object, messages: list[Message], error: RecordError) -> int:
         """The turn with which the start of a conversation begins to give an error."""
 
         def is_refused(turn: int) -> bool:
             try:
                 self._render(tools, messages[: turn + 1])
-            except BadRecordError as other:
+            except RecordError as other:
                 return other.args == error.args
             return False
 
@@ -149,7 +149,7 @@ class ChatTemplate:
             dialect.translate(message | {"content": doubtful[turn]}) if turn in doubtful else message
             for turn, message in enumerate(messages)
         ]
-        with suppress(BadRecordError):
+        with suppress(RecordError):
             shown = _STAND_INS.findall(self._render(tools, changed).text)
             return len(set(doubtful.values()).difference(shown))
         return 0  # The template reads that content, or it would not have minded.

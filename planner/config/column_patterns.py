@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from planfeed.formats.errors import brief
-from planfeed.planner.chat.conversations import BadRecordError
+from planfeed.formats.errors import RecordError, brief
 
 
 def is_pattern(given: str) -> bool:
@@ -28,7 +27,7 @@ def fill(pattern: str, record: Mapping[str, Any]) -> str:
 
 def _text(record: Mapping[str, Any], column: str) -> str:
     if type(value := record[column]) not in (str, int, float):
-        raise BadRecordError(f"{column!r} is {brief(value)}, not text or a number")
+        raise RecordError(f"{column!r} is {brief(value)}, not text or a number")
     return str(value)
 
 

@@ -15,8 +15,8 @@ from planfeed.planner.config.column_patterns import columns_in
 from planfeed.planner.config.schema import (
     ByteLimit,
     Bytes,
+    ConfigValue,
     Count,
-    Given,
     Name,
     Number,
     Settings,
@@ -42,7 +42,7 @@ class FileEntry(Settings, frozen=True, kw_only=True):
     etag: str | None = None
 
     @staticmethod
-    def expand(given: Given) -> dict[str, Given]:
+    def expand(given: ConfigValue) -> dict[str, ConfigValue]:
         return given.entries() if given.is_mapping else {"uri": given}
 
 
@@ -171,7 +171,7 @@ class Input(InputOptions, frozen=True, kw_only=True):
                 raise ValueError("an encoder-decoder's target ends in EOS. Leave `eos` out, or give an id.")
 
     @staticmethod
-    def expand(given: Given) -> dict[str, Given]:
+    def expand(given: ConfigValue) -> dict[str, ConfigValue]:
         entries = given.entries() if given.is_mapping else {"files": given}
         present = [name for name, entry in entries.items() if entry.value is not None]
         if set(entries) <= fields(Input).keys():  # Else the unknown key is the news.

@@ -12,8 +12,8 @@ from planfeed.formats.storage.settings import Storage, storage_from
 from planfeed.formats.topology import DATA_DIMS
 from planfeed.planner.config.inputs import Field, Input, InputOptions, Limits
 from planfeed.planner.config.schema import (
+    ConfigValue,
     Count,
-    Given,
     Name,
     Number,
     Settings,
@@ -44,7 +44,7 @@ class Source(SourceOptions, frozen=True, kw_only=True):
     inputs: Annotated[list[Input], Meta(min_length=1)]
 
     @staticmethod
-    def expand(given: Given) -> dict[str, Given]:
+    def expand(given: ConfigValue) -> dict[str, ConfigValue]:
         """A source of one input is written as that input, or as its files alone."""
         entries = given.entries() if given.is_mapping else {"files": given}
         if "inputs" in entries:
@@ -55,7 +55,10 @@ class Source(SourceOptions, frozen=True, kw_only=True):
             if name not in valid:
                 raise entry.error(f"unknown key. {choices(name, valid)}")
         own = {name: entries.pop(name) for name in fields(SourceOptions) if name in entries}
-        return {**own, "inputs": Given({name: entry.value for name, entry in entries.items()}, given.path)}
+        return {
+            **own,
+            "inputs": ConfigValue({name: entry.value for name, entry in entries.items()}, given.path),
+        }
 
 
 class Ramp(Settings, frozen=True, kw_only=True):
@@ -77,7 +80,7 @@ class Exclusion(Settings, frozen=True, kw_only=True):
     records: Annotated[list[Number], Meta(min_length=1)] | None = None
 
     @staticmethod
-    def expand(given: Given) -> dict[str, Given]:
+    def expand(given: ConfigValue) -> dict[str, ConfigValue]:
         return given.entries() if given.is_mapping else {"file": given}
 
 
@@ -149,7 +152,7 @@ class Config(Settings, frozen=True, kw_only=True):
     stages: Annotated[list[Stage], Meta(min_length=1)]
 
     @staticmethod
-    def expand(given: Given) -> dict[str, Given]:
+    def expand(given: ConfigValue) -> dict[str, ConfigValue]:
         entries = given.entries()
         if name := min(entries.keys() & {"epochs", "steps", "tokens"}, default=None):
             column = " A column of tokens is named in its input." if name == "tokens" else ""
@@ -158,17 +161,17 @@ class Config(Settings, frozen=True, kw_only=True):
         defaults: dict[str, object] = {"stages": {"epochs": 1}}
         if "fields" in entries and entries["fields"].value is not None:
             defaults |= {"packing": "none"}
-            entries["seq_len"] = Given(1, "seq_len")  # A record is a row, and counts as one token.
+            entries["seq_len"] = ConfigValue(1, "seq_len")  # A record is a row, and counts as one token.
         elif "layout" in entries and entries["layout"].value == "encoder_decoder":
             defaults |= {"packing": "none"}
-        return {name: Given(value, given.path) for name, value in defaults.items()} | entries
+        return {name: ConfigValue(value, given.path) for name, value in defaults.items()} | entries
 
     @property
     def stage_names(self) -> list[str]:
         return [stage.name or f"stage{number}" for number, stage in enumerate(self.stages)]
 
 
-def _refuse_input_keys(entries: dict[str, Given]) -> None:
+def _refuse_input_keys(entries: dict[str, ConfigValue]) -> None:
     for name, entry in entries.items():
         if name in fields(Input) and name not in fields(InputOptions):
             raise entry.error("this key has no default, so it cannot stand here. Put it in each input.")
@@ -176,10 +179,10 @@ def _refuse_input_keys(entries: dict[str, Given]) -> None:
 
 def parse_config(raw: Any, overrides: Mapping[str, Any]) -> Config:
     """Check a config's values. `overrides` replace its top-level keys, and single keys of `storage`."""
-    given = {name: entry.value for name, entry in Given(raw, "").entries().items()}
+    given = {name: entry.value for name, entry in ConfigValue(raw, "").entries().items()}
     storage = storage_of(given, overrides)
     rest = {name: value for name, value in {**given, **overrides}.items() if name != "storage"}
-    config = replace(build(Config, Given(rest, ""), {}), storage=storage)
+    config = replace(build(Config, ConfigValue(rest, ""), {}), storage=storage)
     if not config.sources:
         raise PlanfeedError("sources: there are none. Add one, such as `web: {files: data/*.jsonl}`.")
     if config.mesh == {}:
@@ -215,7 +218,7 @@ def _storage(value: Any) -> dict[str, Any]:
     """One layer's keys. An access key that is made of digits stays text."""
     if value is None:
         return {}
-    if not (given := Given(value, "storage", is_secret=True)).is_mapping:
+    if not (given := ConfigValue(value, "storage", is_secret=True)).is_mapping:
         raise given.error("expected keys and values, such as {credentials: environment}.")
     return {
         name: plain(entry) if entry.is_mapping else entry.value for name, entry in given.entries().items()

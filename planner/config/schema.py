@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from planfeed.formats.common.decode import Given as Given
+from planfeed.formats.common.decode import ConfigValue as ConfigValue
 from planfeed.formats.common.decode import build as build
 from planfeed.formats.common.decode import fields as fields
 from planfeed.formats.common.decode import plain as plain

@@ -34,8 +34,8 @@ from planfeed.planner.discovery.listing import check_inputs, check_splits, list_
 from planfeed.planner.discovery.paths import local_path
 from planfeed.planner.ingest.cluster import ingest_on
 from planfeed.planner.ingest.earlier import EarlierShards
-from planfeed.planner.ingest.ingested_file import CUT_BY_DEFAULT, Member
-from planfeed.planner.ingest.resources import load_kit
+from planfeed.planner.ingest.ingested_file import CUT_BY_DEFAULT, IngestedFile
+from planfeed.planner.ingest.resources import load_resources
 from planfeed.planner.ingest.run import Progress, ingest_files, make_ingest
 from planfeed.planner.tokenizer.load import Tokenizer, TokenizerFacts
 from planfeed.planner.tokenizer.saved import save_tokenizer
@@ -47,7 +47,7 @@ class Corpus:
     settings: dict[str, Any]  # as plan.json records them
     layout: Layout
     store: Store
-    members: list[Member]
+    ingested_files: list[IngestedFile]
     exclusions: Array
     tokenizer: Tokenizer | None = None
 
@@ -86,39 +86,52 @@ def ingest_corpus(
     check_inputs(config)
     store = store_of(config, base)
     config, listing_versions = resolve_inputs(config, base, store, past)
-    files, kit = list_files(config, base), load_kit(config, base)
-    if kit.tokenizer:
-        save_tokenizer(kit.tokenizer, store)
+    files, resources = list_files(config, base), load_resources(config, base)
+    if resources.tokenizer:
+        save_tokenizer(resources.tokenizer, store)
     store.sweep()
     earlier = {place: EarlierShards(store, each.shards) for place, each in past.items()}
-    work = store, kit, files, config.limits, workers, rehash, earlier, progress
-    members = ingest_on(executor, *work) if executor else ingest_files(make_ingest(*work), files, progress)
-    members = check_splits(config, members)
-    members = [with_listing_version(each, listing_versions[each.source, each.input]) for each in members]
-    corpus = _corpus(config, base, members, kit.tokenizer.facts if kit.tokenizer else None, holdout)
-    return dataclasses.replace(corpus, tokenizer=kit.tokenizer)
+    work = store, resources, files, config.limits, workers, rehash, earlier, progress
+    ingested_files = (
+        ingest_on(executor, *work) if executor else ingest_files(make_ingest(*work), files, progress)
+    )
+    ingested_files = check_splits(config, ingested_files)
+    ingested_files = [
+        with_listing_version(each, listing_versions[each.source, each.input]) for each in ingested_files
+    ]
+    corpus = _corpus(
+        config, base, ingested_files, resources.tokenizer.facts if resources.tokenizer else None, holdout
+    )
+    return dataclasses.replace(corpus, tokenizer=resources.tokenizer)
 
 
 def locked_corpus(config: Config, base: Path, lock: Path, *, holdout: str | None) -> Corpus:
     """From a lock and the store. No data file is read, listed or looked at."""
     check_inputs(config)
-    config, members, tokenizer = read_lock(lock, config, base, store_of(config, base))
-    return _corpus(config, base, members, tokenizer, holdout)
+    config, ingested_files, tokenizer = read_lock(lock, config, base, store_of(config, base))
+    return _corpus(config, base, ingested_files, tokenizer, holdout)
 
 
 def _corpus(
-    config: Config, base: Path, members: list[Member], tokenizer: TokenizerFacts | None, holdout: str | None
+    config: Config,
+    base: Path,
+    ingested_files: list[IngestedFile],
+    tokenizer: TokenizerFacts | None,
+    holdout: str | None,
 ) -> Corpus:
     if holdout is not None:
         config = evaluation_config(config, holdout)
-    _check_record_lengths(config, members)
-    exclusions, layout = list_exclusions(config, base, members), find_layout(config, tokenizer, members)
-    settings = recorded_settings(config, tokenizer, layout, holdout, members, exclusions)
-    return Corpus(config, settings, layout, store_of(config, base), members, exclusions)
+    _check_record_lengths(config, ingested_files)
+    exclusions, layout = (
+        list_exclusions(config, base, ingested_files),
+        find_layout(config, tokenizer, ingested_files),
+    )
+    settings = recorded_settings(config, tokenizer, layout, holdout, ingested_files, exclusions)
+    return Corpus(config, settings, layout, store_of(config, base), ingested_files, exclusions)
 
 
-def _check_record_lengths(config: Config, members: list[Member]) -> None:
-    for each, stage in itertools.product(members, config.stages):
+def _check_record_lengths(config: Config, ingested_files: list[IngestedFile]) -> None:
+    for each, stage in itertools.product(ingested_files, config.stages):
         is_mixed = stage.mix is None or stage.mix.get(each.source)
         if CUT_BY_DEFAULT in each.shard.notes and is_mixed and stage.seq_len > DEFAULT_RECORD_LENGTH:
             raise PlanfeedError(
@@ -143,18 +156,18 @@ def recall_corpus(folder: Location, store_folder: PathLike | None, storage: Stor
     files = [joined(root, name, storage) for root in roots]
     data = roots[files.index(first_present(files))]
 
-    def member(line: ShardLine) -> Member:
+    def member(line: ShardLine) -> IngestedFile:
         path, payload = (joined(data, each, storage) for each in (line.file, line.payload or line.file))
         return _recall_member(line, store.folder(line.key), path, payload)
 
-    members = in_parallel(member, lines)
+    ingested_files = in_parallel(member, lines)
     exclusions = read_exclusions(folder, manifest)
     return Corpus(
-        config_from(manifest.settings), manifest.settings, manifest.layout, store, members, exclusions
+        config_from(manifest.settings), manifest.settings, manifest.layout, store, ingested_files, exclusions
     )
 
 
-def _recall_member(line: ShardLine, folder: Location, path: Location, payload: Location) -> Member:
+def _recall_member(line: ShardLine, folder: Location, path: Location, payload: Location) -> IngestedFile:
     if not (folder / SHARD_FILE).is_file():
         raise PlanfeedError(
             f"{folder}, the shard of {line.file}, is missing. If the store has moved, give --store; "
@@ -163,4 +176,4 @@ def _recall_member(line: ShardLine, folder: Location, path: Location, payload: L
     shard = read_shard(folder, needs_payload=False)  # A baked plan's store has none.
     if shard.content != line.content:
         raise PlanfeedError(f"{folder} holds other content than was planned for {line.file}.")
-    return Member(line.source, line.input, path, [path, payload], line.key, folder, shard)
+    return IngestedFile(line.source, line.input, path, [path, payload], line.key, folder, shard)

@@ -24,13 +24,13 @@ from planfeed.formats.storage.locations import Location, location, relative
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.config.run import Config, Stage
 from planfeed.planner.discovery.paths import KnownFiles, without_secrets
-from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.output.shard_table import data_folder_of
 
 _HASHED_AT_ONCE = 1 << 14  # records
 
 
-def list_exclusions(config: Config, base: Path, shards: Sequence[Member]) -> Array:
+def list_exclusions(config: Config, base: Path, shards: Sequence[IngestedFile]) -> Array:
     """What the config's stages leave out, as `formats/plan/exclusions.py` describes it."""
     files = _NamedFiles(shards, base, config.storage)
     return joined_exclusions(
@@ -41,7 +41,7 @@ def list_exclusions(config: Config, base: Path, shards: Sequence[Member]) -> Arr
 
 
 def _records_by_shard(
-    stage: Stage, stage_number: int, files: "_NamedFiles", shards: Sequence[Member]
+    stage: Stage, stage_number: int, files: "_NamedFiles", shards: Sequence[IngestedFile]
 ) -> dict[int, list[int]]:
     found: dict[int, list[int]] = defaultdict(list)
     for entry_number, entry in enumerate(stage.exclude):
@@ -61,7 +61,7 @@ def _records_by_shard(
 class _NamedFiles:
     """Finds the shards of the file that an entry of `exclude` names."""
 
-    def __init__(self, shards: Sequence[Member], base: Path, storage: Storage) -> None:
+    def __init__(self, shards: Sequence[IngestedFile], base: Path, storage: Storage) -> None:
         self._shards = shards
         self._base = base
         self._storage = storage
@@ -111,7 +111,9 @@ class _NamedFiles:
         return found
 
 
-def describe_exclusions(exclusions: Array, stages: int, shards: Sequence[Member]) -> Iterator[str | None]:
+def describe_exclusions(
+    exclusions: Array, stages: int, shards: Sequence[IngestedFile]
+) -> Iterator[str | None]:
     """For each stage, the counts and a digest of what it adds to the list, as plan.json records them."""
     contents, content_numbers = np.unique([each.shard.content for each in shards], return_inverse=True)
     for own in _groups(exclusions, exclusions[:, STAGE], stages):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.planner.config.run import Checks, Config, Stage
 from planfeed.planner.config.schema import exact
-from planfeed.planner.steps.source_stream import Stream
+from planfeed.planner.steps.source_stream import SourceStream
 
 
 def part_of(config: Config, name: str | None) -> tuple[Fraction, Fraction]:
@@ -53,7 +53,7 @@ def without_empty_sources(config: Config, sizes: dict[str, int], name: str) -> C
 
 
 def weights_of_sources_with_rows(
-    weights: dict[str, int], streams: Sequence[Stream], name: str
+    weights: dict[str, int], streams: Sequence[SourceStream], name: str
 ) -> dict[str, int]:
     """An evaluation's weights, without the sources whose held-out records are all dropped as too long."""
     with_rows = {each.name for each in streams if each.name in weights and each.has_rows_in_first_epoch()}

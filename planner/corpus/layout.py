@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.manifest import FieldShape, Layout
 from planfeed.planner.config.run import Config
-from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.tokenizer.load import TokenizerFacts
 
 
-def find_layout(config: Config, tokenizer: TokenizerFacts | None, shards: Sequence[Member]) -> Layout:
+def find_layout(config: Config, tokenizer: TokenizerFacts | None, shards: Sequence[IngestedFile]) -> Layout:
     if config.fields:
         shapes = [FieldShape(each.name, each.dtype, each.dims) for each in config.fields]
         return Layout(kind="fields", fields=shapes)

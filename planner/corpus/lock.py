@@ -22,20 +22,20 @@ from planfeed.formats.plan.kept_notes import KEPT_SHARD, REMEDIES
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.shards.shard import bad_records, read_shard
 from planfeed.formats.shards.store import Store
-from planfeed.formats.storage.atomic import drafting, file_digest, read_sealed, sync
+from planfeed.formats.storage.atomic import drafting, file_digest, read_checked_json, sync
 from planfeed.formats.storage.locations import Location, joined, url_scheme
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.config.inputs import Input
 from planfeed.planner.config.run import Config
-from planfeed.planner.corpus.past import Past, PastInput, Place, with_listing_version
+from planfeed.planner.corpus.past import FolderPaths, Past, PastInput, with_listing_version
 from planfeed.planner.corpus.recorded_settings import AFTER_INGEST, as_json
 from planfeed.planner.discovery.listing import inputs_of, with_inputs
 from planfeed.planner.discovery.o41_manifest import manifest_file
 from planfeed.planner.discovery.paths import local_path, without_secrets
 from planfeed.planner.ingest.file_access import stamp_of
-from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.ingest.preprocess import digest_of_imports, file_beside
 from planfeed.planner.ingest.run import bad_record_error
 from planfeed.planner.ingest.versions import with_versions
@@ -125,7 +125,7 @@ def past_of_lock(path: Path, config: Config, base: Path) -> tuple[Past, list[str
     if not (os.path.exists(path) and path.stat().st_size):
         return {}, []
     try:
-        lock = read_sealed(path, Lock, FORMAT_VERSION, "")
+        lock = read_checked_json(path, Lock, FORMAT_VERSION, "")
     except PlanfeedError as error:
         return {}, [f"Nothing was kept of the old lock: {str(error).strip()}"]
     asked = {(source, number): _asked_of_input(each, base) for source, number, _, each in inputs_of(config)}
@@ -143,7 +143,7 @@ def past_of_lock(path: Path, config: Config, base: Path) -> tuple[Past, list[str
     return past, []
 
 
-def _followed(lock: Lock, asked: dict[Place, Asked]) -> dict[Place, LockedInput]:
+def _followed(lock: Lock, asked: dict[FolderPaths, Asked]) -> dict[FolderPaths, LockedInput]:
     """The locked input that each one continues: one that has its settings, or else the one in its place.
 
     None is continued twice, so an input that is listed again in a new source starts afresh.
@@ -165,12 +165,12 @@ def write_lock(
     asked: Config,
     resolved: Config,
     base: Path,
-    members: Sequence[Member],
+    ingested_files: Sequence[IngestedFile],
     tokenizer: TokenizerFacts | None,
     notes: Sequence[str],
 ) -> Ingested:
     of_input, of_source = defaultdict(list), defaultdict(list)
-    for each in members:
+    for each in ingested_files:
         of_input[each.source, each.input].append(each)
         of_source[each.source].append(each.shard)
     inputs = []
@@ -196,7 +196,9 @@ def write_lock(
         )
         for name, shards in of_source.items()
     }
-    kept = Counter((each.source, note) for each in members for note in REMEDIES if note in each.shard.notes)
+    kept = Counter(
+        (each.source, note) for each in ingested_files for note in REMEDIES if note in each.shard.notes
+    )
     advice = [
         f"{source}: ingest noted {count:,} {note.replace('_', ' ')}{REMEDIES[note]}"
         for (source, note), count in kept.items()
@@ -206,18 +208,18 @@ def write_lock(
 
 def read_lock(
     path: Path, config: Config, base: Path, store: Store
-) -> tuple[Config, list[Member], TokenizerFacts | None]:
+) -> tuple[Config, list[IngestedFile], TokenizerFacts | None]:
     """What ingest would give: the resolved config, its shards and its tokenizer. One error lists all gaps."""
     if not os.path.lexists(path):
         raise PlanfeedError(f"{path} does not exist. {_REMEDY}, which writes it.")
-    lock = read_sealed(path, Lock, FORMAT_VERSION, f"{_REMEDY}.")
+    lock = read_checked_json(path, Lock, FORMAT_VERSION, f"{_REMEDY}.")
     problems = list(_changes("", lock.asked, _asked_of_all(config, base)))
     all_asked = {
         (source, number): _asked_of_input(each, base) for source, number, _, each in inputs_of(config)
     }
     followed = _followed(lock, all_asked)
     by_settings = {digest_of(each.asked.settings): each for each in lock.inputs}
-    inputs, members, locate = [], [], partial(_located, base=base, storage=config.storage)
+    inputs, ingested_files, locate = [], [], partial(_located, base=base, storage=config.storage)
     for source, number, place, settings in inputs_of(config):
         asked, locked = all_asked[source, number], followed.get((source, number))
         if not (locked and _is_same(locked.asked.settings, asked.settings)):  # It may be listed twice.
@@ -232,17 +234,17 @@ def read_lock(
         problems += own[:_MOST_SHOWN]
         if len(own) > _MOST_SHOWN:
             problems.append(f"{place}: and {len(own) - _MOST_SHOWN:,} more.")
-        members += [_with_age(each, locked, asked) for each in found if isinstance(each, Member)]
+        ingested_files += [_with_age(each, locked, asked) for each in found if isinstance(each, IngestedFile)]
         inputs.append(replace(settings, **locked.resolved))
     if problems:
         raise PlanfeedError(
             f"{path} and the store {store.root} do not hold what the config needs. {_REMEDY}. Missing or out "
             "of date:" + "".join(f"\n  {problem}" for problem in problems)
         )
-    return with_inputs(config, inputs), members, lock.tokenizer
+    return with_inputs(config, inputs), ingested_files, lock.tokenizer
 
 
-def _with_age(member: Member, locked: LockedInput, asked: Asked) -> Member:
+def _with_age(member: IngestedFile, locked: LockedInput, asked: Asked) -> IngestedFile:
     """With notes on what this planfeed might make otherwise than the one that wrote the lock."""
     shard = member.shard
     is_current = with_versions(shard.recipe, in_place=shard.payload.in_place) == shard.recipe
@@ -253,7 +255,7 @@ def _with_age(member: Member, locked: LockedInput, asked: Asked) -> Member:
 
 def _member(
     source: str, number: int, settings: Input, locate: Callable[[str], Location], store: Store, file: Pinned
-) -> Member | str:
+) -> IngestedFile | str:
     """A file's shard, or what is wrong with it."""
     parts = [locate(part.uri) for part in file.parts]
     path, folder = parts[FORMATS[file.format].named_by], store.folder(file.key)
@@ -272,10 +274,10 @@ def _member(
         return str(error)
     if bad:
         return str(bad_record_error(path, bad))
-    return Member(source, number, path, parts, file.key, folder, replace(shard, notes=file.notes))
+    return IngestedFile(source, number, path, parts, file.key, folder, replace(shard, notes=file.notes))
 
 
-def _pin(member: Member, base: Path, top: Path | None) -> Pinned:
+def _pin(member: IngestedFile, base: Path, top: Path | None) -> Pinned:
     parts = []
     for part in member.parts:
         _, size, version = stamp_of(part)

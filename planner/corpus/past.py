@@ -29,10 +29,10 @@ from planfeed.planner.discovery.hub import HubDataset
 from planfeed.planner.discovery.listing import data_files_of, inputs_of, resolve_input, with_inputs
 from planfeed.planner.discovery.paths import matches
 from planfeed.planner.discovery.table_folders import names_in, refuse_tables
-from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.ingest.versions import VERSIONS
 
-Place = tuple[str, int]  # an input's source, and its number there
+FolderPaths = tuple[str, int]  # an input's source, and its number there
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class PastInput:
     shards: Mapping[str, str]  # the content of each, by its key
 
 
-Past = Mapping[Place, PastInput]
+Past = Mapping[FolderPaths, PastInput]
 
 
 def past_of_plan(plan: Plan) -> Past:
@@ -67,7 +67,7 @@ def past_of_plan(plan: Plan) -> Past:
 
 def resolve_inputs(
     config: Config, base: Path, store: Store, past: Past
-) -> tuple[Config, dict[Place, int | None]]:
+) -> tuple[Config, dict[FolderPaths, int | None]]:
     """The config with each input resolved, and for each data set the version of the rules that chose them."""
     inputs, versions = [], {}
     for source, number, place, asked in inputs_of(config):
@@ -84,7 +84,7 @@ def resolve_inputs(
     return with_inputs(config, inputs), versions
 
 
-def with_listing_version(member: Member, version: int | None) -> Member:
+def with_listing_version(member: IngestedFile, version: int | None) -> IngestedFile:
     if version is None:
         return member
     member = dataclasses.replace(member, listing_version=version)

@@ -13,7 +13,7 @@ from planfeed.planner.config.run import Config, parse_config
 from planfeed.planner.config.schema import fields
 from planfeed.planner.corpus.exclude import describe_exclusions
 from planfeed.planner.discovery.paths import without_secrets
-from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.tokenizer.load import TokenizerFacts
 
 AFTER_INGEST = ("min_tokens", "too_long", "repeat", "choose")
@@ -24,7 +24,7 @@ def recorded_settings(
     tokenizer: TokenizerFacts | None,
     layout: Layout,
     holdout: str | None,
-    shards: Sequence[Member],
+    shards: Sequence[IngestedFile],
     exclusions: Array,
 ) -> dict[str, Any]:
     settings: dict[str, Any] = as_json(_without_files(config))

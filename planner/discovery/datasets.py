@@ -35,7 +35,7 @@ from planfeed.planner.discovery.splits import (
     splits_by_name,
 )
 from planfeed.planner.discovery.table_folders import names_in, refuse_tables
-from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.ingest.ingested_file import IngestedFile
 
 _URL_SUFFIXES = (".csv", ".json", ".jsonl", ".parquet", ".jsonl.gz", ".jsonl.zst", ".arrow", ".tsv", ".txt")
 _COLUMN_KEYS = ("text", "tokens", "prompt", "messages", "turns", "fields")
@@ -79,18 +79,18 @@ def resolve_dataset(settings: Input, base: Path, storage: Storage, store: Store,
     return _from_hub(settings, hub, place)
 
 
-def check_split(settings: Input, members: Sequence[Member], place: str) -> list[Member]:
+def check_split(settings: Input, ingested_files: Sequence[IngestedFile], place: str) -> list[IngestedFile]:
     """Check an input's ingested files against its card's count, and add the split's notes to the first."""
     facts = facts_of(settings)
-    records = sum(member.shard.records for member in members)
+    records = sum(member.shard.records for member in ingested_files)
     if facts.records not in (None, records):
         raise PlanfeedError(
             f"{place}.dataset: the card of {settings.dataset} gives the split {settings.split!r} "
-            f"{facts.records:,} records (`num_examples`), and its {len(members):,} files hold {records:,}. "
-            "A file is missing or cut short, or the card is out of date. Mend that, or list the data in "
-            "`files`."
+            f"{facts.records:,} records (`num_examples`), and its {len(ingested_files):,} files hold "
+            f"{records:,}. A file is missing or cut short, or the card is out of date. Mend that, or list "
+            "the data in `files`."
         )
-    first, *others = members
+    first, *others = ingested_files
     shard = replace(first.shard, notes=first.shard.notes | facts.notes)
     return [dataclasses.replace(first, shard=shard), *others]
 

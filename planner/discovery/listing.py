@@ -25,7 +25,7 @@ from planfeed.planner.discovery.datasets import check_split, facts_of, resolve_d
 from planfeed.planner.discovery.o41_manifest import resolve_manifest
 from planfeed.planner.discovery.paths import matches
 from planfeed.planner.discovery.table_folders import names_in, refuse_tables
-from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.ingest.ingested_file import IngestedFile
 
 _INDEXES = {name: read for each in FORMATS.values() for name, read in each.indexes.items()}
 _OPTIONS = [name for name in Options.__struct_fields__ if name in Input.__struct_fields__]
@@ -39,7 +39,7 @@ _IndexReader = Callable[[Location], dict[Location, Declared] | None]
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedFile:
     """One data file of one input."""
 
     source: str
@@ -82,7 +82,7 @@ def data_files_of(settings: Input, base: Path, storage: Storage, place: str) -> 
     return [each.path for each in _declared_files(settings, base, storage, place, cache(_read_index))]
 
 
-def list_files(config: Config, base: Path) -> list[Listed]:
+def list_files(config: Config, base: Path) -> list[ListedFile]:
     """Every data file of a resolved config, by source, input and file: the order of the shards."""
     files, read_index = [], cache(_read_index)
     for name, number, place, settings in inputs_of(config):
@@ -99,16 +99,16 @@ def list_files(config: Config, base: Path) -> list[Listed]:
                     "records more often."
                 )
             seen.add(parts[-1])
-            files.append(Listed(name, number, shared, declared, format_name, options, parts))
+            files.append(ListedFile(name, number, shared, declared, format_name, options, parts))
     _check_options_apply(files)
     in_parallel(Remote.stat, [part for file in files for part in file.parts if _is_unpinned(part)])
     return files
 
 
-def check_splits(config: Config, members: Sequence[Member]) -> list[Member]:
+def check_splits(config: Config, ingested_files: Sequence[IngestedFile]) -> list[IngestedFile]:
     """The ingested files of a resolved config, checked against the data sets' cards and with their notes."""
     of_input = defaultdict(list)
-    for member in members:
+    for member in ingested_files:
         of_input[member.source, member.input].append(member)
     return [
         member
@@ -249,7 +249,7 @@ def _options(settings: Input, format_name: str, declared: Declared) -> Options:
     return Options(schema=declared.schema, **{name: given.get(name) for name in FORMATS[format_name].options})
 
 
-def _check_options_apply(files: Sequence[Listed]) -> None:
+def _check_options_apply(files: Sequence[ListedFile]) -> None:
     """An option may be a default for many inputs, but one that no file heeds is a misunderstanding."""
     for name in _OPTIONS:
         heeded = {None} | {getattr(file.options, name) for file in files}

@@ -13,11 +13,11 @@ from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.exclusions import RECORD, STAGE, WHOLE_FILE, of_shard
 from planfeed.formats.shards.shard import bad_records, read_index
 from planfeed.planner.catalog.build import Catalog
-from planfeed.planner.catalog.record_filter import DROP, ERROR, SPLIT, Sieve, rule_for
+from planfeed.planner.catalog.record_filter import DROP, ERROR, SPLIT, RecordFilter, rule_for
 from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.holdout import part_of
 from planfeed.planner.corpus.recorded_settings import config_from
-from planfeed.planner.drop_reasons import EMPTY, REASONS, no_losses
+from planfeed.planner.drop_reasons import EMPTY, REASONS, no_drops
 from planfeed.planner.explain.token_ranges import TokenRanges
 from planfeed.planner.slices import SLICE, join
 from planfeed.planner.steps.pack import RowShape, pack, split_pairs
@@ -81,7 +81,7 @@ class _ShardRules:
 
         options = config.sources[line.source].inputs[line.input]
         part = part_of(config, manifest.settings["holdout_used"])
-        self._sieve = Sieve(options, part, is_lone=records_of_input[line.source, line.input] == 1)
+        self._sieve = RecordFilter(options, part, is_lone=records_of_input[line.source, line.input] == 1)
         self._is_sampled = bool(options.choose or (options.repeat or 1) % 1)
         self._rule = rule_for(self._shard, options, manifest.layout)
         if self._rule["too_long"] == ERROR:  # The plan was made, so it never came to such a record.
@@ -178,7 +178,7 @@ class _ShardRules:
         catalog = Catalog(admitted, read_only(self._index.targets), self._rule, {}, [])
         shape = RowShape(seq_len, "none", 1, is_paired=self._manifest.layout.sides == 2)
         slices = split_pairs(admitted, catalog) if shape.is_paired else admitted.copy()
-        rows, _ = pack(slices, catalog, shape, None, no_losses(), is_last=True)
+        rows, _ = pack(slices, catalog, shape, None, no_drops(), is_last=True)
         return rows.slices
 
     def _fault(self, record: int) -> str | None:

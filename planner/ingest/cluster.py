@@ -21,10 +21,10 @@ from planfeed.formats.common.stopping import heeding
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.store import Store
 from planfeed.planner.config.inputs import Input, Limits
-from planfeed.planner.discovery.listing import Listed
+from planfeed.planner.discovery.listing import ListedFile
 from planfeed.planner.ingest.earlier import EarlierShards
-from planfeed.planner.ingest.ingested_file import Member
-from planfeed.planner.ingest.resources import Kit
+from planfeed.planner.ingest.ingested_file import IngestedFile
+from planfeed.planner.ingest.resources import Resources
 from planfeed.planner.ingest.run import Earlier, Progress, ingest_files, make_ingest, size_of
 from planfeed.planner.ingest.versions import VERSIONS
 from planfeed.planner.tokenizer.files import TokenizerFiles
@@ -43,7 +43,7 @@ class _Job:
 
     store: Store
     base: Path
-    kit: str  # names the memo that holds its files, and the earlier shards
+    resources: str  # names the memo that holds its files, and the earlier shards
     tokenizer: str  # what the driver's tokenizer does, and the versions of its encoders
     functions: tuple[tuple[str, str], ...]  # each `preprocess`, and its digest on the driver
     limits: Limits
@@ -54,21 +54,25 @@ class _Job:
 def ingest_on(
     executor: Executor,
     store: Store,
-    kit: Kit,
-    files: Sequence[Listed],
+    resources: Resources,
+    files: Sequence[ListedFile],
     limits: Limits,
     workers: int,
     rehash: bool,
     earlier: Earlier,
     progress: Progress,
-) -> list[Member]:
+) -> list[IngestedFile]:
     """As `ingest_files` does, with the same results and the same first error."""
-    packed = _pack(kit) | {"earlier": [[*place, each.contents] for place, each in earlier.items()]}
+    packed = _pack(resources) | {"earlier": [[*place, each.contents] for place, each in earlier.items()]}
     store.recall(["kit", name := digest_of(packed)], lambda: packed)
     functions = {
-        str(file.settings.preprocess): f.digest for file in files if (f := kit.preprocess(file.settings))
+        str(file.settings.preprocess): f.digest
+        for file in files
+        if (f := resources.preprocess(file.settings))
     }
-    job = _Job(store, kit.base, name, _behaviour(kit), tuple(functions.items()), limits, workers, rehash)
+    job = _Job(
+        store, resources.base, name, _behaviour(resources), tuple(functions.items()), limits, workers, rehash
+    )
     sizes = list(map(size_of, files))
     done, total, lock = 0, sum(sizes), threading.Lock()
 
@@ -80,7 +84,7 @@ def ingest_on(
 
     run = uuid4().hex
     stop = _stops[run] = threading.Event()
-    futures: list[Future[Member | PlanfeedError]] = []
+    futures: list[Future[IngestedFile | PlanfeedError]] = []
     try:
         for file, size in zip(files, sizes, strict=True):
             futures.append(executor.submit(partial(_ingest_file, job, file, run)))
@@ -98,18 +102,20 @@ def ingest_on(
             future.cancel()
 
 
-def _ingest_file(job: _Job, file: Listed, run: str) -> Member | PlanfeedError:
+def _ingest_file(job: _Job, file: ListedFile, run: str) -> IngestedFile | PlanfeedError:
     """The task. An expected failure is its result, so that a cluster neither logs nor retries it."""
     try:
         with one_thread_a_call, heeding(_stops.get(run, threading.Event())):
             with _loading:
-                kit, earlier = _load(job)
+                resources, earlier = _load(job)
             if isinstance(file.path, Path) and not os.path.exists(file.path):
                 raise PlanfeedError(
                     f"{_worker()} does not see {file.path}. Put the data in a bucket, or on a file system "
                     "that all machines have at the same path."
                 )
-            work = make_ingest(job.store, kit, [file], job.limits, job.workers, job.rehash, earlier, _silent)
+            work = make_ingest(
+                job.store, resources, [file], job.limits, job.workers, job.rehash, earlier, _silent
+            )
             return ingest_files(work, [file], _silent)[0]
     except PlanfeedError as error:
         return PlanfeedError(str(error))
@@ -119,7 +125,7 @@ def _silent(phase: str, done: float, total: float | None) -> None:
     pass
 
 
-def _result(future: Future[Member | PlanfeedError], file: Listed) -> Member:
+def _result(future: Future[IngestedFile | PlanfeedError], file: ListedFile) -> IngestedFile:
     try:
         result = future.result()
     except Exception as error:
@@ -135,58 +141,58 @@ def _result(future: Future[Member | PlanfeedError], file: Listed) -> Member:
 
 
 @lru_cache(maxsize=1)
-def _load(job: _Job) -> tuple[Kit, Earlier]:
+def _load(job: _Job) -> tuple[Resources, Earlier]:
     def absent() -> NoReturn:
         raise PlanfeedError(
             f"{_worker()} does not see what the planner wrote to the store {job.store.root}. Put the store "
             "in a bucket or on a shared file system, where all can write."
         )
 
-    packed: dict[str, Any] = job.store.recall(["kit", job.kit], absent)
-    kit = _unpack(packed, job.base)
-    if _behaviour(kit) != job.tokenizer:
+    packed: dict[str, Any] = job.store.recall(["kit", job.resources], absent)
+    resources = _unpack(packed, job.base)
+    if _behaviour(resources) != job.tokenizer:
         raise PlanfeedError(
             f"{_worker()} gets other ids from the tokenizer than the planner does, or has other "
             "encoders. Install the same releases of planfeed and tokenizers on all machines."
         )
     for name, digest in job.functions:
-        if getattr(kit.preprocess(Input(preprocess=name)), "digest", None) != digest:
+        if getattr(resources.preprocess(Input(preprocess=name)), "digest", None) != digest:
             raise PlanfeedError(
                 f"{_worker()} has another text of `preprocess: {name}`. Copy the module there."
             )
     job.store.sweep()
     earlier = {(source, number): EarlierShards(job.store, had) for source, number, had in packed["earlier"]}
-    return kit, earlier
+    return resources, earlier
 
 
 def _worker() -> str:
     return f"The worker on {socket.gethostname()}"
 
 
-def _behaviour(kit: Kit) -> str:
-    tokenizer = kit.tokenizer
+def _behaviour(resources: Resources) -> str:
+    tokenizer = resources.tokenizer
     return digest_of(tokenizer and [tokenizer.digest, tokenizer.encode([_PROBE])[1].tolist()], VERSIONS)
 
 
-def _pack(kit: Kit) -> dict[str, Any]:
+def _pack(resources: Resources) -> dict[str, Any]:
     """A kit as JSON. Latin-1 carries any bytes."""
-    files = kit.tokenizer.files if kit.tokenizer else None
+    files = resources.tokenizer.files if resources.tokenizer else None
     return {
-        "has_tokenizer": kit.tokenizer is not None,
+        "has_tokenizer": resources.tokenizer is not None,
         "path": files and files.path,
         "contents": files and {name: data.decode("latin-1") for name, data in files.contents.items()},
         "templates": {
             name: [path, None if data is None else data.decode("latin-1")]
-            for name, (path, data) in kit.template_files.items()
+            for name, (path, data) in resources.template_files.items()
         },
     }
 
 
-def _unpack(packed: dict[str, Any], base: Path) -> Kit:
+def _unpack(packed: dict[str, Any], base: Path) -> Resources:
     contents = {name: text.encode("latin-1") for name, text in (packed["contents"] or {}).items()}
     files = TokenizerFiles(packed["path"], contents) if contents else None
     templates = {
         name: (path, None if text is None else text.encode("latin-1"))
         for name, (path, text) in packed["templates"].items()
     }
-    return Kit(make_tokenizer(files) if packed["has_tokenizer"] else None, base, templates)
+    return Resources(make_tokenizer(files) if packed["has_tokenizer"] else None, base, templates)

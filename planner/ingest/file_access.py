@@ -22,7 +22,7 @@ from planfeed.formats.storage.atomic import drafting, file_digest
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError, rereading
-from planfeed.planner.discovery.listing import Listed
+from planfeed.planner.discovery.listing import ListedFile
 from planfeed.planner.ingest.workers import Workers
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ def _by_generation(part: Location, stamp: Stamp) -> Stamp:
 class Reading(ExitStack):
     """Leaving it removes the downloads, and gives another file its turn."""
 
-    def __init__(self, file: Listed, store: Store, workers: Workers, *, rehash: bool) -> None:
+    def __init__(self, file: ListedFile, store: Store, workers: Workers, *, rehash: bool) -> None:
         super().__init__()
         self.stamps = {part: stamp_of(part) for part in dict.fromkeys([*file.parts, file.declared.path])}
         self._file, self._store, self._workers = file, store, workers

@@ -12,7 +12,7 @@ CUT_BY_DEFAULT = f"files_cut_into_records_of_{DEFAULT_RECORD_LENGTH}_tokens"  # 
 
 
 @dataclass(frozen=True)
-class Member:
+class IngestedFile:
     source: str
     input: int
     path: Location  # of its data file
@@ -22,6 +22,6 @@ class Member:
     shard: Shard
     listing_version: int | None = None  # of the rules that chose the file, if it is a data set's
 
-    def with_note(self, note: str) -> "Member":
+    def with_note(self, note: str) -> "IngestedFile":
         shard = msgspec.structs.replace(self.shard, notes=self.shard.notes | {note: 1})
         return replace(self, shard=shard)

@@ -11,9 +11,9 @@ from planfeed.formats.readers.base import Kind, Options, RecordFormat, Wanted
 from planfeed.planner.chat.loss_mask import Targets
 from planfeed.planner.config.column_patterns import columns_in
 from planfeed.planner.config.inputs import Field, Input
-from planfeed.planner.discovery.listing import Listed
+from planfeed.planner.discovery.listing import ListedFile
 from planfeed.planner.ingest.encoders.fields import record_width
-from planfeed.planner.ingest.resources import Kit
+from planfeed.planner.ingest.resources import Resources
 from planfeed.planner.tokenizer.load import Tokenizer
 
 # The keys that name a column, and what that column holds.
@@ -89,9 +89,9 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
         return [name for name in usual if name in found and name not in self.columns]
 
 
-def make_recipe(file: Listed, found: Sequence[str] | None, kit: Kit) -> Recipe:
+def make_recipe(file: ListedFile, found: Sequence[str] | None, resources: Resources) -> Recipe:
     """The recipe for a file whose columns are `found`, which is None if it shows none."""
-    settings, tokenizer, preprocess = file.settings, kit.tokenizer, kit.preprocess(file.settings)
+    settings, tokenizer, preprocess = file.settings, resources.tokenizer, resources.preprocess(file.settings)
     digest = preprocess.digest if preprocess else None
     recipe = Recipe(format=file.format, options=file.options, preprocess=digest)
     if settings.fields:
@@ -114,7 +114,7 @@ def make_recipe(file: Listed, found: Sequence[str] | None, kit: Kit) -> Recipe:
         )
     recipe = replace(recipe, **roles)
     if recipe.holds_examples:
-        return _with_targets(recipe, file, kit)
+        return _with_targets(recipe, file, resources)
     if settings.layout == "encoder_decoder":
         raise PlanfeedError(
             f"{file.path} holds documents or tokens, and an encoder-decoder needs a context and a target. "
@@ -124,15 +124,15 @@ def make_recipe(file: Listed, found: Sequence[str] | None, kit: Kit) -> Recipe:
     return replace(recipe, strip=tuple(sorted(set(settings.strip_tokens))), before=before, after=after)
 
 
-def _with_targets(recipe: Recipe, file: Listed, kit: Kit) -> Recipe:
-    settings, tokenizer = file.settings, kit.tokenizer
+def _with_targets(recipe: Recipe, file: ListedFile, resources: Resources) -> Recipe:
+    settings, tokenizer = file.settings, resources.tokenizer
     if settings.strip_tokens:
         raise PlanfeedError(f"{file.path} holds examples, to which `strip_tokens` does not apply. Unset it.")
     is_paired = settings.layout == "encoder_decoder"
     wants_eos = is_paired or bool(tokenizer and not recipe.messages)
     before, after = _added_ids(settings, tokenizer, bos=bool(recipe.prompt), eos=wants_eos)
     if recipe.messages:
-        template = kit.template(settings)
+        template = resources.template(settings)
         if not (template.has_stop or after or settings.eos is False):
             raise PlanfeedError(
                 f"{file.path}: the chat template ends the last response with no stop token, so the model "
@@ -157,19 +157,19 @@ def _columns_of(role: str, given: Any) -> list[str]:
     return list(given) if role == "messages" else [given]
 
 
-def _require(file: Listed, found: Sequence[str] | None, column: str, purpose: str) -> None:
+def _require(file: ListedFile, found: Sequence[str] | None, column: str, purpose: str) -> None:
     if found is not None and column not in found:
         raise _column_error(file, f"has no column {column!r} for {purpose}. {choices(column, found)}")
 
 
-def _column_error(file: Listed, problem: str) -> PlanfeedError:
+def _column_error(file: ListedFile, problem: str) -> PlanfeedError:
     reader = FORMATS[file.format]
     return PlanfeedError(
         f"{file.path} {problem} {reader.advice if isinstance(reader, RecordFormat) else ''}".strip()
     )
 
 
-def _recognise(file: Listed, found: Sequence[str] | None, given: dict[str, Any]) -> dict[str, Any]:
+def _recognise(file: ListedFile, found: Sequence[str] | None, given: dict[str, Any]) -> dict[str, Any]:
     """The roles of a file's usual columns. Those that are `given` say which kind to look for."""
     if found is None:  # It has no good record, so any kind that needs nothing more will do.
         if "tools" in given:
@@ -195,7 +195,7 @@ def _recognise(file: Listed, found: Sequence[str] | None, given: dict[str, Any])
     return {role: [column] if role == "messages" else column for role, column in roles.items()} | given
 
 
-def _unclear_error(file: Listed, found: Sequence[str], rivals: list[str]) -> PlanfeedError:
+def _unclear_error(file: ListedFile, found: Sequence[str], rivals: list[str]) -> PlanfeedError:
     problem = f"could be read by {' or by '.join(map(repr, rivals))}" if rivals else "has no usual column"
     shown = ", ".join(found[:_MOST_SHOWN]) + " and more" * (len(found) > _MOST_SHOWN)
     return _column_error(

@@ -20,7 +20,7 @@ from planfeed.planner.tokenizer.load import Tokenizer, load_tokenizer
 T = TypeVar("T")
 
 
-class Kit:
+class Resources:
     def __init__(
         self, tokenizer: Tokenizer | None, base: Path, template_files: Mapping[str, tuple[str, bytes | None]]
     ) -> None:
@@ -56,13 +56,13 @@ class Kit:
             return cast(T, self._loaded[name])
 
 
-def load_kit(config: Config, base: Path) -> Kit:
+def load_resources(config: Config, base: Path) -> Resources:
     tokenizer = None
     if config.tokenizer:
         tokenizer = load_tokenizer(config.tokenizer, base, config.storage, config.tokenizer_revision)
     names = {each.chat_template for source in config.sources.values() for each in source.inputs}
     files = {name: _template_file(location(name, base, config.storage)) for name in names if name}
-    return Kit(tokenizer, base, files)
+    return Resources(tokenizer, base, files)
 
 
 def _template_file(path: Location) -> tuple[str, bytes | None]:

@@ -40,16 +40,16 @@ from planfeed.formats.storage.locations import Location, consume
 from planfeed.formats.storage.remote import Remote
 from planfeed.planner.config.inputs import Input, Limits
 from planfeed.planner.discovery.declared import check, check_etag, check_hashes, hash_file
-from planfeed.planner.discovery.listing import Listed
+from planfeed.planner.discovery.listing import ListedFile
 from planfeed.planner.ingest.earlier import EarlierShards, is_unread, shard_key
 from planfeed.planner.ingest.encoders.documents import Encoded, encode
 from planfeed.planner.ingest.encoders.examples import encode_examples
 from planfeed.planner.ingest.encoders.fields import Projected, project
 from planfeed.planner.ingest.file_access import Reading, stamp_of
-from planfeed.planner.ingest.ingested_file import CUT_BY_DEFAULT, Member
+from planfeed.planner.ingest.ingested_file import CUT_BY_DEFAULT, IngestedFile
 from planfeed.planner.ingest.memory_budget import Budget
 from planfeed.planner.ingest.recipe import Recipe, make_recipe
-from planfeed.planner.ingest.resources import Kit
+from planfeed.planner.ingest.resources import Resources
 from planfeed.planner.ingest.token_files import (
     MASK_COLUMN,
     IdCheck,
@@ -79,13 +79,13 @@ class Ingest:
     """What the work on every file shares."""
 
     store: Store
-    kit: Kit
+    resources: Resources
     budget: Budget
     workers: Workers
     rehash: bool
     earlier: Earlier
 
-    def earlier_of(self, file: Listed) -> EarlierShards:
+    def earlier_of(self, file: ListedFile) -> EarlierShards:
         return self.earlier.get((file.source, file.input)) or EarlierShards(self.store, {})
 
 
@@ -102,8 +102,8 @@ class _Making:
 
 def make_ingest(
     store: Store,
-    kit: Kit,
-    files: Sequence[Listed],
+    resources: Resources,
+    files: Sequence[ListedFile],
     limits: Limits,
     threads: int,
     rehash: bool,
@@ -113,14 +113,14 @@ def make_ingest(
     is_remote = any(isinstance(each, Remote) for each in (store.root, *(file.path for file in files)))
     workers = Workers(threads, is_remote=is_remote and len(files) > 1)
     budget = Budget(limits, workers, lambda bound: progress("memory", bound, None))
-    return Ingest(store, kit, budget, workers, rehash, earlier)
+    return Ingest(store, resources, budget, workers, rehash, earlier)
 
 
-def ingest_files(job: Ingest, files: Sequence[Listed], progress: Progress) -> list[Member]:
+def ingest_files(job: Ingest, files: Sequence[ListedFile], progress: Progress) -> list[IngestedFile]:
     sizes = list(map(size_of, files))
     done, lock, total = 0.0, threading.Lock(), sum(sizes)
 
-    def ingest_one(number: int) -> Member:
+    def ingest_one(number: int) -> IngestedFile:
         file, reached = files[number], 0.0
 
         def advance(share: float) -> None:
@@ -155,11 +155,11 @@ def ingest_files(job: Ingest, files: Sequence[Listed], progress: Progress) -> li
         return job.workers.map_files(ingest_one, range(len(files)))
 
 
-def size_of(file: Listed) -> int:
+def size_of(file: ListedFile) -> int:
     return sum(stamp_of(part).size for part in file.parts)
 
 
-def _ingest(job: Ingest, file: Listed, data: DataFile, reading: Reading) -> Member:
+def _ingest(job: Ingest, file: ListedFile, data: DataFile, reading: Reading) -> IngestedFile:
     remarks = _check_file(job, file, reading)
     reader = FORMATS[file.format]
     if isinstance(reader, TokenFormat):
@@ -184,16 +184,16 @@ def _ingest(job: Ingest, file: Listed, data: DataFile, reading: Reading) -> Memb
     return _accept(file, key, job.store.folder(key), shard, remarks)
 
 
-def _older_key(job: Ingest, file: Listed, origin: str, described: dict[str, Any]) -> str | None:
+def _older_key(job: Ingest, file: ListedFile, origin: str, described: dict[str, Any]) -> str | None:
     """The key of the shard that older code made of this file and its settings, if the input had one."""
     earlier = job.earlier_of(file)
     if not earlier.contents:
         return None
-    preprocess = job.kit.preprocess(file.settings)
+    preprocess = job.resources.preprocess(file.settings)
     if key := earlier.older_key(origin, described, preprocess):
         return key
     try:  # Older code may have read no record of it, and so have found no columns.
-        blind = make_recipe(file, None, job.kit)
+        blind = make_recipe(file, None, job.resources)
     except PlanfeedError:
         return None
     return earlier.unread_key(origin, with_versions(msgspec.to_builtins(blind)), preprocess)
@@ -213,12 +213,12 @@ def _stored(job: Ingest, making: _Making, described: dict[str, Any], reading: Re
 
 
 def _from_records(
-    job: Ingest, file: Listed, data: DataFile, reader: RecordFormat, reading: Reading
+    job: Ingest, file: ListedFile, data: DataFile, reader: RecordFormat, reading: Reading
 ) -> _Making:
     origin = digest_of(list(map(reading.digest, file.parts)))
     # A look at the columns is no progress, but can be stopped as any reading can.
     quiet = dataclasses.replace(data, advance=lambda _: data.advance(0))
-    preprocess = job.kit.preprocess(file.settings)
+    preprocess = job.resources.preprocess(file.settings)
 
     def find_columns() -> list[str] | None:
         reading.begin()
@@ -235,13 +235,13 @@ def _from_records(
     except PlanfeedError:  # A corrected reader may refuse a file that has a shard to keep.
         if (columns := job.earlier_of(file).columns.get(origin)) is None:
             raise
-    recipe = make_recipe(file, columns, job.kit)
+    recipe = make_recipe(file, columns, job.resources)
     remarks = tuple(f"files_whose_column_{name}_is_ignored" for name in recipe.overlooked(columns or []))
     return _Making(origin, recipe, partial(_copy, job, file, data, recipe, reader.read), remarks=remarks)
 
 
 def _from_tokens(
-    job: Ingest, file: Listed, data: DataFile, layout: Callable[[], TokenLayout], reading: Reading
+    job: Ingest, file: ListedFile, data: DataFile, layout: Callable[[], TokenLayout], reading: Reading
 ) -> _Making:
     *sidecars, path = file.parts
     size = reading.stamps[path].size
@@ -256,7 +256,7 @@ def _from_tokens(
     if file.settings.preprocess:
         raise PlanfeedError(f"{file.path} holds bare tokens, and `preprocess` maps records. Unset it there.")
     columns = [file.settings.tokens or "tokens", *([MASK_COLUMN] if outline.is_masked else [])]
-    recipe, ids = make_recipe(file, columns, job.kit), IdCheck(outline)
+    recipe, ids = make_recipe(file, columns, job.resources), IdCheck(outline)
     # A file that is copied or searched is read in full anyway, and what is found there needs a true name.
     by_index = file.settings.identity == "index" and recipe.keeps_tokens and file.options.separator is None
     digest = (
@@ -279,17 +279,19 @@ def _from_tokens(
     return _Making(origin, recipe, index, payload, remarks)
 
 
-def _accept(file: Listed, key: str, folder: Location, shard: Shard, remarks: tuple[str, ...]) -> Member:
+def _accept(
+    file: ListedFile, key: str, folder: Location, shard: Shard, remarks: tuple[str, ...]
+) -> IngestedFile:
     """A shard serves any config, so what one config asks of it is checked each time."""
     if file.settings.on_error == "fail":
         for bad in bad_records(folder, shard):
             raise bad_record_error(file.path, bad)
     check(file.declared, "rows", file.declared.rows, shard.records)
     shard = msgspec.structs.replace(shard, notes=shard.notes | dict.fromkeys(remarks, 1))
-    return Member(file.source, file.input, file.path, file.parts, key, folder, shard)
+    return IngestedFile(file.source, file.input, file.path, file.parts, key, folder, shard)
 
 
-def _check_file(job: Ingest, file: Listed, reading: Reading) -> tuple[str, ...]:
+def _check_file(job: Ingest, file: ListedFile, reading: Reading) -> tuple[str, ...]:
     """Check what is declared of it. Returns remarks."""
     declared = file.declared
     path = next(part for part in reading.stamps if part == declared.path)  # That one has its version pinned.
@@ -313,7 +315,7 @@ def _check_file(job: Ingest, file: Listed, reading: Reading) -> tuple[str, ...]:
 
 def _copy(
     job: Ingest,
-    file: Listed,
+    file: ListedFile,
     data: DataFile,
     recipe: Recipe,
     read: Callable[[DataFile, Wanted], Iterator[Chunk]],
@@ -322,7 +324,7 @@ def _copy(
     def work(chunk: Chunk) -> tuple[Encoded | Projected, Sequence[int] | None]:
         records = chunk.decode()
         try:
-            return _make(records, recipe, job.kit, file.settings), records.lines
+            return _make(records, recipe, job.resources, file.settings), records.lines
         except TextTooLongError as error:
             raise PlanfeedError(f"{file.path}: {error}") from error
 
@@ -336,8 +338,8 @@ def _copy(
         writer.list_bad(bad)
         writer.notes.update(made.notes)
         if isinstance(made, Encoded):
-            if recipe.tokenizer and job.kit.tokenizer and job.kit.tokenizer.unknown is not None:
-                writer.notes["unknown_tokens"] += int((made.tokens == job.kit.tokenizer.unknown).sum())
+            if recipe.tokenizer and job.resources.tokenizer and job.resources.tokenizer.unknown is not None:
+                writer.notes["unknown_tokens"] += int((made.tokens == job.resources.tokenizer.unknown).sum())
             writer.add(made.lengths, made.tokens, made.is_target)
         else:
             for is_good, rows in made.blocks(data.room):
@@ -358,18 +360,20 @@ def _copy(
             data.hold(name, 0)
 
 
-def _make(records: Records, recipe: Recipe, kit: Kit, settings: Input) -> Encoded | Projected:
+def _make(records: Records, recipe: Recipe, resources: Resources, settings: Input) -> Encoded | Projected:
     left_out: list[int] = []
-    if preprocess := kit.preprocess(settings):
+    if preprocess := resources.preprocess(settings):
         records, left_out = preprocess.apply(records, recipe.columns)
     made: Encoded | Projected
     if recipe.fields:
         made = project(records, recipe.fields)
     elif recipe.holds_examples:
-        markup = kit.markup() if recipe.tokenizer else None
-        made = encode_examples(records, recipe, markup, kit.template(settings) if recipe.messages else None)
+        markup = resources.markup() if recipe.tokenizer else None
+        made = encode_examples(
+            records, recipe, markup, resources.template(settings) if recipe.messages else None
+        )
     else:
-        made = encode(records, recipe, kit.tokenizer)
+        made = encode(records, recipe, resources.tokenizer)
     for place in left_out:  # They are empty, as bad records are, but are not bad.
         del made.faults[place]
     return dataclasses.replace(

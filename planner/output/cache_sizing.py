@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from planfeed.formats.plan.manifest import Account, Caching, StageSummary
 from planfeed.formats.shards.pages import PAGE_BYTES, cache_cost
 from planfeed.planner.config.run import Config, WindowShuffle
-from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.steps.order import BLOCKS_PER_WINDOW
 
 _LARGEST_BLOCK = 1024  # pages
@@ -19,10 +19,13 @@ _SPARSE = 8  # A run that reads less than one token in this many would leave mos
 
 
 def plan_caching(
-    config: Config, members: Sequence[Member], accounts: Mapping[str, Account], stages: Sequence[StageSummary]
+    config: Config,
+    ingested_files: Sequence[IngestedFile],
+    accounts: Mapping[str, Account],
+    stages: Sequence[StageSummary],
 ) -> dict[str, Caching]:
     sizes, records, tokens = Counter[str](), Counter[str](), Counter[str]()
-    for each in members:
+    for each in ingested_files:
         sizes[each.source] += each.shard.payload.size
         records[each.source] += each.shard.records
         tokens[each.source] += each.shard.tokens

@@ -8,10 +8,10 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import key_of
-from planfeed.formats.plan.manifest import Place
+from planfeed.formats.plan.manifest import FolderPaths
 from planfeed.formats.plan.shard_table import SHARD_ENTRY, ShardLine, entry_checksum
 from planfeed.formats.storage.locations import Location, relative, url_scheme
-from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.ingest.ingested_file import IngestedFile
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class ShardTable:
         return sorted({"store" if path is None else "url" if url_scheme(path) else "data" for path in paths})
 
 
-def make_shard_table(shards: Sequence[Member], sources: Sequence[str]) -> ShardTable:
+def make_shard_table(shards: Sequence[IngestedFile], sources: Sequence[str]) -> ShardTable:
     folder = data_folder_of(shards)
     identities = {name: (number, key_of(name)) for number, name in enumerate(sources)}
     entries, lines, text = np.zeros(len(shards), SHARD_ENTRY), [], bytearray()
@@ -56,12 +56,12 @@ def make_shard_table(shards: Sequence[Member], sources: Sequence[str]) -> ShardT
     return ShardTable(entries, lines, bytes(text), folder)
 
 
-def place_of(folder: Location, plan: Location) -> Place:
+def folder_paths(folder: Location, plan: Location) -> FolderPaths:
     folder = folder.resolve()
-    return Place(relative(folder, plan), str(folder))
+    return FolderPaths(relative(folder, plan), str(folder))
 
 
-def data_folder_of(shards: Sequence[Member]) -> Location:
+def data_folder_of(shards: Sequence[IngestedFile]) -> Location:
     """The deepest folder that holds the local files, or if there are none, those of the first bucket."""
     folders = {part.parent for each in shards for part in each.parts}
     root = min(each.parts[0] for each in folders)  # "/" comes before any scheme.

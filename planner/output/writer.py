@@ -13,14 +13,14 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import as_hex, key_of
 from planfeed.formats.common.parallel import DaemonPool
 from planfeed.formats.common.stopping import raise_if_stopped
-from planfeed.formats.common.threads import Follower
+from planfeed.formats.common.threads import SerialWorker
 from planfeed.formats.plan.arrays import ARRAYS, PlanArray
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.plan.shard_table import SHARD_LINES
-from planfeed.formats.storage.atomic import file_digest, write_sealed
+from planfeed.formats.storage.atomic import file_digest, write_checked_json
 from planfeed.formats.storage.npy import NpyWriter, npy_header
 from planfeed.planner.output.shard_table import ShardTable
-from planfeed.planner.steps.finalize import Sealed
+from planfeed.planner.steps.finalize import FinalSteps
 
 _SYNC_BYTES, _SYNCS_BEHIND = 32 << 20, 4
 _ITEMS_KEYED_AT_ONCE = 1 << 15
@@ -33,7 +33,7 @@ class PlanWriter:
 
     def __init__(self, draft: Path, table: ShardTable, exclusions: Array) -> None:
         self._draft = draft
-        self._disk = Follower("sync", _SYNCS_BEHIND)
+        self._disk = SerialWorker("sync", _SYNCS_BEHIND)
         self._unsynced = 0
         self._writers: dict[PlanArray, NpyWriter] = {}
         self._append("boundaries", np.zeros(1))
@@ -48,7 +48,7 @@ class PlanWriter:
     def __exit__(self, *ending: Any) -> None:
         self._disk.__exit__(*ending)
 
-    def append(self, sealed: Sealed) -> None:
+    def append(self, sealed: FinalSteps) -> None:
         for field in fields(sealed):
             self._append(field.name, getattr(sealed, field.name))
         if self._unsynced >= _SYNC_BYTES:
@@ -70,7 +70,7 @@ class PlanWriter:
             digests = manifest.files | {name: digest.result() for name, digest in found.items()}
         self._disk.wait()
         manifest = msgspec.structs.replace(manifest, files=dict(sorted(digests.items())))
-        write_sealed(self._draft / "plan.json", manifest)
+        write_checked_json(self._draft / "plan.json", manifest)
         return manifest
 
     def _append(self, name: str, items: Array) -> None:

@@ -30,7 +30,7 @@ _TALLY = np.dtype([(name, "i8") for name in ("rows", "slices", "records", "token
 
 
 @dataclass(frozen=True)
-class Sealed:
+class FinalSteps:
     """What some steps add to each of the plan's arrays."""
 
     boundaries: Array
@@ -40,7 +40,7 @@ class Sealed:
     steps: Array
 
 
-class Sealer:
+class Finalizer:
     """Seals the plan's steps in turn, since each digest chains the one before."""
 
     def __init__(self, catalog: Catalog, table: Array) -> None:
@@ -48,9 +48,9 @@ class Sealer:
         self.tally = np.zeros(len(catalog.sources), _TALLY)
         self._catalog, self._table = catalog, table
 
-    def seal(self, rows: Rows, batch_size: int, shape_key: int) -> Sealed:
+    def seal(self, rows: Rows, batch_size: int, shape_key: int) -> FinalSteps:
         """`shape_key` names the settings that shape these steps' batches."""
-        sealed = Sealed(
+        sealed = FinalSteps(
             boundaries=rows.boundaries[1:] + self.slices,
             samples=np.empty((len(rows.slices), 4), np.uint32),
             positions=np.empty(len(rows.slices), np.int64),

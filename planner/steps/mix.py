@@ -11,7 +11,7 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.config.run import Ramp, Stage
 from planfeed.planner.slices import SLICE, Rows, join
 from planfeed.planner.steps.fair_queue import DONE, ITEM, LANE, NEEDS_ROOM, STATE, serve
-from planfeed.planner.steps.source_stream import Stream
+from planfeed.planner.steps.source_stream import SourceStream
 from planfeed.planner.steps.stages import no_steps_error, spans
 
 # Steps are handed on in pieces of about this size.
@@ -22,7 +22,7 @@ SLICES_AT_ONCE = 1 << 17
 class Mixer:
     """Keeps the count of what each source has had, from one stage to the next."""
 
-    def __init__(self, streams: Sequence[Stream], source_of_shard: Sequence[str]) -> None:
+    def __init__(self, streams: Sequence[SourceStream], source_of_shard: Sequence[str]) -> None:
         self._streams = sorted(streams, key=lambda stream: stream.name)  # Ties go by name.
         self._source_of_shard = source_of_shard
         self._lanes = np.zeros(len(streams), LANE)
@@ -159,7 +159,7 @@ class Mixer:
         for stream in self._streams:
             stream.give_back(of_source[stream.name])
 
-    def _exhausted_error(self, stream: Stream) -> PlanfeedError:
+    def _exhausted_error(self, stream: SourceStream) -> PlanfeedError:
         step = self._steps + max(0, int(self._state["rows"][0]) - 1) // self._batch_size
         return PlanfeedError(
             f"sources.{stream.name}: it passes its max_epochs of {stream.max_epochs} at step {step:,} of "

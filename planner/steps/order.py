@@ -8,7 +8,7 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import fold
 from planfeed.formats.common.jit import helper, int64, lean_kernel, prefetch, scale
 from planfeed.planner.config.run import WindowShuffle
-from planfeed.planner.drop_reasons import NOT_DRAWN, lose
+from planfeed.planner.drop_reasons import NOT_DRAWN, count_drop
 from planfeed.planner.slices import SLICE, length
 
 BLOCKS_PER_WINDOW = 32
@@ -125,14 +125,14 @@ def draw(
     epoch: int,
     place: int,
     out: Array,
-    losses: Array,
+    drops: Array,
 ) -> tuple[int, int, int]:
     """Fill `out` with the records from `place` on, or with as many as the epoch has left.
 
     Returns their count, the next place, and the tokens in all the slots that were visited.
     """
     found, spare = np.empty((2, _AT_ONCE), np.int64)
-    return _draw(entries, inputs, (slots, shuffle, key, epoch, place), out, losses, found, spare)
+    return _draw(entries, inputs, (slots, shuffle, key, epoch, place), out, drops, found, spare)
 
 
 @lean_kernel
@@ -141,7 +141,7 @@ def _draw(
     inputs: Array,
     cursor: tuple[int, int, int, int, int],
     out: Array,
-    losses: Array,
+    drops: Array,
     found: Array,
     spare: Array,
 ) -> tuple[int, int, int]:
@@ -162,7 +162,7 @@ def _draw(
                 tokens += length(entries[found[i]])
                 count += 1
             else:
-                lose(losses, NOT_DRAWN, length(entries[~found[i]]))
+                count_drop(drops, NOT_DRAWN, length(entries[~found[i]]))
                 tokens += length(entries[~found[i]])
         place += some
     return count, place, tokens

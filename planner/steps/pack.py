@@ -10,7 +10,7 @@ from planfeed.formats.common.jit import helper, int64, lean_kernel, lowest_bit, 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.record_filter import DROP, ERROR, SPLIT, count_targets
-from planfeed.planner.drop_reasons import NO_TARGETS, TOO_LONG, TRUNCATED, lose
+from planfeed.planner.drop_reasons import NO_TARGETS, TOO_LONG, TRUNCATED, count_drop
 from planfeed.planner.slices import SLICE, Rows, join, length
 
 
@@ -27,7 +27,7 @@ def pack(
     catalog: Catalog,
     shape: RowShape,
     shuffle: tuple[int, int, int] | None,
-    losses: Array,
+    drops: Array,
     *,
     is_last: bool,
 ) -> tuple[Rows, Array]:
@@ -36,7 +36,7 @@ def pack(
     `shuffle` is the key, epoch and window that decide the order of the rows. `slices` is overwritten.
     """
     seq_len, align, sides = shape.seq_len, shape.align, 2 if shape.is_paired else 1
-    count, tokens, refused = _shorten(slices, sides, catalog.rules, catalog.spans, seq_len, losses)
+    count, tokens, refused = _shorten(slices, sides, catalog.rules, catalog.spans, seq_len, drops)
     if refused:
         shard, record, *_ = slices[count].item()
         raise PlanfeedError(
@@ -81,7 +81,7 @@ def _split_at_targets(pairs: Array, rules: Array, spans: Array) -> None:
 
 @lean_kernel
 def _shorten(
-    slices: Array, sides: int, rules: Array, spans: Array, seq_len: int, losses: Array
+    slices: Array, sides: int, rules: Array, spans: Array, seq_len: int, drops: Array
 ) -> tuple[int, int, bool]:
     """Apply `too_long` in place, to each `sides` slices together. Returns the slices and tokens left.
 
@@ -96,15 +96,15 @@ def _shorten(
             if rule["too_long"] == ERROR:
                 return i, longest, True
             if rule["too_long"] == DROP:
-                lose(losses, TOO_LONG, tokens)
+                count_drop(drops, TOO_LONG, tokens)
                 continue
             first["end"] = first["start"] + min(length(first), seq_len)
             last["end"] = last["start"] + min(length(last), seq_len)
             if rule["masked"] and count_targets(spans, rule, last["position"], length(last)) == 0:
-                lose(losses, NO_TARGETS, tokens)
+                count_drop(drops, NO_TARGETS, tokens)
                 continue
             kept = length(first) + (sides - 1) * length(last)
-            lose(losses, TRUNCATED, tokens - kept)
+            count_drop(drops, TRUNCATED, tokens - kept)
             tokens = kept
         if count < i:
             slices[count] = first

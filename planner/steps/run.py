@@ -8,20 +8,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.threads import Follower
+from planfeed.formats.common.threads import SerialWorker
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan.manifest import Account, Imbalance, Layout, Span, StageSummary
+from planfeed.formats.plan.manifest import Account, Imbalance, Layout, StageSummary, StepRun
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.config.run import Config, Stage, data_parallel_size
 from planfeed.planner.corpus.exclude import excluded_by_source
 from planfeed.planner.corpus.holdout import weights_of_sources_with_rows
-from planfeed.planner.drop_reasons import SKIP_STEPS, no_losses
+from planfeed.planner.drop_reasons import SKIP_STEPS, no_drops
 from planfeed.planner.slices import Rows, lengths
 from planfeed.planner.steps.balance import Balancer
-from planfeed.planner.steps.finalize import Sealed, Sealer
+from planfeed.planner.steps.finalize import Finalizer, FinalSteps
 from planfeed.planner.steps.mix import Mixer
 from planfeed.planner.steps.pack import RowShape
-from planfeed.planner.steps.source_stream import Stream
+from planfeed.planner.steps.source_stream import SourceStream
 from planfeed.planner.steps.stages import skipped_edges, whole_weights
 from planfeed.planner.steps.token_accounts import close_account
 
@@ -32,7 +32,7 @@ PIECES_BEHIND = 2  # mixed, and not yet sealed and written
 class Run:
     stages: list[StageSummary]
     accounts: dict[str, Account]
-    sealer: Sealer
+    finalizer: Finalizer
     imbalance: Imbalance | None
     skipped: Array  # the slices of skipped steps, as in samples.npy
     imported: dict[str, int] | None = None
@@ -44,7 +44,7 @@ def plan_run(
     table: Array,
     exclusions: Array,
     layout: Layout,
-    emit: Callable[[Sealed], None],
+    emit: Callable[[FinalSteps], None],
     begin_stage: Callable[[], None],
     holdout: str | None = None,
 ) -> Run:
@@ -53,15 +53,15 @@ def plan_run(
     `begin_stage` is called before each stage, once all earlier steps have been handed over.
     `holdout` names the part that the run evaluates, if it is an evaluation.
     """
-    streams = [Stream(config, name, catalog) for name in config.sources]
+    streams = [SourceStream(config, name, catalog) for name in config.sources]
     mixer = Mixer(streams, [each.source for each in catalog.shards])
-    sealer, skipper = Sealer(catalog, table), _Skipper(config, table)
+    finalizer, skipper = Finalizer(catalog, table), _Skipper(config, table)
     balancer, summaries = Balancer(data_parallel_size(config)), []
     excluded = excluded_by_source(config, exclusions, table["source"])
 
     def finish(rows: Rows, batch_size: int, stage: Stage, reorder: bool) -> None:
         dealt = balancer.balance(rows, batch_size, stage.micro_batch_size, reorder=reorder)
-        emit(sealer.seal(dealt, batch_size, layout.shape_key(stage.seq_len, stage.align)))
+        emit(finalizer.seal(dealt, batch_size, layout.shape_key(stage.seq_len, stage.align)))
 
     for name, stage in zip(config.stage_names, config.stages, strict=True):
         begin_stage()
@@ -72,45 +72,45 @@ def plan_run(
         if holdout is not None:
             weights = weights_of_sources_with_rows(weights, streams, holdout)
         reorder = stage.balance and all(config.sources[source].shuffle for source in weights)
-        first_step, tokens_before = sealer.steps, sealer.tally["tokens"].copy()
+        first_step, tokens_before = finalizer.steps, finalizer.tally["tokens"].copy()
         steps_of_size: dict[int, int] = defaultdict(int)
-        with Follower("seal", PIECES_BEHIND) as follower:
+        with SerialWorker("seal", PIECES_BEHIND) as follower:
             for rows, batch_size in mixer.steps(name, stage, weights):
                 for kept in skipper.kept(rows, batch_size):
                     follower.call(finish, kept, batch_size, stage, reorder)
                     steps_of_size[batch_size] += len(kept) // batch_size
-        tokens = dict(zip(config.sources, (sealer.tally["tokens"] - tokens_before).tolist(), strict=True))
+        tokens = dict(zip(config.sources, (finalizer.tally["tokens"] - tokens_before).tolist(), strict=True))
         summaries.append(
             StageSummary(
                 name=name,
                 first_step=first_step,
-                steps=sealer.steps - first_step,
+                steps=finalizer.steps - first_step,
                 seq_len=stage.seq_len,
                 packing=stage.packing,
                 align=stage.align,
                 micro_batch_size=stage.micro_batch_size,
-                spans=[Span(steps, size) for size, steps in steps_of_size.items()],
+                spans=[StepRun(steps, size) for size, steps in steps_of_size.items()],
                 mix=weights,
                 tokens={source: tokens[source] for source in weights},
             )
         )
-    skipper.check(sealer.steps)
+    skipper.check(finalizer.steps)
 
     shards = defaultdict(list)
     for each in catalog.shards:
         shards[each.source].append(each.shard)
     accounts = {
         stream.name: close_account(stream, shards[stream.name], tally, skipped)
-        for stream, tally, skipped in zip(streams, sealer.tally, skipper.losses, strict=True)
+        for stream, tally, skipped in zip(streams, finalizer.tally, skipper.drops, strict=True)
     }
-    return Run(summaries, accounts, sealer, balancer.imbalance(), np.concatenate(skipper.slices))
+    return Run(summaries, accounts, finalizer, balancer.imbalance(), np.concatenate(skipper.slices))
 
 
 class _Skipper:
     """Takes the steps of `skip_steps` out of the run, and counts what they held."""
 
     def __init__(self, config: Config, table: Array) -> None:
-        self.losses = np.stack([no_losses()] * len(config.sources))
+        self.drops = np.stack([no_drops()] * len(config.sources))
         self._ranges, self._source_of_shard = config.skip_steps, table["source"]
         self.slices = [np.zeros((0, 4), np.uint32)]
         self._step = 0  # in the numbering without skips
@@ -128,8 +128,8 @@ class _Skipper:
                     np.stack([part.slices[name] for name in ("shard", "record", "start", "end")], axis=1)
                 )
                 sources = self._source_of_shard[part.slices["shard"]]
-                np.add.at(self.losses[:, SKIP_STEPS, 0], sources, lengths(part.slices))
-                np.add.at(self.losses[:, SKIP_STEPS, 1], sources, part.slices["start"] == 0)
+                np.add.at(self.drops[:, SKIP_STEPS, 0], sources, lengths(part.slices))
+                np.add.at(self.drops[:, SKIP_STEPS, 1], sources, part.slices["start"] == 0)
             else:
                 yield part
 

@@ -1,6 +1,6 @@
 """A source as an endless stream of rows, which depends on no other source and on no weight.
 
-The mixer looks ahead, and gives rows back. Neither may leave a trace, so the stream keeps a `Mark`
+The mixer looks ahead, and gives rows back. Neither may leave a trace, so the stream keeps a `Cursor`
 after each window and can return to the last one that has given a row.
 """
 
@@ -16,7 +16,7 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.config.run import Config, WindowShuffle
 from planfeed.planner.corpus.exclude import Excluded
-from planfeed.planner.drop_reasons import EXCLUDE, NOT_DRAWN, REASONS, no_losses
+from planfeed.planner.drop_reasons import EXCLUDE, NOT_DRAWN, REASONS, no_drops
 from planfeed.planner.slices import SLICE, Rows, join, lengths
 from planfeed.planner.steps.order import draw, shuffle_code
 from planfeed.planner.steps.pack import RowShape, pack, split_pairs
@@ -27,7 +27,7 @@ _WINDOWS_APART = 64
 
 
 @dataclass(frozen=True)
-class Mark:
+class Cursor:
     """Where a stream stands between two windows."""
 
     rows: int  # made so far
@@ -37,7 +37,7 @@ class Mark:
     visited: int  # the tokens in the slots before that place
     carried: Array  # slices that are drawn and in no row
     repack: bool  # whether those slices are a window of their own
-    losses: Array  # so far
+    drops: Array  # so far
 
 
 def window_records(config: Config, name: str) -> int:
@@ -47,7 +47,7 @@ def window_records(config: Config, name: str) -> int:
     return config.pack_window
 
 
-class Stream:
+class SourceStream:
     """Rows are numbered from the start of the run.
 
     `queue` holds some of those that are made, from `first_row` on, and `fill_queue` adds the rest.
@@ -68,7 +68,7 @@ class Stream:
         self._order_key = key_of(config.seed, "order", name)
         self._rows_key = key_of(config.seed, "rows", name)
         self._shape, self._excluded = RowShape(0, "", 1, False), Excluded(np.zeros(0), np.zeros(0))
-        self._marks = [Mark(0, 0, 0, 0, 0, self.queue.slices, False, no_losses())]
+        self._marks = [Cursor(0, 0, 0, 0, 0, self.queue.slices, False, no_drops())]
 
     def reshape(self, shape: RowShape, excluded: Excluded | None) -> None:
         """Make rows by new rules. The open window's unused slices are packed again as they are."""
@@ -88,7 +88,7 @@ class Stream:
             if self._ends_epoch(mark):
                 if last_epoch is not None and mark.epoch >= last_epoch:
                     return
-                if (barren := barren + 1) > (_UNLUCKY_EPOCHS if mark.losses[NOT_DRAWN, 1] else 1):
+                if (barren := barren + 1) > (_UNLUCKY_EPOCHS if mark.drops[NOT_DRAWN, 1] else 1):
                     raise self._no_rows_error(mark)
                 mark = replace(mark, epoch=mark.epoch + 1, windows=0, place=0, visited=0)
             window, mark = self._next_window(mark)
@@ -129,13 +129,13 @@ class Stream:
     def epoch_of(self, row: int) -> int:
         return self._marks[self._first_mark_with(row + 1)].epoch
 
-    def final_mark(self) -> Mark:
+    def final_mark(self) -> Cursor:
         """The open window's mark, moved over what its epoch is known to lose before another row."""
         opened = self._open_mark()
         same = [mark for mark in self._marks if (mark.rows, mark.epoch) == (opened.rows, opened.epoch)]
         return same[-1]
 
-    def unused(self, mark: Mark) -> Array:
+    def unused(self, mark: Cursor) -> Array:
         """The slices that were drawn before a mark and have not been taken."""
         return join([self._untaken().between(0, mark.rows - self.taken).slices, mark.carried])
 
@@ -143,18 +143,18 @@ class Stream:
         self.fill_queue()
         return self.queue.between(self.taken - self.first_row, len(self.queue))
 
-    def _open_mark(self) -> Mark:
+    def _open_mark(self) -> Cursor:
         return self._marks[self._first_mark_with(self.taken)]
 
     def _first_mark_with(self, rows: int) -> int:
         """The index of the first mark by which at least so many rows were made."""
         return bisect.bisect_left(self._marks, rows, key=lambda mark: mark.rows)
 
-    def _ends_epoch(self, mark: Mark) -> bool:
+    def _ends_epoch(self, mark: Cursor) -> bool:
         return mark.place == self.source.slots and not len(mark.carried)
 
-    def _next_window(self, mark: Mark) -> tuple[Rows, Mark]:
-        source, losses = self.source, mark.losses.copy()
+    def _next_window(self, mark: Cursor) -> tuple[Rows, Cursor]:
+        source, drops = self.source, mark.drops.copy()
         drawn = np.empty(0 if mark.repack else min(self._window, source.slots - mark.place), SLICE)
         count, place, visited = draw(
             self._catalog.entries,
@@ -165,22 +165,22 @@ class Stream:
             mark.epoch,
             mark.place,
             drawn,
-            losses,
+            drops,
         )
         slices = split_pairs(drawn[:count], self._catalog) if self._shape.is_paired else drawn[:count]
         if len(mark.carried):
             slices = join([mark.carried, slices])
         if len(self._excluded):
             is_out = self._excluded.covers(slices)
-            losses[EXCLUDE] += (
+            drops[EXCLUDE] += (
                 lengths(slices[is_out]).sum(),
                 len(np.unique(slices[is_out][["shard", "record"]])),
             )
             slices = slices[~is_out]
         shuffle = (self._rows_key, mark.epoch, mark.windows) if self._shuffle else None
         is_last = place == source.slots
-        rows, carried = pack(slices, self._catalog, self._shape, shuffle, losses, is_last=is_last)
-        return rows, Mark(
+        rows, carried = pack(slices, self._catalog, self._shape, shuffle, drops, is_last=is_last)
+        return rows, Cursor(
             rows=mark.rows + len(rows),
             epoch=mark.epoch,
             windows=mark.windows + 1,
@@ -188,11 +188,11 @@ class Stream:
             visited=mark.visited + visited,
             carried=carried,
             repack=False,
-            losses=losses,
+            drops=drops,
         )
 
-    def _no_rows_error(self, mark: Mark) -> PlanfeedError:
-        lost = (self.source.losses + mark.losses)[:, 1]
+    def _no_rows_error(self, mark: Cursor) -> PlanfeedError:
+        lost = (self.source.drops + mark.drops)[:, 1]
         reasons = ", ".join(reason for reason, records in zip(REASONS, lost, strict=True) if records)
         cause = f"all its records are left out ({reasons})" if reasons else "its files hold no records"
         return PlanfeedError(

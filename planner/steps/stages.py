@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan.manifest import Span
+from planfeed.formats.plan.manifest import StepRun
 from planfeed.planner.catalog.build import SourceCatalog
 from planfeed.planner.config.run import Config, Ramp, Stage
 from planfeed.planner.config.schema import exact
@@ -27,7 +27,7 @@ def whole_weights(stage: Stage, sources: Mapping[str, SourceCatalog]) -> dict[st
     }
 
 
-def spans(stage: Stage, ramped: int) -> Iterator[Span]:
+def spans(stage: Stage, ramped: int) -> Iterator[StepRun]:
     """The stage's steps, after `ramped` steps of its ramp. Under `epochs` the last span is endless."""
     every, last_size = _steps_per_size(stage), stage.batch_sizes[-1]
     steps = min(_ENDLESS if stage.steps is None else stage.steps, stage.stop_after or _ENDLESS)
@@ -38,7 +38,7 @@ def spans(stage: Stage, ramped: int) -> Iterator[Span]:
         count = min(steps, rows // batch_size, until_next_size)
         if not count:
             return
-        yield Span(count, batch_size)
+        yield StepRun(count, batch_size)
         steps, rows, ramped = steps - count, rows - count * batch_size, ramped + count
 
 

@@ -18,28 +18,28 @@ from planfeed.planner.drop_reasons import (
     TRUNCATED,
 )
 from planfeed.planner.slices import lengths
-from planfeed.planner.steps.source_stream import Stream
+from planfeed.planner.steps.source_stream import SourceStream
 
 # Losses that the data causes. The others are asked for by name.
 _UNASKED = [MIN_TOKENS, NO_TARGETS, TOO_LONG, TRUNCATED]
 
 
-def close_account(stream: Stream, shards: Sequence[Shard], tally: Any, skipped: Array) -> Account:
+def close_account(stream: SourceStream, shards: Sequence[Shard], tally: Any, skipped: Array) -> Account:
     """`tally` is what the plan holds of the source, and `skipped` its losses to `skip_steps`."""
     source, mark = stream.source, stream.final_mark()
     epochs_begun = mark.epoch + 1
-    losses = epochs_begun * source.losses + mark.losses + skipped
-    epoch_tokens = source.slot_tokens + int(source.losses[:, 0].sum())
+    drops = epochs_begun * source.drops + mark.drops + skipped
+    epoch_tokens = source.slot_tokens + int(source.drops[:, 0].sum())
     tokens_in = epochs_begun * epoch_tokens
     unread = source.slot_tokens - mark.visited + int(lengths(stream.unused(mark)).sum())
     # Each term is counted on its own, so this would show a token that packing or mixing lost.
-    assert tokens_in == tally["tokens"] + losses[:, 0].sum() + unread, f"{stream.name} does not add up"
+    assert tokens_in == tally["tokens"] + drops[:, 0].sum() + unread, f"{stream.name} does not add up"
 
-    dropped = dict(zip(REASONS[:TRUNCATED], losses.tolist(), strict=False))
+    dropped = dict(zip(REASONS[:TRUNCATED], drops.tolist(), strict=False))
     # The sieve saw every record, and packing only those of the windows so far.
-    sieved = source.losses[_UNASKED, 0].sum() / max(1, epoch_tokens - source.losses[HOLDOUT, 0])
-    packed = mark.epoch * source.slot_tokens + mark.visited - mark.losses[[NOT_DRAWN, EXCLUDE], 0].sum()
-    lost = sieved + (1 - sieved) * mark.losses[_UNASKED, 0].sum() / max(1, packed)
+    sieved = source.drops[_UNASKED, 0].sum() / max(1, epoch_tokens - source.drops[HOLDOUT, 0])
+    packed = mark.epoch * source.slot_tokens + mark.visited - mark.drops[[NOT_DRAWN, EXCLUDE], 0].sum()
+    lost = sieved + (1 - sieved) * mark.drops[_UNASKED, 0].sum() / max(1, packed)
     notes = sum((Counter(shard.notes) for shard in shards), Counter[str]())
     return Account(
         files=len(shards),
@@ -47,13 +47,13 @@ def close_account(stream: Stream, shards: Sequence[Shard], tally: Any, skipped: 
         epochs=epochs_begun - unread / source.slot_tokens if source.slot_tokens else 0.0,
         tokens_in=tokens_in,
         planned=int(tally["tokens"]),
-        truncated=int(losses[TRUNCATED, 0]),
+        truncated=int(drops[TRUNCATED, 0]),
         dropped={reason: tokens for reason, (tokens, _) in dropped.items() if tokens},
         unread=unread,
         lost=float(lost),
         rows=int(tally["rows"]),
         targets=int(tally["targets"]),
-        truncated_records=int(losses[TRUNCATED, 1]),
+        truncated_records=int(drops[TRUNCATED, 1]),
         dropped_records={reason: records for reason, (_, records) in dropped.items() if records},
         rows_cut_off=max(0, stream.offered - stream.taken),
         notes=dict(notes),

@@ -15,7 +15,7 @@ from support import COMMAND, numbered, plan, plan_records, run_python, write_meg
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError
 from planfeed.formats.plan.directory import read_manifest
-from planfeed.formats.storage.atomic import write_sealed
+from planfeed.formats.storage.atomic import write_checked_json
 
 
 def write_function(name, decorator, result, needs=None):
@@ -101,7 +101,7 @@ def test_slices_that_overflow_their_row_are_refused():
     plan_records(numbered([3, 5] * 4), seq_len=8, global_batch_size=2)
     manifest = read_manifest("plan")
     stages = [msgspec.structs.replace(stage, align=4) for stage in manifest.stages]
-    write_sealed(Path("plan/plan.json"), msgspec.structs.replace(manifest, stages=stages))
+    write_checked_json(Path("plan/plan.json"), msgspec.structs.replace(manifest, stages=stages))
     with pytest.raises(PlanfeedError, match="Damage in .*: row 0 "):
         Loader("plan").batch(0)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from planfeed.executor.view import Scan, Steps
+from planfeed.executor.view import PlanView, Steps
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.checksums import END, RECORD, SHARD, START
@@ -41,7 +41,7 @@ def command(
     force: bool,
 ) -> None:
     """Write a plan as a Parquet table of slices, for SQL, or as XTuner's preset packs and order."""
-    scan = Scan(named.open(), mesh)
+    scan = PlanView(named.open(), mesh)
     stem = scan.plan.path if isinstance(scan.plan.path, Path) else scan.plan.path.name
     output = output or f"{stem}{'.parquet' if target == 'parquet' else '-xtuner'}"
     kind = Kind("an exported table", _is_table) if target == "parquet" else _PACKS
@@ -59,7 +59,7 @@ def _is_table(path: Location) -> bool:
         return path.suffix.lower() == ".parquet"
 
 
-def _write_parquet(scan: Scan, path: Path) -> None:
+def _write_parquet(scan: PlanView, path: Path) -> None:
     tables = (_table(scan, steps) for steps in scan)
     first = next(tables)
     with pq.ParquetWriter(path, first.schema, compression="zstd", store_schema=False) as writer:
@@ -68,7 +68,7 @@ def _write_parquet(scan: Scan, path: Path) -> None:
             writer.write_table(table)
 
 
-def _table(scan: Scan, steps: Steps) -> pa.Table:
+def _table(scan: PlanView, steps: Steps) -> pa.Table:
     samples = steps.samples.astype(np.int64)
     shards, own = np.unique(samples[:, SHARD], return_inverse=True)
     lines = [scan.plan.shard(shard) for shard in shards.tolist()]
@@ -96,7 +96,7 @@ def _table(scan: Scan, steps: Steps) -> pa.Table:
     )
 
 
-def _write_xtuner(scan: Scan, folder: Path) -> None:
+def _write_xtuner(scan: PlanView, folder: Path) -> None:
     plan, ranks = scan.plan, scan.topology.data_parallel_size
     stages = plan.manifest.stages
     shapes = {

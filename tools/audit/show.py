@@ -10,9 +10,9 @@ import click
 import numpy as np
 
 from planfeed.executor import Batch
-from planfeed.executor.view import Scan, Steps, as_dicts, loader_of
+from planfeed.executor.view import PlanView, Steps, as_dicts, loader_of
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.threads import mapping_ahead
+from planfeed.formats.common.threads import threaded_map
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.topology import Topology
 from planfeed.planner.tokenizer.saved import tokenizer_of
@@ -75,7 +75,7 @@ def show(
     tokenizer: str | None = None,
 ) -> dict[str, Any]:
     """What `--json` prints. `rows` is an iterator, which reads each row when it is asked for."""
-    scan = Scan(named.open(), mesh)
+    scan = PlanView(named.open(), mesh)
     if rank is not None and rank >= (count := len(scan.topology.rank_list)):
         raise PlanfeedError(f"There is no rank {rank}: the mesh has {count}. Give the job's, as --mesh dp=8.")
     loader = loader_of(scan.plan, named.keywords, data_rank=0, data_parallel_size=1, micro_batch_size=1)
@@ -91,14 +91,16 @@ def show(
 
     def rows() -> Iterator[dict[str, Any]]:
         lead = 1 if scan.plan.can_be_mapped else _ROWS_AHEAD
-        with mapping_ahead(lambda row: loader.batch(step, int(row)), places["row"], lead) as batches:
+        with threaded_map(lambda row: loader.batch(step, int(row)), places["row"], lead) as batches:
             for place, batch in zip(as_dicts(places), batches, strict=True):
                 yield {**place, "slices": list(_slices(scan, steps, place["row"], batch, decode))}
 
     return {"step": step, "stage": first.stage, "loss_tokens": first.loss_tokens, "rows": rows()}
 
 
-def _slices(scan: Scan, steps: Steps, row: int, batch: Batch, decode: _Decode) -> Iterator[dict[str, Any]]:
+def _slices(
+    scan: PlanView, steps: Steps, row: int, batch: Batch, decode: _Decode
+) -> Iterator[dict[str, Any]]:
     layout = scan.plan.manifest.layout
     numbers = np.arange(steps.boundaries[row], steps.boundaries[row + 1])
     first_columns = scan.places(steps, numbers)["column"].tolist()

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from planfeed.executor.view import Scan
+from planfeed.executor.view import PlanView
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.common.machine import usable_cores
@@ -23,7 +23,7 @@ from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.arrays import ARRAYS, PLANNED_FILES, array_bytes
 from planfeed.formats.plan.directory import Plan, read_manifest
 from planfeed.formats.plan.lookalikes import Lookalikes
-from planfeed.formats.plan.manifest import Baked, Manifest, Place
+from planfeed.formats.plan.manifest import Baked, FolderPaths, Manifest
 from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.formats.shards.shard import SHARD_FILE, remedy_for
 from planfeed.formats.storage.atomic import drafting, sealed
@@ -158,7 +158,7 @@ class _Bake:
         """Returns the sizes of the parts that it wrote. Nothing is replaced before the source is checked."""
         plan, output = self.plan, self.output
         in_parallel(plan.array, list(plan.files))  # Those at a URL are downloaded, once.
-        for steps in Scan(plan):
+        for steps in PlanView(plan):
             self.show("rows", steps.slot.last_row, plan.manifest.rows)
         Lookalikes(plan).check(plan.samples)
         what = self._describe(plan.manifest, self._glimpse)
@@ -327,7 +327,7 @@ class _Bake:
                     state.update(lines)
                     file.write(lines)
         # Both are true wherever the baked plan goes.
-        store, data = Place("store", "store"), Place(*[str(_data_folder(plan))] * 2)
+        store, data = FolderPaths("store", "store"), FolderPaths(*[str(_data_folder(plan))] * 2)
         files = plan.manifest.files | {_BAKED.file: state.hexdigest()}
         baked = Baked(self.rows_per_part, self._glimpse)
         manifest = msgspec.structs.replace(plan.manifest, baked=baked, store=store, data=data, files=files)

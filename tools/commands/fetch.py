@@ -9,7 +9,7 @@ from planfeed.executor.cache.eviction import WANT
 from planfeed.executor.cache.fetcher import Supply, distinct
 from planfeed.executor.cache.reader import cache_settings
 from planfeed.executor.read.by_range import read_shares
-from planfeed.executor.schedule import Schedule, Slot
+from planfeed.executor.schedule import Schedule, ScheduledBatch
 from planfeed.executor.view import mesh_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import Plan
@@ -108,9 +108,9 @@ def _warm(plan: Plan, supply: Supply, schedules: list[Schedule], steps: range) -
     return len(wants), total, fetched
 
 
-def _rows_of(schedules: list[Schedule], step: int) -> list[Slot]:
+def _rows_of(schedules: list[Schedule], step: int) -> list[ScheduledBatch]:
     """Neighbouring ranks' shares as one."""
-    slots: list[Slot] = []
+    slots: list[ScheduledBatch] = []
     for schedule in schedules:
         first, last = schedule.slot(schedule.number(step)), schedule.slot(schedule.number(step + 1) - 1)
         if slots and slots[-1].last_row == first.first_row:

@@ -71,10 +71,10 @@ def _storage(_context: click.Context, _option: click.Parameter, given: tuple[str
 
 
 def _storage_in(path: Path) -> dict[str, Any]:
-    from planfeed.planner.config.schema import Given, plain
+    from planfeed.planner.config.schema import ConfigValue, plain
     from planfeed.planner.config.yaml_file import read_config_file  # The planner is slow to import.
 
-    found = plain(Given(read_config_file(path), ""))
+    found = plain(ConfigValue(read_config_file(path), ""))
     if isinstance(found, dict) and found.keys() & {"storage", "sources"}:
         found = found.get("storage") or {}
     if not isinstance(found, dict):

@@ -13,7 +13,7 @@ import yaml
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.locations import url_scheme
-from planfeed.planner.config.schema import Given, build
+from planfeed.planner.config.schema import ConfigValue, build
 from planfeed.planner.config.yaml_file import read_config_file
 from planfeed.planner.discovery.paths import local_path, matches
 from planfeed.tools.commands.terminal import printable
@@ -48,7 +48,7 @@ def read_plain(path: Path) -> Any:
 def _typed(values: Mapping[str, Any], path: str, key: str, kind: Any) -> Any:
     """One value, read by the rules of a config's own."""
     holder: Any = msgspec.defstruct("Holder", [("value", kind)], rename={"value": key})
-    return build(holder, Given({key: values[key]}, path), {}).value
+    return build(holder, ConfigValue({key: values[key]}, path), {}).value
 
 
 class Theirs:

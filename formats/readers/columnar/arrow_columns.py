@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.errors import PlanfeedError, RecordError
 from planfeed.formats.readers.base import (
     RECORD_OVERHEAD,
     WHOLE_RECORD,
@@ -20,7 +20,7 @@ from planfeed.formats.readers.base import (
     Wanted,
 )
 from planfeed.formats.readers.jsonl import parse_json
-from planfeed.formats.readers.record_codec import RecordError, not_utf8
+from planfeed.formats.readers.record_codec import not_utf8
 
 _JSON = "arrow.json"  # text that holds JSON: how Hugging Face's datasets stores values of mixed types
 _AS_TEXT = [

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.errors import PlanfeedError, brief
+from planfeed.formats.errors import PlanfeedError, RecordError, brief
 from planfeed.formats.readers.base import Faults, Records
 from planfeed.formats.readers.columnar.arrow_columns import plain_values
 from planfeed.formats.shards.shard import MAX_TOKEN_ID
 from planfeed.planner.chat.conversations import (
-    BadRecordError,
     as_list,
     as_messages,
     is_plain,
@@ -65,7 +64,7 @@ def encode_examples(
 def _blaming(faults: Faults, place: int) -> Iterator[None]:
     try:
         yield
-    except BadRecordError as error:
+    except RecordError as error:
         faults[place] = str(error)
     except RecursionError:
         faults[place] = "it is nested too deeply"
@@ -103,7 +102,7 @@ def _conversation(
         return _Draft([], {})
     conversation = read_conversation(turns, record.get(recipe.tools or ""), recipe.roles)
     if recipe.min_prompt is not None and any(each.get("weight") == 0 for each in conversation.messages):
-        raise BadRecordError("a message has `weight: 0`, and `target_prompts` would train on it as a prompt")
+        raise RecordError("a message has `weight: 0`, and `target_prompts` would train on it as a prompt")
     chat = template.apply(conversation)
     texts = (message["content"] if is_plain(message) else str(message) for message in conversation.messages)
     notes = {f"{what}_that_the_chat_template_leaves_out": count for what, count in chat.left_out.items()}
@@ -118,9 +117,9 @@ def _side(given: str, record: Mapping[str, Any]) -> str | Array:
         return value
     if not isinstance(value, list):
         hint = f'. To write it as text, give "{{{given}}}"' if type(value) in (int, float) else ""
-        raise BadRecordError(f"{given!r} is {brief(value)}, not text{hint}")
+        raise RecordError(f"{given!r} is {brief(value)}, not text{hint}")
     if value and isinstance(value[0], dict):
-        raise BadRecordError(f"{given!r} holds messages. `messages: [COLUMN, COLUMN]` joins columns of them")
+        raise RecordError(f"{given!r} holds messages. `messages: [COLUMN, COLUMN]` joins columns of them")
     return _ids(value, repr(given))
 
 
@@ -128,17 +127,17 @@ def _turns(value: Any) -> list[str | Array]:
     pieces: list[str | Array] = []
     for number, turn in enumerate(as_list(value, "turns")):
         if not (isinstance(turn, dict) and turn.keys() >= {"input_ids", "labels"}):
-            raise BadRecordError(f"turn {number} is {brief(turn)}, and needs `input_ids` and `labels`")
+            raise RecordError(f"turn {number} is {brief(turn)}, and needs `input_ids` and `labels`")
         pieces += [_ids(turn[key], f"turn {number}: `{key}`") for key in ("input_ids", "labels")]
     return pieces
 
 
 def _ids(value: Any, name: str) -> Array:
     if not isinstance(value, list):
-        raise BadRecordError(f"{name} is {brief(value)}, not a list of token ids")
+        raise RecordError(f"{name} is {brief(value)}, not a list of token ids")
     if value and not (set(map(type, value)) == {int} and 0 <= min(value) <= max(value) <= MAX_TOKEN_ID):
         wrong = next(item for item in value if type(item) is not int or not 0 <= item <= MAX_TOKEN_ID)
-        raise BadRecordError(f"{name} holds {brief(wrong)}, which is not a token id (0 to {MAX_TOKEN_ID:,})")
+        raise RecordError(f"{name} holds {brief(wrong)}, which is not a token id (0 to {MAX_TOKEN_ID:,})")
     return np.array(value, np.int64)
 
 

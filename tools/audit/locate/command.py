@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from planfeed.executor.view import Scan
+from planfeed.executor.view import PlanView
 from planfeed.formats.errors import brief
 from planfeed.tools.audit.locate.queries import Query, read_queries
 from planfeed.tools.audit.locate.wanted import Wanted, matches_of, records_of
@@ -111,7 +111,7 @@ def locate(
     tokenizer: str | None = None,
 ) -> Iterator[dict[str, Any]]:
     """What `--json` prints. The lists may not fit in memory, so they are iterators, to be read in turn."""
-    scan = Scan(named.open(), mesh)
+    scan = PlanView(named.open(), mesh)
     wanted: Wanted
     if file:
         asked: list[Query] = [file if record is None else f"{file}, record {record}"]

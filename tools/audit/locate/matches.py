@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from planfeed.executor.view import Scan
+from planfeed.executor.view import PlanView
 from planfeed.formats.common.arrays import Array, ranges_of
-from planfeed.formats.common.threads import mapping_ahead
+from planfeed.formats.common.threads import threaded_map
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.checksums import END, RECORD, SHARD, START
 from planfeed.formats.plan.directory import Plan
@@ -62,7 +62,7 @@ def _in_shards(plan: Plan, patterns: Patterns) -> Iterator[Array]:
         starts = [shard.payload.first_byte + first * width for first in firsts]
         end = shard.payload.first_byte + shard.tokens * width
         read = partial(_read_ids, file, width, (_TOKENS_AT_ONCE + patterns.reach) * width, end)
-        with mapping_ahead(read, starts, _READS_AHEAD) as pieces:
+        with threaded_map(read, starts, _READS_AHEAD) as pieces:
             for first, ids in zip(firsts, pieces, strict=True):
                 for matches in search(patterns, ids, offsets, first):
                     matches[:, 0] |= number << 32
@@ -80,7 +80,7 @@ def _in_baked_rows(plan: Plan, patterns: Patterns) -> Iterator[Array]:
     rows_per_part, lines = plan.manifest.baked.rows_per_part, plan.array("baked")
     size = min(_MOST_FLAGS, 16 * plan.manifest.slices + 1)
     may_be_cut, cuts = np.zeros(size, bool), 0  # by a hash of the record
-    for steps in Scan(plan):
+    for steps in PlanView(plan):
         later = steps.samples[steps.samples[:, START] > 0]
         may_be_cut[_keys(later) % size] = True
         cuts += len(later)
@@ -94,7 +94,7 @@ def _in_baked_rows(plan: Plan, patterns: Patterns) -> Iterator[Array]:
     with (
         explaining("write to", tempfile.gettempdir()),
         tempfile.TemporaryDirectory() as folder,
-        mapping_ahead(read, range(count_parts(plan, rows_per_part)), _READS_AHEAD) as parts,
+        threaded_map(read, range(count_parts(plan, rows_per_part)), _READS_AHEAD) as parts,
     ):
         for part, data in parts:
             samples = plan.samples[part.slices].astype(np.int64)

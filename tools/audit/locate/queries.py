@@ -9,12 +9,11 @@ from typing import cast
 
 import numpy as np
 
-from planfeed.formats.errors import PlanfeedError, brief, choices, explaining
+from planfeed.formats.errors import PlanfeedError, RecordError, brief, choices, explaining
 from planfeed.formats.readers import FORMATS, detect
 from planfeed.formats.readers.base import DataFile, Kind, Options, RecordFormat, TokenFormat
 from planfeed.formats.readers.columnar.arrow_columns import plain_values
 from planfeed.formats.readers.jsonl import json_lines, parse_json
-from planfeed.formats.readers.record_codec import RecordError
 from planfeed.formats.readers.streams import utf8
 from planfeed.formats.readers.tokens.flat import read_tokens
 from planfeed.formats.shards.shard import MAX_TOKEN_ID

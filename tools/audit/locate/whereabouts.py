@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.executor.view import Scan, Steps, as_dicts
+from planfeed.executor.view import PlanView, Steps, as_dicts
 from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.plan.checksums import END, RECORD, SHARD, START
 from planfeed.planner.explain.token_ranges import TokenRanges
@@ -24,7 +24,7 @@ _LINES_KEPT = 1 << 14
 class Whereabouts:
     """One pass over a plan. `places` makes it, and the rest holds once that has ended."""
 
-    def __init__(self, scan: Scan, wanted: Wanted, limit: int | None, scratch: Path) -> None:
+    def __init__(self, scan: PlanView, wanted: Wanted, limit: int | None, scratch: Path) -> None:
         self.counts = Counter[int]()  # of places, by query
         self.first_steps: dict[int, int] = {}  # by query
         self._scan = scan

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planfeed.executor.view import Scan, Steps
+from planfeed.executor.view import PlanView, Steps
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.threads import mapping_ahead
+from planfeed.formats.common.threads import threaded_map
 from planfeed.formats.plan.checksums import END, SHARD, START
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.shard_table import ShardLine
@@ -51,7 +51,7 @@ class Course:
     slices: Lengths
 
 
-def follow(scan: Scan) -> Course:
+def follow(scan: PlanView) -> Course:
     manifest = scan.plan.manifest
     longest = -(-manifest.steps // _PERIODS)
     cuts = (
@@ -92,7 +92,7 @@ def record_lengths(plan: Plan) -> Lengths | None:
     def offsets_of(line: ShardLine) -> Array | None:
         return read_index(*plan.described_shard(line)).offsets if plan.shard_folder(line).exists() else None
 
-    with mapping_ahead(offsets_of, plan.lines(), _INDEXES_AHEAD) as indexes:
+    with threaded_map(offsets_of, plan.lines(), _INDEXES_AHEAD) as indexes:
         for source, offsets in zip(plan.entries()["source"], indexes, strict=True):
             if offsets is None:
                 return None
@@ -107,7 +107,7 @@ def ratio(parts: Array, wholes: Array) -> Array:
     return np.asarray(parts / np.where(wholes > 0, wholes, np.inf))
 
 
-def _rank_costs(scan: Scan, steps: Steps, row_costs: Array) -> Array:
+def _rank_costs(scan: PlanView, steps: Steps, row_costs: Array) -> Array:
     """As [steps, data ranks, micro-steps]. Ranks that do not divide a step get empty rows."""
     deal, ranks = scan.schedule.deal(steps.slot.step), scan.schedule.ranks
     spare = ranks * deal.micro_steps * deal.micro_batch_size - steps.batch_size

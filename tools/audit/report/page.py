@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, tostring
 import click
 import numpy as np
 
-from planfeed.executor.view import Scan
+from planfeed.executor.view import PlanView
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.manifest import Manifest
@@ -46,7 +46,7 @@ _NO_STORE = (
 @force_option
 def command(named: NamedPlan, output: str, mesh: dict[str, int] | None, force: bool) -> None:
     """Plot a plan's mix, epochs, lengths, padding and imbalance, on one page with its token account."""
-    scan = Scan(named.open(), mesh)
+    scan = PlanView(named.open(), mesh)
     target = place_beside(scan.plan, output)
     with writing(target, Kind("a web page", _is_page), force=force or starts_with(target, _OPENING)) as path:
         path.write_bytes(_OPENING + tostring(_page(scan), "unicode", method="html").encode())
@@ -57,7 +57,7 @@ def _is_page(path: Location) -> bool:
     return path.suffix.lower() in (".html", ".htm") or starts_with(path, _OPENING)
 
 
-def _page(scan: Scan) -> Element:
+def _page(scan: PlanView) -> Element:
     manifest, course = scan.plan.manifest, follow(scan)
     colours = _colours(manifest, course)
     sections = {
@@ -219,7 +219,7 @@ def _padding(manifest: Manifest, course: Course) -> Iterator[Element]:
     yield from _trend(manifest, course, "Padding", 0, padding, course.worst_padding, _percent)
 
 
-def _imbalance(scan: Scan, course: Course) -> Iterator[Element]:
+def _imbalance(scan: PlanView, course: Course) -> Iterator[Element]:
     manifest = scan.plan.manifest
     if scan.schedule.ranks == 1:
         yield tag(

@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 
 from planfeed.executor.read.kernel_helpers import BAD_ROW, BAD_STEP, FINE, check_row
-from planfeed.executor.schedule import Slot
-from planfeed.executor.view import Scan
+from planfeed.executor.schedule import ScheduledBatch
+from planfeed.executor.view import PlanView
 from planfeed.formats.common.hashing import as_hex, fold
 from planfeed.formats.common.jit import lean_kernel
 from planfeed.formats.common.machine import usable_cores
@@ -19,7 +19,7 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.checksums import CHECKSUM, DIGEST, FIRST_ROW, TARGETS, step_checksum, with_row
 from planfeed.formats.plan.directory import Plan, read_manifest
 from planfeed.formats.plan.lookalikes import Lookalikes
-from planfeed.formats.plan.row_block import Excerpt
+from planfeed.formats.plan.row_block import RowBlock
 from planfeed.formats.shards.pages import PAGES
 from planfeed.formats.shards.shard import read_index, remedy_for
 from planfeed.formats.storage.atomic import file_digest
@@ -140,10 +140,10 @@ def _check_files(folder: Location) -> list[Finding]:
 
 def _check_steps(plan: Plan) -> None:
     """Check every row's checksum, and work the fingerprint out again from the rows."""
-    manifest, scan = plan.manifest, Scan(plan)
+    manifest, scan = plan.manifest, PlanView(plan)
     arrays = plan.whole
 
-    def check(slot: Slot) -> None:
+    def check(slot: ScheduledBatch) -> None:
         stage, size = slot.stage, scan.schedule.deal(slot.step).global_batch_size
         shape = manifest.layout.shape_key(stage.seq_len, stage.align), manifest.layout.sides * stage.seq_len
         status, number = _follow(arrays, (slot.step, slot.first_row, slot.last_row, size, *shape))
@@ -162,7 +162,7 @@ def _check_steps(plan: Plan) -> None:
 
 
 @lean_kernel
-def _follow(plan: Excerpt, span: tuple[int, ...]) -> tuple[int, int]:
+def _follow(plan: RowBlock, span: tuple[int, ...]) -> tuple[int, int]:
     """Whether some steps follow from their rows and the step before. If not, the row or step at fault."""
     step, first_row, last_row, batch_size, shape_key, most_tokens = span
     digest = plan.steps[step - 1, DIGEST] if step else 0

@@ -15,7 +15,7 @@ from planfeed.formats.storage.locations import url_scheme
 from planfeed.planner.build import drafting_plan, write_plan
 from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.corpus import ingest_corpus, load_config, store_of
-from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.tools.commands.options import LocalPath, json_option
 from planfeed.tools.commands.summary import print_summary
 from planfeed.tools.commands.terminal import printable, progress_bars
@@ -79,9 +79,9 @@ def command(
         drafting_plan(output, store_of(settings, base), settings.storage, force=force) as draft,
     ):
         corpus = ingest_corpus(settings, base, holdout=None, workers=None, rehash=False, progress=show)
-        shard_of = _match_paths(packs, corpus.members, [base, Path.cwd(), packs.folder])
+        shard_of = _match_paths(packs, corpus.ingested_files, [base, Path.cwd(), packs.folder])
         corpus, ranges = with_ranges(corpus, packs, shard_of, sample_index)
-        reader = PackReader(packs, corpus.members, shard_of, ranges, draft.folder)
+        reader = PackReader(packs, corpus.ingested_files, shard_of, ranges, draft.folder)
         make_run = partial(run_of_packs, corpus, reader, pads=short == "pad", truncates=long == "truncate")
         manifest = write_plan(corpus, draft, make_run)
     print_summary(manifest, Plan(output, storage=settings.storage), as_json=as_json)
@@ -102,10 +102,10 @@ def _check_config(config: Config, packs: int) -> None:
         raise PlanfeedError(f"The order has {packs:,} packs, and a step needs {stage.batch_sizes[0]:,}.")
 
 
-def _match_paths(packs: Packs, members: list[Member], bases: list[Path]) -> Array:
+def _match_paths(packs: Packs, ingested_files: list[IngestedFile], bases: list[Path]) -> Array:
     """The shard of each path. A path that is listed again goes to the next source that reads it."""
     shards_of, times = defaultdict(list), Counter[str]()
-    for number, member in enumerate(members):
+    for number, member in enumerate(ingested_files):
         shards_of[str(member.path.resolve())].append(number)
     found = []
     for path in packs.paths:

@@ -15,7 +15,7 @@ from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import DataFile, Options, RecordFormat
 from planfeed.formats.shards.shard import ShardWriter, read_shard
 from planfeed.planner.corpus.corpus import Corpus
-from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.ingest.versions import with_versions
 from planfeed.tools.importers.xtuner.packs import CHAR_END, CHAR_START, PATH, SAMPLE, Packs, pieces
 
@@ -39,8 +39,8 @@ def _keys(samples: Array) -> Array:
 
 def with_ranges(corpus: Corpus, packs: Packs, shard_of: Array, meaning: str | None) -> tuple[Corpus, Ranges]:
     """The corpus with new shards for the files that have ranges. `meaning` is --sample-index."""
-    members = list(corpus.members)
-    found, has_plain = [np.zeros((0, CHAR_END + 1), np.int64)], np.zeros(len(members), bool)
+    ingested_files = list(corpus.ingested_files)
+    found, has_plain = [np.zeros((0, CHAR_END + 1), np.int64)], np.zeros(len(ingested_files), bool)
     for _, some in pieces(packs.samples):
         some[:, PATH] = shard_of[some[:, PATH]]
         is_range = some[:, CHAR_START] >= 0
@@ -49,17 +49,17 @@ def with_ranges(corpus: Corpus, packs: Packs, shard_of: Array, meaning: str | No
     ranges = np.unique(np.concatenate(found), axis=0)
     slices = np.zeros((len(ranges), 3), np.int64)
     for shard in np.unique(ranges[:, PATH]).tolist():
-        member = members[shard]
+        member = ingested_files[shard]
         if has_plain[shard]:
             raise PlanfeedError(f"{member.path}: some of its samples have character ranges, and some do not.")
         own = slice(*np.searchsorted(ranges[:, PATH], [shard, shard + 1]))
         records = _records_of(ranges[own, SAMPLE:], member, meaning)
-        members[shard], tokens = _shard_of_ranges(corpus, member, records, ranges[own, CHAR_START:])
+        ingested_files[shard], tokens = _shard_of_ranges(corpus, member, records, ranges[own, CHAR_START:])
         slices[own] = np.column_stack([records, tokens])
-    return dataclasses.replace(corpus, members=members), Ranges(_keys(ranges), slices)
+    return dataclasses.replace(corpus, ingested_files=ingested_files), Ranges(_keys(ranges), slices)
 
 
-def _records_of(ranges: Array, member: Member, meaning: str | None) -> Array:
+def _records_of(ranges: Array, member: IngestedFile, meaning: str | None) -> Array:
     """The record of each of a file's distinct, sorted (sample, start, end) ranges.
 
     XTuner numbers such samples by chunk and not by line. A chunk that starts at character 0 starts
@@ -77,7 +77,9 @@ def _records_of(ranges: Array, member: Member, meaning: str | None) -> Array:
     return np.asarray(np.cumsum(start == 0) - 1)
 
 
-def _shard_of_ranges(corpus: Corpus, member: Member, records: Array, ranges: Array) -> tuple[Member, Array]:
+def _shard_of_ranges(
+    corpus: Corpus, member: IngestedFile, records: Array, ranges: Array
+) -> tuple[IngestedFile, Array]:
     """The file's new member, and where each range's tokens lie in their record, as `[n, 2]`."""
     recipe, tokenizer = member.shard.recipe, corpus.tokenizer
     is_altered = recipe.get("strip") or recipe.get("preprocess")
@@ -114,7 +116,7 @@ def _shard_of_ranges(corpus: Corpus, member: Member, records: Array, ranges: Arr
     return dataclasses.replace(member, key=key, folder=folder, shard=read_shard(folder)), places
 
 
-def _texts(corpus: Corpus, member: Member) -> Iterator[list[object]]:
+def _texts(corpus: Corpus, member: IngestedFile) -> Iterator[list[object]]:
     reader, limits, column = FORMATS["jsonl"], corpus.config.limits, member.shard.recipe["text"]
     assert isinstance(reader, RecordFormat)
     most = limits.max_record_bytes, limits.max_row_group_bytes

@@ -8,7 +8,7 @@ from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.shard import read_index
 from planfeed.planner.catalog.scratch_array import Scratch
-from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.slices import SLICE, Rows, lengths
 from planfeed.tools.importers.xtuner.packs import CHAR_START, PATH, SAMPLE, TOKEN_END, TOKEN_START, Packs
 from planfeed.tools.importers.xtuner.ranges import Ranges
@@ -18,13 +18,13 @@ class PackReader:
     """`shard_of` has the shard of each of the packs' paths."""
 
     def __init__(
-        self, packs: Packs, members: list[Member], shard_of: Array, ranges: Ranges, scratch: Path
+        self, packs: Packs, ingested_files: list[IngestedFile], shard_of: Array, ranges: Ranges, scratch: Path
     ) -> None:
-        self.packs, self._members, self._shard_of, self._ranges = packs, members, shard_of, ranges
-        self._records = np.array([member.shard.records for member in members])
+        self.packs, self._members, self._shard_of, self._ranges = packs, ingested_files, shard_of, ranges
+        self._records = np.array([member.shard.records for member in ingested_files])
         self._first_offsets = np.append(0, np.cumsum(self._records + 1))  # of each shard, in `_offsets`
         with Scratch(scratch, np.int64) as offsets:
-            for member in members:
+            for member in ingested_files:
                 offsets.append(read_index(member.folder, member.shard).offsets)
             self._offsets = offsets.finish()
 

@@ -7,15 +7,15 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan.manifest import Account, Span, StageSummary
+from planfeed.formats.plan.manifest import Account, StageSummary, StepRun
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.config.run import Config, data_parallel_size
 from planfeed.planner.corpus.corpus import Corpus
-from planfeed.planner.ingest.ingested_file import Member
+from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.output.shard_table import ShardTable
 from planfeed.planner.slices import Rows, lengths
 from planfeed.planner.steps.balance import Balancer
-from planfeed.planner.steps.finalize import Sealed, Sealer
+from planfeed.planner.steps.finalize import Finalizer, FinalSteps
 from planfeed.planner.steps.run import Run
 from planfeed.tools.importers.xtuner.rows import PackReader, check_lengths, truncated
 
@@ -29,7 +29,7 @@ def run_of_packs(
     reader: PackReader,
     catalog: Catalog,
     table: ShardTable,
-    emit: Callable[[Sealed], None],
+    emit: Callable[[FinalSteps], None],
     *,
     pads: bool,
     truncates: bool,
@@ -37,7 +37,7 @@ def run_of_packs(
     config, packs, (stage,) = corpus.config, reader.packs, corpus.config.stages
     batch_size, ranks = stage.batch_sizes[0], data_parallel_size(config)
     order = packs.order[: len(packs.order) // batch_size * batch_size]
-    sealer, balancer = Sealer(catalog, table.entries), Balancer(ranks)
+    finalizer, balancer = Finalizer(catalog, table.entries), Balancer(ranks)
     shape_key = corpus.layout.shape_key(stage.seq_len, stage.align)
     counts, is_used = np.zeros(len(config.sources), _COUNTS), np.zeros(len(packs), bool)
 
@@ -61,16 +61,16 @@ def run_of_packs(
         counts["ordered"] += by_source(whole, lengths(whole.slices))
         counts["truncated"] += by_source(whole, is_cut)
         balancer.balance(rows, batch_size, stage.micro_batch_size, reorder=False)  # This only measures.
-        emit(sealer.seal(rows, batch_size, shape_key))
+        emit(finalizer.seal(rows, batch_size, shape_key))
     for first in range(0, len(packs), _PACKS_AT_ONCE):
         rows = checked_rows(first + np.flatnonzero(~is_used[first : first + _PACKS_AT_ONCE]))
         counts["unread"] += by_source(rows, lengths(rows.slices))
-    if not sealer.slices:
+    if not finalizer.slices:
         raise PlanfeedError("The packs in the order hold no tokens.")
 
     accounts = {
-        name: _account([each for each in corpus.members if each.source == name], tally, own)
-        for name, tally, own in zip(config.sources, sealer.tally, counts, strict=True)
+        name: _account([each for each in corpus.ingested_files if each.source == name], tally, own)
+        for name, tally, own in zip(config.sources, finalizer.tally, counts, strict=True)
     }
     used = int(is_used.sum())
     fates = {
@@ -79,8 +79,8 @@ def run_of_packs(
         "repeats": len(order) - used,
         "cut_off": len(packs.order) - len(order),
     }
-    stages, skipped = [_stage_summary(config, sealer.steps, accounts)], np.zeros((0, 4), np.uint32)
-    return Run(stages, accounts, sealer, balancer.imbalance(), skipped, fates)
+    stages, skipped = [_stage_summary(config, finalizer.steps, accounts)], np.zeros((0, 4), np.uint32)
+    return Run(stages, accounts, finalizer, balancer.imbalance(), skipped, fates)
 
 
 def _stage_summary(config: Config, steps: int, accounts: dict[str, Account]) -> StageSummary:
@@ -93,19 +93,19 @@ def _stage_summary(config: Config, steps: int, accounts: dict[str, Account]) -> 
         packing="imported",
         align=stage.align,
         micro_batch_size=stage.micro_batch_size,
-        spans=[Span(steps, stage.batch_sizes[0])],
+        spans=[StepRun(steps, stage.batch_sizes[0])],
         mix=planned,
         tokens=planned,
     )
 
 
-def _account(members: list[Member], tally: np.void, counts: np.void) -> Account:
+def _account(ingested_files: list[IngestedFile], tally: np.void, counts: np.void) -> Account:
     """What comes in is the packs: those in the order as often as it has them, and the others once."""
     planned, ordered, unread = int(tally["tokens"]), int(counts["ordered"]), int(counts["unread"])
     return Account(
-        files=len(members),
-        records=sum(each.shard.records for each in members),
-        epochs=planned / max(1, sum(each.shard.tokens for each in members)),
+        files=len(ingested_files),
+        records=sum(each.shard.records for each in ingested_files),
+        epochs=planned / max(1, sum(each.shard.tokens for each in ingested_files)),
         tokens_in=ordered + unread,
         planned=planned,
         truncated=ordered - planned,
@@ -117,5 +117,5 @@ def _account(members: list[Member], tally: np.void, counts: np.void) -> Account:
         truncated_records=int(counts["truncated"]),
         dropped_records={},
         rows_cut_off=0,
-        notes=dict(sum((Counter(each.shard.notes) for each in members), Counter[str]())),
+        notes=dict(sum((Counter(each.shard.notes) for each in ingested_files), Counter[str]())),
     )
