@@ -7,24 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
+from planfeed.formats.common.decode import ConfigValue, build, fields, plain
 from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.formats.storage.settings import Storage, storage_from
 from planfeed.formats.topology import DATA_DIMS
 from planfeed.planner.config.inputs import Field, Input, InputOptions, Limits
-from planfeed.planner.config.schema import (
-    ConfigValue,
-    Count,
-    Name,
-    Number,
-    Settings,
-    Size,
-    TokenId,
-    Uri,
-    build,
-    exact,
-    fields,
-    plain,
-)
+from planfeed.planner.config.schema import Count, Name, Number, Settings, Size, TokenId, Uri, exact
 
 
 class WindowShuffle(Settings, frozen=True, kw_only=True):

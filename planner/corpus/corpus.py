@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -30,7 +31,8 @@ from planfeed.planner.corpus.layout import find_layout
 from planfeed.planner.corpus.lock import read_lock
 from planfeed.planner.corpus.past import Past, resolve_inputs, with_listing_version
 from planfeed.planner.corpus.recorded_settings import config_from, recorded_settings
-from planfeed.planner.discovery.listing import check_inputs, check_splits, list_files
+from planfeed.planner.discovery.datasets import check_record_count, facts_of
+from planfeed.planner.discovery.listing import check_inputs, inputs_of, list_files
 from planfeed.planner.discovery.paths import local_path
 from planfeed.planner.ingest.cluster import ingest_on
 from planfeed.planner.ingest.earlier import EarlierShards
@@ -95,7 +97,7 @@ def ingest_corpus(
     ingested_files = (
         ingest_on(executor, *work) if executor else ingest_files(make_ingest(*work), files, progress)
     )
-    ingested_files = check_splits(config, ingested_files)
+    ingested_files = _check_splits(config, ingested_files)
     ingested_files = [
         with_listing_version(each, listing_versions[each.source, each.input]) for each in ingested_files
     ]
@@ -103,6 +105,19 @@ def ingest_corpus(
         config, base, ingested_files, resources.tokenizer.facts if resources.tokenizer else None, holdout
     )
     return dataclasses.replace(corpus, tokenizer=resources.tokenizer)
+
+
+def _check_splits(config: Config, ingested_files: list[IngestedFile]) -> list[IngestedFile]:
+    """Check each data set's records against its card's count, and add the split's notes to its first file."""
+    of_input = defaultdict(list)
+    for file in ingested_files:
+        of_input[file.source, file.input].append(file)
+    checked = []
+    for source, number, key_path, settings in inputs_of(config):
+        files = of_input[source, number]
+        check_record_count(settings, len(files), sum(file.shard.records for file in files), key_path)
+        checked += [files[0].with_notes(facts_of(settings).notes), *files[1:]]
+    return checked
 
 
 def locked_corpus(config: Config, base: Path, lock: Path, *, holdout: str | None) -> Corpus:

@@ -24,8 +24,7 @@ from planfeed.formats.storage.locations import Location, location, relative
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.config.run import Config, Stage
 from planfeed.planner.discovery.paths import KnownFiles, without_secrets
-from planfeed.planner.ingest.ingested_file import IngestedFile
-from planfeed.planner.output.shard_table import data_folder_of
+from planfeed.planner.ingest.ingested_file import IngestedFile, data_folder_of
 
 _HASHED_AT_ONCE = 1 << 14  # records
 

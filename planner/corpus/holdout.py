@@ -1,6 +1,5 @@
 """Held-out data: which part of the records a plan uses, and the config of an evaluation plan."""
 
-from collections.abc import Sequence
 from fractions import Fraction
 
 from msgspec.structs import replace
@@ -8,7 +7,6 @@ from msgspec.structs import replace
 from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.planner.config.run import Checks, Config, Stage
 from planfeed.planner.config.schema import exact
-from planfeed.planner.steps.source_stream import SourceStream
 
 
 def part_of(config: Config, name: str | None) -> tuple[Fraction, Fraction]:
@@ -50,16 +48,3 @@ def without_empty_sources(config: Config, sizes: dict[str, int], name: str) -> C
     if not any(sizes.values()):
         raise PlanfeedError(f"holdout.{name}: no record falls in it. Give it a larger share.")
     return replace(config, stages=[replace(config.stages[0], mix=dict(sizes))])
-
-
-def weights_of_sources_with_rows(
-    weights: dict[str, int], streams: Sequence[SourceStream], name: str
-) -> dict[str, int]:
-    """An evaluation's weights, without the sources whose held-out records are all dropped as too long."""
-    with_rows = {each.name for each in streams if each.name in weights and each.has_rows_in_first_epoch()}
-    if not with_rows:
-        raise PlanfeedError(
-            f"holdout.{name}: all its records are longer than the first stage's seq_len, and are left out. "
-            "Give it a larger share, or change `too_long`."
-        )
-    return {source: weight for source, weight in weights.items() if source in with_rows}

@@ -249,7 +249,7 @@ def _with_age(member: IngestedFile, locked: LockedInput, asked: Asked) -> Ingest
     shard = member.shard
     is_current = with_versions(shard.recipe, in_place=shard.payload.in_place) == shard.recipe
     if not is_current or (_IMPORTS in asked.digests and _IMPORTS not in locked.asked.digests):
-        member = member.with_note(KEPT_SHARD)
+        member = member.with_notes({KEPT_SHARD: 1})
     return with_listing_version(member, locked.listing_version) if "dataset" in asked.settings else member
 
 

@@ -88,7 +88,7 @@ def with_listing_version(member: IngestedFile, version: int | None) -> IngestedF
     if version is None:
         return member
     member = dataclasses.replace(member, listing_version=version)
-    return member.with_note(KEPT_FILE) if version < VERSIONS["listing"] else member
+    return member.with_notes({KEPT_FILE: 1}) if version < VERSIONS["listing"] else member
 
 
 def _may_be_corrected(asked: Input, old: PastInput) -> bool:

@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.decode import fields
 from planfeed.formats.plan.manifest import Layout
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.config.run import Config, parse_config
-from planfeed.planner.config.schema import fields
 from planfeed.planner.corpus.exclude import describe_exclusions
 from planfeed.planner.discovery.paths import without_secrets
 from planfeed.planner.ingest.ingested_file import IngestedFile

@@ -3,7 +3,6 @@
 Only data files are read. A data set's script is never fetched or run.
 """
 
-import dataclasses
 import glob
 import re
 from collections import defaultdict
@@ -35,7 +34,6 @@ from planfeed.planner.discovery.splits import (
     splits_by_name,
 )
 from planfeed.planner.discovery.table_folders import names_in, refuse_tables
-from planfeed.planner.ingest.ingested_file import IngestedFile
 
 _URL_SUFFIXES = (".csv", ".json", ".jsonl", ".parquet", ".jsonl.gz", ".jsonl.zst", ".arrow", ".tsv", ".txt")
 _COLUMN_KEYS = ("text", "tokens", "prompt", "messages", "turns", "fields")
@@ -79,20 +77,15 @@ def resolve_dataset(settings: Input, base: Path, storage: Storage, store: Store,
     return _from_hub(settings, hub, place)
 
 
-def check_split(settings: Input, ingested_files: Sequence[IngestedFile], place: str) -> list[IngestedFile]:
-    """Check an input's ingested files against its card's count, and add the split's notes to the first."""
-    facts = facts_of(settings)
-    records = sum(member.shard.records for member in ingested_files)
-    if facts.records not in (None, records):
+def check_record_count(settings: Input, files: int, records: int, key_path: str) -> None:
+    """Compare the records that ingest found in a split's files with the count in its card, if it has one."""
+    declared = facts_of(settings).records
+    if declared not in (None, records):
         raise PlanfeedError(
-            f"{place}.dataset: the card of {settings.dataset} gives the split {settings.split!r} "
-            f"{facts.records:,} records (`num_examples`), and its {len(ingested_files):,} files hold "
-            f"{records:,}. A file is missing or cut short, or the card is out of date. Mend that, or list "
-            "the data in `files`."
+            f"{key_path}.dataset: the card of {settings.dataset} gives the split {settings.split!r} "
+            f"{declared:,} records (`num_examples`), and its {files:,} files hold {records:,}. A file is "
+            "missing or cut short, or the card is out of date. Mend that, or list the data in `files`."
         )
-    first, *others = ingested_files
-    shard = replace(first.shard, notes=first.shard.notes | facts.notes)
-    return [dataclasses.replace(first, shard=shard), *others]
 
 
 def _from_url(settings: Input, url: str, store: Store, place: str) -> Input:

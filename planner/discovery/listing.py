@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -21,11 +20,10 @@ from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.config.inputs import Field, FileEntry, Input
 from planfeed.planner.config.run import Config
-from planfeed.planner.discovery.datasets import check_split, facts_of, resolve_dataset
+from planfeed.planner.discovery.datasets import facts_of, resolve_dataset
 from planfeed.planner.discovery.o41_manifest import resolve_manifest
 from planfeed.planner.discovery.paths import matches
 from planfeed.planner.discovery.table_folders import names_in, refuse_tables
-from planfeed.planner.ingest.ingested_file import IngestedFile
 
 _INDEXES = {name: read for each in FORMATS.values() for name, read in each.indexes.items()}
 _OPTIONS = [name for name in Options.__struct_fields__ if name in Input.__struct_fields__]
@@ -103,18 +101,6 @@ def list_files(config: Config, base: Path) -> list[ListedFile]:
     _check_options_apply(files)
     in_parallel(Remote.stat, [part for file in files for part in file.parts if _is_unpinned(part)])
     return files
-
-
-def check_splits(config: Config, ingested_files: Sequence[IngestedFile]) -> list[IngestedFile]:
-    """The ingested files of a resolved config, checked against the data sets' cards and with their notes."""
-    of_input = defaultdict(list)
-    for member in ingested_files:
-        of_input[member.source, member.input].append(member)
-    return [
-        member
-        for source, number, place, settings in inputs_of(config)
-        for member in check_split(settings, of_input[source, number], place)
-    ]
 
 
 def _is_unpinned(path: Location) -> TypeGuard[Remote]:

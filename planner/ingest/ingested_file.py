@@ -1,5 +1,6 @@
 """A shard, as one of a plan's."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -22,6 +23,17 @@ class IngestedFile:
     shard: Shard
     listing_version: int | None = None  # of the rules that chose the file, if it is a data set's
 
-    def with_note(self, note: str) -> "IngestedFile":
-        shard = msgspec.structs.replace(self.shard, notes=self.shard.notes | {note: 1})
+    def with_notes(self, notes: Mapping[str, int]) -> "IngestedFile":
+        shard = msgspec.structs.replace(self.shard, notes={**self.shard.notes, **notes})
         return replace(self, shard=shard)
+
+
+def data_folder_of(files: Sequence[IngestedFile]) -> Location:
+    """The deepest folder that holds all local files, or if there are none, all files of the first bucket."""
+    folders = {part.parent for file in files for part in file.parts}
+    root = min(folder.parts[0] for folder in folders)  # "/" sorts before any URL's scheme.
+    under_root = [folder for folder in folders if folder.parts[0] == root]
+    candidates = [under_root[0], *under_root[0].parents]
+    return next(
+        top for top in candidates if all(folder.parts[: len(top.parts)] == top.parts for folder in under_root)
+    )

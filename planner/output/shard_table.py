@@ -11,7 +11,7 @@ from planfeed.formats.common.hashing import key_of
 from planfeed.formats.plan.manifest import FolderPaths
 from planfeed.formats.plan.shard_table import SHARD_ENTRY, ShardLine, entry_checksum
 from planfeed.formats.storage.locations import Location, relative, url_scheme
-from planfeed.planner.ingest.ingested_file import IngestedFile
+from planfeed.planner.ingest.ingested_file import IngestedFile, data_folder_of
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,3 @@ def make_shard_table(shards: Sequence[IngestedFile], sources: Sequence[str]) -> 
 def folder_paths(folder: Location, plan: Location) -> FolderPaths:
     folder = folder.resolve()
     return FolderPaths(relative(folder, plan), str(folder))
-
-
-def data_folder_of(shards: Sequence[IngestedFile]) -> Location:
-    """The deepest folder that holds the local files, or if there are none, those of the first bucket."""
-    folders = {part.parent for each in shards for part in each.parts}
-    root = min(each.parts[0] for each in folders)  # "/" comes before any scheme.
-    own = [each for each in folders if each.parts[0] == root]
-    above = [own[0], *own[0].parents]
-    return next(top for top in above if all(each.parts[: len(top.parts)] == top.parts for each in own))

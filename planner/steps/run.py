@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,6 @@ from planfeed.formats.plan.manifest import Account, Imbalance, Layout, StageSumm
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.config.run import Config, Stage, data_parallel_size
 from planfeed.planner.corpus.exclude import excluded_by_source
-from planfeed.planner.corpus.holdout import weights_of_sources_with_rows
 from planfeed.planner.drop_reasons import SKIP_STEPS, no_drops
 from planfeed.planner.slices import Rows, lengths
 from planfeed.planner.steps.balance import Balancer
@@ -70,7 +69,7 @@ def plan_run(
             stream.reshape(shape, next(own))
         weights = whole_weights(stage, catalog.sources)
         if holdout is not None:
-            weights = weights_of_sources_with_rows(weights, streams, holdout)
+            weights = _weights_of_sources_with_rows(weights, streams, holdout)
         reorder = stage.balance and all(config.sources[source].shuffle for source in weights)
         first_step, tokens_before = finalizer.steps, finalizer.tally["tokens"].copy()
         steps_of_size: dict[int, int] = defaultdict(int)
@@ -142,3 +141,16 @@ class _Skipper:
                 )
         if not steps_kept:
             raise PlanfeedError(f"skip_steps: all {self._step:,} steps are skipped. Lengthen the run.")
+
+
+def _weights_of_sources_with_rows(
+    weights: dict[str, int], streams: Sequence[SourceStream], name: str
+) -> dict[str, int]:
+    """An evaluation's weights, without the sources whose held-out records are all dropped as too long."""
+    with_rows = {each.name for each in streams if each.name in weights and each.has_rows_in_first_epoch()}
+    if not with_rows:
+        raise PlanfeedError(
+            f"holdout.{name}: all its records are longer than the first stage's seq_len, and are left out. "
+            "Give it a larger share, or change `too_long`."
+        )
+    return {source: weight for source, weight in weights.items() if source in with_rows}

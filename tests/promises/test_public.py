@@ -16,10 +16,10 @@ from support.commands import call
 
 from planfeed import executor, formats, planner
 from planfeed.executor import torch
+from planfeed.formats.common.decode import fields
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.config import inputs
 from planfeed.planner.config import run as config
-from planfeed.planner.config.schema import fields
 from planfeed.tools.cli import cli
 
 DOCS = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))

@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 import yaml
 
+from planfeed.formats.common.decode import ConfigValue, build
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.locations import url_scheme
-from planfeed.planner.config.schema import ConfigValue, build
 from planfeed.planner.config.yaml_file import read_config_file
 from planfeed.planner.discovery.paths import local_path, matches
 from planfeed.tools.commands.terminal import printable
