@@ -1,22 +1,15 @@
 """Conversations as people store them, checked and put in the form that OpenAI and transformers use."""
 
-import difflib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from planfeed.formats.errors import RecordError, brief, choices
+from planfeed.planner.config.roles import ROLES
 
 Message: TypeAlias = dict[str, Any]
 
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
-    "human": "user",
-    "gpt": "assistant",
-    "function_call": "assistant",
-    "observation": "tool",
-    "function": "tool",
-}
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
@@ -45,13 +38,6 @@ def read_conversation(turns: list[Any], tools: Any, roles: Mapping[str, str]) ->
     if turns and turns[0].get("role") is None:  # ShareGPT lists bare functions.
         tools = [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
     return Conversation(messages, tools or None)
-
-
-def check_roles(roles: Mapping[str, str]) -> None:
-    """A new role is never trained, so a typing error must not pass for one."""
-    for role in roles.values():
-        if role.lower() not in _ROLES and difflib.get_close_matches(role.lower(), _ROLES, cutoff=0.85):
-            raise ValueError(f"`roles` maps to {role!r}. {choices(role, _ROLES)}")
 
 
 def as_list(value: Any, what: str) -> list[Any]:
@@ -89,15 +75,15 @@ def _decoded(value: Any) -> Any:
 
 def _role_names(roles: Mapping[str, str]) -> dict[str, str]:
     """What a message may call its role, and the name that this stands for."""
-    mapped = {name: role.lower() if role.lower() in _ROLES else role for name, role in roles.items()}
-    themselves = {name: name for name in (*_ROLES, *mapped.values())}
+    mapped = {name: role.lower() if role.lower() in ROLES else role for name, role in roles.items()}
+    themselves = {name: name for name in (*ROLES, *mapped.values())}
     return themselves | {name.lower(): role for name, role in mapped.items()} | mapped
 
 
 def _message(turn: Any, number: int, names: Mapping[str, str], unanswered: list[Message]) -> Message:
     message = _with_openai_keys(turn)
     name = _name_of(message["role"], names)
-    message["role"] = role = _ROLES.get(name, name)
+    message["role"] = role = ROLES.get(name, name)
     if "function_call" in message and "tool_calls" not in message:  # OpenAI's earlier form
         message["tool_calls"] = unanswered[:] = _new_calls(message.pop("function_call"), number)
     if "tool_calls" in message:

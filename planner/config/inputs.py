@@ -11,8 +11,8 @@ from msgspec import Meta
 from planfeed.formats.common.decode import ConfigValue, fields
 from planfeed.formats.readers.charsets import check_encoding
 from planfeed.formats.shards.shard import FIELD_DTYPES
-from planfeed.planner.chat.conversations import check_roles
 from planfeed.planner.config.column_patterns import columns_in
+from planfeed.planner.config.roles import check_roles
 from planfeed.planner.config.schema import ByteLimit, Bytes, Count, Name, Number, Settings, Size, TokenId, Uri
 
 # The ways to say where an input's files are, and the keys that go with each.
