@@ -1,11 +1,11 @@
-"""The roles that a conversation's turns may have, and the check of an input's `roles` key."""
+"""The roles that a conversation's messages may have, and the check of the `roles` key."""
 
 import difflib
 from collections.abc import Mapping
 
 from planfeed.formats.errors import choices
 
-# The standard role for each name that data sets commonly use.
+# Each name that data sets use for a role, and the name that chat templates know it by.
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
     "human": "user",
     "gpt": "assistant",
@@ -16,7 +16,7 @@ ROLES = {role: role for role in ("system", "developer", "user", "assistant", "to
 
 
 def check_roles(roles: Mapping[str, str]) -> None:
-    """Refuse a role that looks like a misspelt standard one: the turns of an unknown role are not trained."""
+    """Refuse a mapping to a misspelled role, which would pass for a new role and never be trained on."""
     for role in roles.values():
         if role.lower() not in ROLES and difflib.get_close_matches(role.lower(), ROLES, cutoff=0.85):
             raise ValueError(f"`roles` maps to {role!r}. {choices(role, ROLES)}")
