@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from planfeed.formats.errors import explaining
 from planfeed.formats.storage.locations import Location, location
-from planfeed.planner.chat.special_tokens import Markup
+from planfeed.planner.chat.chat_tokenizer import Markup
 from planfeed.planner.chat.template import ChatTemplate
 from planfeed.planner.chat.template_files import choose_templates
 from planfeed.planner.config.inputs import Input

@@ -19,7 +19,7 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.settings import Storage
-from planfeed.planner.chat.special_tokens import Encode, Markup, make_markup, markup_of_bytes
+from planfeed.planner.chat.chat_tokenizer import Encode, Markup, make_markup, markup_of_bytes
 from planfeed.planner.chat.template_files import templates_in
 from planfeed.planner.tokenizer.files import MAIN, SETTINGS, TokenizerFiles, read_tokenizer
 from planfeed.planner.tokenizer.long_texts import Cost, within_memory

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.machine import spare_memory
 from planfeed.formats.errors import PlanfeedError
-from planfeed.planner.chat.special_tokens import Encode
+from planfeed.planner.chat.chat_tokenizer import Encode
 
 SMALLER_RECORDS = "cut the file into smaller records, as `records: paragraph` does for plain text"
 

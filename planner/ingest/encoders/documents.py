@@ -12,7 +12,7 @@ from planfeed.formats.errors import PlanfeedError, brief
 from planfeed.formats.readers.base import Column, Faults, Records
 from planfeed.formats.readers.columnar.arrow_columns import is_list, plain_values
 from planfeed.formats.shards.shard import MAX_TOKEN_ID
-from planfeed.planner.chat.special_tokens import Encode
+from planfeed.planner.chat.chat_tokenizer import Encode
 from planfeed.planner.ingest.recipe import Recipe
 from planfeed.planner.tokenizer.load import Tokenizer
 from planfeed.planner.tokenizer.long_texts import TextTooLongError

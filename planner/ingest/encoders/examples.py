@@ -14,6 +14,7 @@ from planfeed.formats.errors import PlanfeedError, RecordError, brief
 from planfeed.formats.readers.base import Faults, Records
 from planfeed.formats.readers.columnar.arrow_columns import plain_values
 from planfeed.formats.shards.shard import MAX_TOKEN_ID
+from planfeed.planner.chat.chat_tokenizer import Markup
 from planfeed.planner.chat.conversations import (
     as_list,
     as_messages,
@@ -21,7 +22,6 @@ from planfeed.planner.chat.conversations import (
     read_conversation,
 )
 from planfeed.planner.chat.loss_mask import Example, arrange
-from planfeed.planner.chat.special_tokens import Markup
 from planfeed.planner.chat.template import Chat, ChatTemplate
 from planfeed.planner.config.column_patterns import columns_in, fill, is_pattern
 from planfeed.planner.ingest.encoders.documents import Encoded, tokenize
