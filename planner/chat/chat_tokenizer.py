@@ -14,7 +14,7 @@ _NOTHING = "(?!)"
 
 
 @dataclass(frozen=True)
-class Markup:
+class ChatTokenizer:
     encode: Encode  # Text that spells a special token becomes that token.
     ruler: Ruler
     special: re.Pattern[str]  # any special token
@@ -22,13 +22,13 @@ class Markup:
     templates: Mapping[str, str]
 
 
-def make_markup(
+def make_chat_tokenizer(
     encode: Encode,
     spec: Mapping[str, Any],
     templates: Mapping[str, str],
     settings: Mapping[str, Mapping[str, Any]],
     known: Mapping[str, int | None],
-) -> Markup:
+) -> ChatTokenizer:
     """`settings` holds the files beside tokenizer.json, and `known` the ids of some named tokens."""
     added = {token["id"]: token for token in spec.get("added_tokens") or []}
     config = settings.get("tokenizer_config.json", {})
@@ -44,8 +44,10 @@ def make_markup(
                 names.pop(name, None)
     special = "|".join(re.escape(token["content"]) for token in added.values() if token.get("special"))
     ruler = Ruler(spell_vocabulary(spec), encode)
-    return Markup(encode, ruler, re.compile(special or _NOTHING), names, templates)
+    return ChatTokenizer(encode, ruler, re.compile(special or _NOTHING), names, templates)
 
 
-def markup_of_bytes(encode: Encode) -> Markup:
-    return Markup(encode, Ruler([bytes([byte]) for byte in range(256)], encode), re.compile(_NOTHING), {}, {})
+def byte_chat_tokenizer(encode: Encode) -> ChatTokenizer:
+    return ChatTokenizer(
+        encode, Ruler([bytes([byte]) for byte in range(256)], encode), re.compile(_NOTHING), {}, {}
+    )

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from planfeed.formats.errors import explaining
 from planfeed.formats.storage.locations import Location, location
-from planfeed.planner.chat.chat_tokenizer import Markup
+from planfeed.planner.chat.chat_tokenizer import ChatTokenizer
 from planfeed.planner.chat.template import ChatTemplate
 from planfeed.planner.chat.template_files import choose_templates
 from planfeed.planner.config.inputs import Input
@@ -29,18 +29,18 @@ class Resources:
         self._loaded: dict[str, Any] = {}
         self._lock = threading.Lock()
 
-    def markup(self) -> Markup:
+    def chat_tokenizer(self) -> ChatTokenizer:
         assert self.tokenizer
-        return self._once(["markup"], self.tokenizer.load_markup)
+        return self._once(["chat_tokenizer"], self.tokenizer.load_chat_tokenizer)
 
     def template(self, settings: Input) -> ChatTemplate:
-        asked, markup = settings.chat_template, self.markup()
+        asked, chat_tokenizer = settings.chat_template, self.chat_tokenizer()
 
         def load() -> ChatTemplate:
             file = self.template_files[asked] if asked else ("", None)
-            sources = choose_templates(asked, file, markup.templates)
+            sources = choose_templates(asked, file, chat_tokenizer.templates)
             name = f"the chat template {asked}" if asked else "the tokenizer's chat template"
-            return ChatTemplate(name, sources, {**markup.names, **settings.template_kwargs})
+            return ChatTemplate(name, sources, {**chat_tokenizer.names, **settings.template_kwargs})
 
         return self._once(["template", asked, settings.template_kwargs], load)
 

@@ -368,9 +368,9 @@ def _make(records: Records, recipe: Recipe, resources: Resources, settings: Inpu
     if recipe.fields:
         made = project(records, recipe.fields)
     elif recipe.holds_examples:
-        markup = resources.markup() if recipe.tokenizer else None
+        chat_tokenizer = resources.chat_tokenizer() if recipe.tokenizer else None
         made = encode_examples(
-            records, recipe, markup, resources.template(settings) if recipe.messages else None
+            records, recipe, chat_tokenizer, resources.template(settings) if recipe.messages else None
         )
     else:
         made = encode(records, recipe, resources.tokenizer)

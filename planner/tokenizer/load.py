@@ -19,7 +19,12 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.settings import Storage
-from planfeed.planner.chat.chat_tokenizer import Encode, Markup, make_markup, markup_of_bytes
+from planfeed.planner.chat.chat_tokenizer import (
+    ChatTokenizer,
+    Encode,
+    byte_chat_tokenizer,
+    make_chat_tokenizer,
+)
 from planfeed.planner.chat.template_files import templates_in
 from planfeed.planner.tokenizer.files import MAIN, SETTINGS, TokenizerFiles, read_tokenizer
 from planfeed.planner.tokenizer.long_texts import Cost, within_memory
@@ -45,7 +50,7 @@ class Tokenizer:
     digest: str  # of all that decides the ids
     # The lengths of some texts and their ids, end to end. Text that spells a special token stays text.
     encode: Encode
-    load_markup: Callable[[], Markup]
+    load_chat_tokenizer: Callable[[], ChatTokenizer]
     bos: tuple[int, ...]  # what the tokenizer itself puts before a text
     named_bos: int | None
     eos: int | None
@@ -72,8 +77,8 @@ def load_tokenizer(name: str, base: Path, storage: Storage, revision: str | None
 def make_tokenizer(files: TokenizerFiles | None) -> Tokenizer:
     """Without files, it is `bytes`."""
     if files is None:
-        markup = partial(markup_of_bytes, _encode_bytes)
-        return Tokenizer("bytes", _encode_bytes, markup, bos=(), named_bos=None, eos=256, pad=None)
+        chat_tokenizer = partial(byte_chat_tokenizer, _encode_bytes)
+        return Tokenizer("bytes", _encode_bytes, chat_tokenizer, bos=(), named_bos=None, eos=256, pad=None)
     file, spec = files.path, _read_json(files, MAIN)
     spec.update(truncation=None, padding=None)  # These would cut and pad in silence.
     if isinstance(spec.get("model"), dict) and spec["model"].get("dropout"):
@@ -93,11 +98,11 @@ def make_tokenizer(files: TokenizerFiles | None) -> Tokenizer:
     cost = _memory_cost(spec)
     text = json.dumps(spec)  # It is kept for long, and is far smaller so.
 
-    def load_markup() -> Markup:
+    def load_chat_tokenizer() -> ChatTokenizer:
         with_special = within_memory(partial(_encode, _batch_encoder(text, special_as_text=False)), cost)
         known = {"bos_token": before[0] if bos is None and len(before) == 1 else bos, "eos_token": eos}
         templates = templates_in(files.contents, files.path_of, settings.get(SETTINGS[0], {}))
-        return make_markup(with_special, json.loads(text), templates, settings, known)
+        return make_chat_tokenizer(with_special, json.loads(text), templates, settings, known)
 
     encode = within_memory(partial(_encode, encode_batch), cost)
     model = spec["model"]
@@ -105,7 +110,9 @@ def make_tokenizer(files: TokenizerFiles | None) -> Tokenizer:
         "unk", [{"unk_token": model.get("unk_token"), "unk_token_id": model.get("unk_id")}], spec
     )
     unknown = None if unknown in (bos, eos) else unknown  # Else those that are added would count.
-    return Tokenizer(digest_of(spec), encode, load_markup, before, bos, eos, pad, after, files, unknown)
+    return Tokenizer(
+        digest_of(spec), encode, load_chat_tokenizer, before, bos, eos, pad, after, files, unknown
+    )
 
 
 def _memory_cost(spec: dict[str, Any]) -> Cost:

@@ -14,7 +14,7 @@ from planfeed.formats.errors import PlanfeedError, RecordError, brief
 from planfeed.formats.readers.base import Faults, Records
 from planfeed.formats.readers.columnar.arrow_columns import plain_values
 from planfeed.formats.shards.shard import MAX_TOKEN_ID
-from planfeed.planner.chat.chat_tokenizer import Markup
+from planfeed.planner.chat.chat_tokenizer import ChatTokenizer
 from planfeed.planner.chat.conversations import (
     as_list,
     as_messages,
@@ -39,7 +39,7 @@ class _Draft:
 
 
 def encode_examples(
-    records: Records, recipe: Recipe, markup: Markup | None, template: ChatTemplate | None
+    records: Records, recipe: Recipe, chat_tokenizer: ChatTokenizer | None, template: ChatTemplate | None
 ) -> Encoded:
     faults, notes = dict(records.faults), Counter[str]()
     columns = {name: plain_values(column, name, faults) for name, column in records.columns.items()}
@@ -48,12 +48,12 @@ def encode_examples(
         if place not in faults:
             with _blaming(faults, place):
                 record = {name: values[place] for name, values in columns.items()}
-                drafts[place] = _draft(record, recipe, markup, template)
+                drafts[place] = _draft(record, recipe, chat_tokenizer, template)
 
     made = [(_NO_TOKENS, _NO_TARGETS)] * records.count
-    for place, pieces in _tokenized(drafts, markup, faults):
+    for place, pieces in _tokenized(drafts, chat_tokenizer, faults):
         with _blaming(faults, place):
-            made[place] = arrange(_example(pieces, drafts[place].chat, markup), recipe)
+            made[place] = arrange(_example(pieces, drafts[place].chat, chat_tokenizer), recipe)
             notes.update(drafts[place].notes)
     lengths = np.array([len(tokens) for tokens, _ in made], np.int64)
     tokens, is_target = map(np.concatenate, zip((_NO_TOKENS, _NO_TARGETS), *made, strict=True))
@@ -71,14 +71,17 @@ def _blaming(faults: Faults, place: int) -> Iterator[None]:
 
 
 def _draft(
-    record: Mapping[str, Any], recipe: Recipe, markup: Markup | None, template: ChatTemplate | None
+    record: Mapping[str, Any],
+    recipe: Recipe,
+    chat_tokenizer: ChatTokenizer | None,
+    template: ChatTemplate | None,
 ) -> _Draft:
     if recipe.turns:
         return _Draft(_turns(record[recipe.turns]), {})
     if recipe.messages:
-        assert markup
+        assert chat_tokenizer
         assert template
-        return _conversation(record, recipe, markup, template)
+        return _conversation(record, recipe, chat_tokenizer, template)
     assert recipe.prompt
     assert recipe.response
     # An optional part of a prompt may be null. A null response would teach a model to say nothing.
@@ -86,16 +89,18 @@ def _draft(
     blanks = {name: "" for name in optional if record[name] is None}
     pieces = [_side(recipe.prompt, {**record, **blanks}), _side(recipe.response, record)]
     notes = {"nulls_left_blank_in_a_prompt": len(blanks)}
-    if not markup:
+    if not chat_tokenizer:
         return _Draft(pieces, notes)
     # The config may write special tokens on purpose, so only the record's own text counts.
     texts = [[record[name] for name in columns_in(given)] for given in (recipe.prompt, recipe.response)]
-    spelled = sum(any(isinstance(it, str) and markup.special.search(it) for it in side) for side in texts)
+    spelled = sum(
+        any(isinstance(it, str) and chat_tokenizer.special.search(it) for it in side) for side in texts
+    )
     return _Draft(pieces, notes | {_SPELLED: spelled})
 
 
 def _conversation(
-    record: Mapping[str, Any], recipe: Recipe, markup: Markup, template: ChatTemplate
+    record: Mapping[str, Any], recipe: Recipe, chat_tokenizer: ChatTokenizer, template: ChatTemplate
 ) -> _Draft:
     turns = [turn for name in recipe.messages for turn in as_messages(record[name])]
     if not turns:
@@ -106,7 +111,7 @@ def _conversation(
     chat = template.apply(conversation)
     texts = (message["content"] if is_plain(message) else str(message) for message in conversation.messages)
     notes = {f"{what}_that_the_chat_template_leaves_out": count for what, count in chat.left_out.items()}
-    notes[_SPELLED] = sum(bool(markup.special.search(text)) for text in texts)
+    notes[_SPELLED] = sum(bool(chat_tokenizer.special.search(text)) for text in texts)
     return _Draft([chat.text], notes, chat)
 
 
@@ -142,19 +147,19 @@ def _ids(value: Any, name: str) -> Array:
 
 
 def _tokenized(
-    drafts: Mapping[int, _Draft], markup: Markup | None, faults: Faults
+    drafts: Mapping[int, _Draft], chat_tokenizer: ChatTokenizer | None, faults: Faults
 ) -> Iterator[tuple[int, list[Array]]]:
     """The pieces of each draft as tokens. All texts go to the tokenizer at once, which frees the GIL."""
     owned = [(place, it) for place, draft in drafts.items() for it in draft.pieces if isinstance(it, str)]
     lengths = tokens = _NO_TOKENS
     if owned:
-        if markup is None:
+        if chat_tokenizer is None:
             raise PlanfeedError(
                 "Prompts and responses of text need a `tokenizer`: a hub name, a folder, a tokenizer.json, "
                 "or `bytes`."
             )
         refused: Faults = {}
-        lengths, tokens = tokenize(markup.encode, [text for _, text in owned], "its text", refused)
+        lengths, tokens = tokenize(chat_tokenizer.encode, [text for _, text in owned], "its text", refused)
         faults |= {owned[number][0]: reason for number, reason in refused.items()}
     encoded = (tokens[start:end] for start, end in pairwise([0, *lengths.cumsum().tolist()]))
     for place, draft in drafts.items():
@@ -163,12 +168,14 @@ def _tokenized(
             yield place, pieces
 
 
-def _example(pieces: list[Array], chat: Chat | None, markup: Markup | None) -> Example:
+def _example(pieces: list[Array], chat: Chat | None, chat_tokenizer: ChatTokenizer | None) -> Example:
     tokens = np.concatenate([_NO_TOKENS, *pieces])
     if chat is None:
         ends = list(accumulate(map(len, pieces)))
         spans = zip(ends[::2], ends[1::2], strict=True)
         return Example(tokens, [[(start, end)] if start < end else [] for start, end in spans], bool(pieces))
-    assert markup
-    found = iter(markup.ruler.cover(chat.text, tokens, [span for spans in chat.responses for span in spans]))
+    assert chat_tokenizer
+    found = iter(
+        chat_tokenizer.ruler.cover(chat.text, tokens, [span for spans in chat.responses for span in spans])
+    )
     return Example(tokens, [[next(found) for _ in spans] for spans in chat.responses], chat.ends_in_response)
