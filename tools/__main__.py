@@ -26,7 +26,7 @@ def main() -> None:
 
 def _format_warning(message: object, *_place: object, **_named: object) -> str:
     """Without the line of planfeed that raised it."""
-    from planfeed.tools.commands.terminal import printable
+    from planfeed.tools.text import printable
 
     return f"Warning: {printable(str(message))}\n"
 

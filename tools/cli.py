@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from planfeed.formats.errors import CheckFailedError, PlanfeedError, choices
-from planfeed.tools.commands.terminal import printable
+from planfeed.tools.text import printable
 
 # Each is the `command` of a module, imported when it is used: some take a second.
 _COMMANDS = {
@@ -26,13 +26,13 @@ _COMMANDS = {
         "fetch": ("commands.fetch", "Fill a node's cache before its job starts."),
     },
     "Look into it": {
-        "info": ("audit.info", "Print its steps, stages and token account."),
-        "show": ("audit.show", "Print the text of a step."),
-        "locate": ("audit.locate.command", "Find where a text, a file or a record is trained on."),
-        "diff": ("audit.diff", "Find the first step at which two plans differ, and why."),
-        "verify": ("audit.verify.checks", "Check it for damage, or check a run against it."),
-        "report": ("audit.report.page", "Plot it on one HTML page."),
-        "export": ("audit.export", "Write its order as Parquet, or for XTuner."),
+        "info": ("commands.audit.info", "Print its steps, stages and token account."),
+        "show": ("commands.audit.show", "Print the text of a step."),
+        "locate": ("commands.audit.locate", "Find where a text, a file or a record is trained on."),
+        "diff": ("commands.audit.diff", "Find the first step at which two plans differ, and why."),
+        "verify": ("commands.audit.verify", "Check it for damage, or check a run against it."),
+        "report": ("commands.audit.report", "Plot it on one HTML page."),
+        "export": ("commands.audit.export", "Write its order as Parquet, or for XTuner."),
     },
 }
 _MODULES = {name: module for group in _COMMANDS.values() for name, (module, _) in group.items()}

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.plan.directory import Plan
 from planfeed.formats.storage.atomic import drafting, replace_folder, sync, upload
-from planfeed.formats.storage.locations import Location, read_range
+from planfeed.formats.storage.locations import Location, is_inside, location, read_range
 from planfeed.formats.storage.remote import Remote
 
 
@@ -18,6 +19,16 @@ class Kind:
     name: str  # for messages
     fits: Callable[[Location], bool] = lambda _: False  # for a file: whether one that exists is of this kind
     marker: str | None = None  # for a folder: the file without which it cannot be read
+
+
+def outside_of(plan: Plan, output: str) -> Location:
+    """The location of an output that is made from a plan. It may not lie in the plan's folder."""
+    target = location(output, Path.cwd(), plan.storage)
+    if is_inside(target, plan.path):
+        raise PlanfeedError(
+            f"{output} is in the plan's folder, which holds the plan alone. Choose another place."
+        )
+    return target
 
 
 def starts_with(path: Location, start: bytes) -> bool:

@@ -13,8 +13,8 @@ from support.commands import ask, call
 
 from planfeed.executor import Loader
 from planfeed.tools import __main__ as entry_point
-from planfeed.tools.audit import info
 from planfeed.tools.cli import run
+from planfeed.tools.commands.audit import info
 
 
 def plan_text(text, name="a"):

@@ -2,46 +2,9 @@
 
 from typing import Any
 
-import click
-
 from planfeed.executor.view import shared_steps
 from planfeed.formats.plan.directory import Plan
 from planfeed.planner.explain.plan_diff import Outline, differences, doubts
-from planfeed.tools.commands.options import json_option, storage_option
-from planfeed.tools.commands.terminal import print_json, printable, table
-
-
-@click.command("diff")
-@click.argument("a", metavar="PLAN")
-@click.argument("b", metavar="OTHER_PLAN")
-@storage_option
-@json_option
-def command(a: str, b: str, storage: dict[str, Any], as_json: bool) -> int:
-    """Compare two plans. Exit 0 if their steps are the same, whichever rank gets a row, and 1 if not."""
-    found = diff(Plan(a, storage=storage), Plan(b, storage=storage))
-    step, (steps_a, steps_b) = found["first_different_step"], found["steps"]
-    if as_json:
-        print_json(found)
-    elif step is None:
-        click.echo(f"The plans have the same {steps_a:,} steps.")
-    else:
-        how = (
-            "where one of them ends"
-            if step == min(steps_a, steps_b)
-            else "which holds other rows or settings"
-        )
-        click.echo(
-            f"The plans have {steps_a:,} and {steps_b:,} steps. They differ from step {step} on, {how}."
-        )
-        click.echo("".join(f"  {printable(cause)}\n" for cause in found["causes"]))
-        rows = [
-            [name, f"{own['a']:,}", f"{own['b']:,}", f"{own['change']:+,}"]
-            for name, own in found["tokens"].items()
-        ]
-        click.echo("\n".join(table(["tokens of", a, b, "change"], rows)))
-    for note in [] if as_json else found["notes"]:
-        click.echo(printable(f"note: {note}"))
-    return int(step is not None)
 
 
 def diff(a: Plan, b: Plan) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 import json
 from pathlib import Path
+from typing import NamedTuple
 
-import click
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,42 +12,33 @@ from planfeed.executor.view import PlanView, Steps
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.checksums import END, RECORD, SHARD, START
+from planfeed.formats.plan.directory import Plan
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.npy import NpyWriter
-from planfeed.tools.commands.options import NamedPlan, force_option, mesh_option, place_beside, plan_argument
-from planfeed.tools.commands.terminal import printable
-from planfeed.tools.outputs import Kind, writing
+from planfeed.tools.outputs import Kind, outside_of, writing
 
 _PACKS = Kind("a folder", marker="paths.json")
 
 
-@click.command("export")
-@plan_argument
-@click.option(
-    "--to",
-    "target",
-    type=click.Choice(["parquet", "xtuner"]),
-    default="parquet",
-    help="The default is parquet.",
-)
-@click.option("-o", "--output", metavar="PATH | URL", help="The default is PLAN.parquet, or PLAN-xtuner.")
-@mesh_option
-@force_option
-def command(
-    named: NamedPlan,
-    target: str,
-    output: str | None,
-    mesh: dict[str, int] | None,
-    force: bool,
-) -> None:
-    """Write a plan as a Parquet table of slices, for SQL, or as XTuner's preset packs and order."""
-    scan = PlanView(named.open(), mesh)
-    stem = scan.plan.path if isinstance(scan.plan.path, Path) else scan.plan.path.name
-    output = output or f"{stem}{'.parquet' if target == 'parquet' else '-xtuner'}"
-    kind = Kind("an exported table", _is_table) if target == "parquet" else _PACKS
-    with writing(place_beside(scan.plan, output), kind, force=force) as path:
-        (_write_parquet if target == "parquet" else _write_xtuner)(scan, path)
-    click.echo(f"Wrote {printable(output)}.", err=True)
+class XTunerSettings(NamedTuple):
+    """What an XTuner job must be given to train on exported packs."""
+
+    pack_max_length: int
+    global_batch_size: int
+    data_ranks: int
+    short_pack_strategy: str
+
+
+def export_parquet(plan: Plan, output: str, *, mesh: dict[str, int] | None, force: bool) -> None:
+    scan = PlanView(plan, mesh)
+    with writing(outside_of(plan, output), Kind("an exported table", _is_table), force=force) as path:
+        _write_parquet(scan, path)
+
+
+def export_xtuner(plan: Plan, output: str, *, mesh: dict[str, int] | None, force: bool) -> XTunerSettings:
+    scan = PlanView(plan, mesh)
+    with writing(outside_of(plan, output), _PACKS, force=force) as path:
+        return _write_xtuner(scan, path)
 
 
 def _is_table(path: Location) -> bool:
@@ -96,7 +87,7 @@ def _table(scan: PlanView, steps: Steps) -> pa.Table:
     )
 
 
-def _write_xtuner(scan: PlanView, folder: Path) -> None:
+def _write_xtuner(scan: PlanView, folder: Path) -> XTunerSettings:
     plan, ranks = scan.plan, scan.topology.data_parallel_size
     stages = plan.manifest.stages
     shapes = {
@@ -126,8 +117,4 @@ def _write_xtuner(scan: PlanView, folder: Path) -> None:
     paths = [str(plan.data_file(line)) for line in plan.lines()]
     (folder / "paths.json").write_text(json.dumps(paths, indent=1))
     short = "padding" if plan.manifest.padding else "error"
-    click.echo(
-        f"In XTuner use pack_max_length={seq_len}, a global batch of {batch_size} on {ranks} data ranks, and "
-        f"short_pack_strategy={short!r}. It tokenizes the files again, and must get the same tokens.",
-        err=True,
-    )
+    return XTunerSettings(seq_len, batch_size, ranks, short)

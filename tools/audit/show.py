@@ -2,11 +2,9 @@
 
 import bisect
 import itertools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import click
 import numpy as np
 
 from planfeed.executor import Batch
@@ -17,53 +15,13 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.topology import Topology
 from planfeed.planner.tokenizer.saved import tokenizer_of
 from planfeed.tools.audit.runs import Runs, runs_of
-from planfeed.tools.commands.options import (
-    NamedPlan,
-    Whole,
-    json_option,
-    mesh_option,
-    plan_argument,
-    tokenizer_option,
-)
-from planfeed.tools.commands.terminal import counted, print_json, printable
+from planfeed.tools.named_plan import NamedPlan
 
 # A run is flagged if a pattern of up to this many tokens comes this often, over this many tokens.
 _LONGEST_PATTERN, _FEWEST_REPEATS, _SHORTEST_RUN = 32, 8, 32
 _ROWS_AHEAD = 16
-# What stands before and after a target. Neither pair can come from a text: see `_escaped`.
-_MARKS = "⟦", "⟧"
-_ASCII_MARKS = "\\[", "\\]"
 
 _Decode = Callable[[list[int]], str]
-
-
-@click.command("show")
-@plan_argument
-@click.option("--step", type=Whole(0), required=True, help="The step, counted from 0.")
-@click.option("--rank", type=Whole(0), help="Only the rows of this global rank.")
-@mesh_option
-@tokenizer_option
-@json_option
-def command(
-    named: NamedPlan,
-    step: int,
-    rank: int | None,
-    mesh: dict[str, int] | None,
-    tokenizer: str | None,
-    as_json: bool,
-) -> None:
-    """Print a step's rows: each slice's source, file, record and range, and its text.
-
-    Targets stand between ⟦ and ⟧. Long runs of repeated tokens, a cause of loss spikes, are flagged.
-    """
-    shown = show(named, step, rank=rank, mesh=mesh, tokenizer=tokenizer)
-    if as_json:
-        print_json(shown)
-        return
-    click.echo(f"step {step:,} of stage {printable(shown['stage'])}: {shown['loss_tokens']:,} targets")
-    marks = _MARKS if _can_print("".join(_MARKS)) else _ASCII_MARKS
-    for row in shown["rows"]:
-        click.echo("\n".join(_lines(row, marks)))
 
 
 def show(
@@ -156,40 +114,3 @@ def _repeats(ids: Array) -> list[dict[str, int]]:
             if not any(run["start"] <= start and end <= run["end"] for run in runs):
                 runs.append({"start": start, "end": end, "period": period})
     return runs
-
-
-def _can_print(text: str) -> bool:
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return text.encode(encoding, "ignore").decode(encoding) == text
-
-
-def _lines(row: dict[str, Any], marks: tuple[str, str]) -> Iterator[str]:
-    opening, closing = marks
-    where = "row {row}: rank {rank}, micro-step {micro_step}, row {batch_row} of its batch".format_map(row)
-    yield "\n" + click.style(where + ("" if row["slices"] else ", empty"), bold=True)
-    for piece in row["slices"]:
-        origin = printable(f"{piece['source']}  {piece['file']}  record {piece['record']}")
-        if "fields" in piece:
-            yield f"  {click.style(origin, fg='cyan')}"
-            yield from (printable(f"    {name}: {value}") for name, value in piece["fields"].items())
-            continue
-        yield click.style(
-            f"  column {piece['column']}  {origin}  tokens {piece['start']}:{piece['end']}", fg="cyan"
-        )
-        for run in piece["repeats"]:
-            columns = f"{piece['column'] + run['start']}:{piece['column'] + run['end']}"
-            times = (run["end"] - run["start"]) // run["period"]
-            yield click.style(
-                f"  ! repeated: {counted(run['period'], 'token')}, {times} times, in columns {columns}",
-                fg="red",
-            )
-        edges = [0, *itertools.chain(*piece["target_characters"]), len(piece["text"])]
-        parts = (_escaped(piece["text"][start:end]) for start, end in itertools.pairwise(edges))
-        yield "    " + "".join(
-            opening + part + closing if n % 2 else click.style(part, dim=True) for n, part in enumerate(parts)
-        )
-
-
-def _escaped(text: str) -> str:
-    """Text in which each backslash begins an escape, so that no two texts print alike."""
-    return printable(text.replace("\\", "\\\\")).replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")

@@ -44,15 +44,11 @@ from planfeed.planner.tokenizer.saved import tokenizer_of
 from planfeed.tools.baking.output import INDEXES, MARKER, UNFINISHED, Output, output_at
 from planfeed.tools.baking.parts import Part, count_parts, row_hashes
 from planfeed.tools.baking.source import Source, glimpse_of
-from planfeed.tools.commands.options import NamedPlan, Whole, json_option, plan_argument
-from planfeed.tools.commands.terminal import (
-    Show,
-    in_parallel_showing,
-    print_json,
-    printable,
-    progress_bars,
-    size,
-)
+from planfeed.tools.commands.options import Whole, json_option, plan_argument
+from planfeed.tools.commands.terminal import print_json, progress_bars
+from planfeed.tools.named_plan import NamedPlan
+from planfeed.tools.progress import Progress, in_parallel_with_progress
+from planfeed.tools.text import printable, size
 
 PART_BYTES = 64 << 20
 _BYTES_A_SLICE = 64  # of memory, while its part is made
@@ -144,7 +140,7 @@ class _Bake:
     rows_per_part: int
     output: Output
     workers: int
-    show: Show
+    show: Progress
 
     @property
     def is_finished(self) -> bool:
@@ -172,7 +168,7 @@ class _Bake:
         token_bytes = sum(in_parallel(lambda number: self._part(number).size, numbers, self.workers))
         output.check_room(token_bytes if share else token_bytes + array_bytes(plan.manifest))
         if is_resumed:
-            is_done = in_parallel_showing(self._is_done, numbers, self.workers, "resume", self.show)
+            is_done = in_parallel_with_progress(self._is_done, numbers, self.workers, "resume", self.show)
             numbers = [number for number, done in zip(numbers, is_done, strict=True) if not done]
 
         with Source(plan, scratch) as source:
@@ -185,7 +181,7 @@ class _Bake:
             if not share:
                 self._copy_plan_and_store()
             # While one thread waits for the disk or the network, another has its core.
-            written = in_parallel_showing(
+            written = in_parallel_with_progress(
                 lambda number: self._write_part(number, source), numbers, 2 * self.workers, "bake", self.show
             )
             try:
@@ -237,7 +233,7 @@ class _Bake:
                     self._check_part(part, lines[part.rows])
 
                 parts = range(count_parts(baked, rows_per_part))
-                in_parallel_showing(check, parts, self.workers, "check", self.show)
+                in_parallel_with_progress(check, parts, self.workers, "check", self.show)
                 return
         except CorruptError as error:
             raise PlanfeedError(f"{path} holds a damaged plan. Use --force to replace it. {error}") from error
@@ -285,7 +281,9 @@ class _Bake:
         names = [name for name in plan.manifest.files if name in PLANNED_FILES]
         in_parallel(lambda name: self._copy(plan.path / name, name, plan.manifest.files[name], remedy), names)
         lines = {line.key: line for line in plan.lines()}
-        in_parallel_showing(self._copy_shard, list(lines.values()), _FILES_AT_ONCE, "indexes", self.show)
+        in_parallel_with_progress(
+            self._copy_shard, list(lines.values()), _FILES_AT_ONCE, "indexes", self.show
+        )
         if _has_saved_tokenizer(plan) and (tokenizer := tokenizer_of(plan, None)) and tokenizer.files:
             self.output.write(f"store/tokenizers/{tokenizer.digest}/{MAIN}", tokenizer.files.contents[MAIN])
 

@@ -21,8 +21,8 @@ from planfeed.formats.shards.shard import SHARD_FILE
 from planfeed.formats.storage.atomic import drafting, replace_folder, sweep_drafts, sync
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
-from planfeed.tools.commands.terminal import size
 from planfeed.tools.outputs import can_be_renamed
+from planfeed.tools.text import size
 
 UNFINISHED = "unfinished"
 MARKER = f"{UNFINISHED}/what.txt"

@@ -30,7 +30,8 @@ from planfeed.planner.config.inputs import Limits
 from planfeed.planner.config.limits import memory_limit
 from planfeed.planner.ingest.file_access import Stamp, stamp_of
 from planfeed.tools.baking.parts import Part
-from planfeed.tools.commands.terminal import Show, in_parallel_showing, size
+from planfeed.tools.progress import Progress, in_parallel_with_progress
+from planfeed.tools.text import size
 
 _BLOCK_BYTES = 16 * PAGE_BYTES  # A block is needed or not as a whole.
 _WIDEST_GAP = 16  # blocks that are quicker to read than to ask around
@@ -65,7 +66,7 @@ class Source:
         first, last = starts // _BLOCK_BYTES, (starts + np.diff(part.slice_edges) - 1) // _BLOCK_BYTES
         self._is_needed[ranges_of(self._first_block[shards] + first, last - first + 1)] = True
 
-    def prepare(self, workers: int, show: Show) -> None:
+    def prepare(self, workers: int, show: Progress) -> None:
         """Check all that is needed, and bring it to a local disk."""
         runs = {shard: own for shard in range(len(self._owner)) if (own := self._runs(shard))}
         files = dict(zip(runs, in_parallel(Payloads(self._plan).file, list(runs)), strict=True))
@@ -88,7 +89,7 @@ class Source:
 
         work = [(n, *run) for n, own in runs.items() if n in remote or files[n].pages for run in own]
         phase, width = ("download", max(workers, _DOWNLOADS_AT_ONCE)) if remote else ("check", workers)
-        in_parallel_showing(lambda run: bring(*run), work, width, phase, show)
+        in_parallel_with_progress(lambda run: bring(*run), work, width, phase, show)
         was_read = all(shard in remote or file.pages for shard, file in files.items())
         self._is_cold = not was_read or sum(sizes.values()) > memory_limit(Limits())
         for shard in sorted(sizes, key=sizes.__getitem__)[-_MOST_MAPS:]:

@@ -14,8 +14,10 @@ from planfeed.executor.view import mesh_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.topology import Topology
-from planfeed.tools.commands.options import NamedPlan, Whole, json_option, mesh_option, plan_argument
-from planfeed.tools.commands.terminal import print_json, printable, progress_bars, size
+from planfeed.tools.commands.options import Whole, json_option, mesh_option, plan_argument
+from planfeed.tools.commands.terminal import print_json, progress_bars
+from planfeed.tools.named_plan import NamedPlan
+from planfeed.tools.text import printable, size
 
 _SLICES_AT_ONCE = 1 << 16
 

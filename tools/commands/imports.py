@@ -10,11 +10,11 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.locations import Location
 from planfeed.planner.config.run import parse_config
 from planfeed.tools.commands.options import F, LocalPath, Whole, force_option
-from planfeed.tools.commands.terminal import printable
 from planfeed.tools.importers import from_foundry, from_megatron, from_o41
 from planfeed.tools.importers.translation import Translation
 from planfeed.tools.importers.xtuner import plan as xtuner
 from planfeed.tools.outputs import Kind, starts_with, writing
+from planfeed.tools.text import printable
 
 _steps_option = click.option("--steps", type=Whole(1), help="The run's length, instead of the file's.")
 

@@ -19,7 +19,8 @@ from planfeed.tools.commands.config_options import (
     tokenizer_key,
 )
 from planfeed.tools.commands.options import json_option
-from planfeed.tools.commands.terminal import print_json, printable, progress_bars, table
+from planfeed.tools.commands.terminal import print_json, progress_bars, table
+from planfeed.tools.text import printable
 
 _LOOKED_AT = 1 << 24  # bytes
 

@@ -4,7 +4,6 @@ import functools
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,10 +11,10 @@ import click
 
 from planfeed.formats.common.values import read_number
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan.directory import Plan
-from planfeed.formats.storage.locations import Location, is_inside, location, url_scheme
+from planfeed.formats.storage.locations import location, url_scheme
 from planfeed.formats.storage.settings import Storage, storage_from
 from planfeed.formats.topology import DATA_DIMS
+from planfeed.tools.named_plan import NamedPlan
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -91,24 +90,6 @@ storage_option = click.option(
 )
 
 
-@dataclass(frozen=True)
-class NamedPlan:
-    """A plan as the user named it, with what has moved apart from it and how to reach URLs."""
-
-    folder: str
-    store: str | None
-    data: str | None
-    storage: Storage
-
-    def open(self) -> Plan:
-        return Plan(self.folder, **self.keywords)
-
-    @property
-    def keywords(self) -> dict[str, Any]:
-        """For `Plan` and `Loader`."""
-        return {"store": self.store, "data": self.data, "storage": self.storage}
-
-
 def plan_argument(function: Callable[..., T]) -> Callable[..., T]:
     """The command's first parameter becomes a `NamedPlan`."""
 
@@ -148,13 +129,3 @@ def _job_mesh(context: click.Context, option: click.Parameter, text: str | None)
 
 mesh_flag = functools.partial(click.option, "--mesh", metavar="dp=8,tp=2", callback=_mesh)
 mesh_option = mesh_flag(callback=_job_mesh, help="The job's mesh, if it is not the plan's.")
-
-
-def place_beside(plan: Plan, output: str) -> Location:
-    """Where something that is made from a plan goes."""
-    target = location(output, Path.cwd(), plan.storage)
-    if is_inside(target, plan.path):
-        raise PlanfeedError(
-            f"{output} is in the plan's folder, which holds the plan alone. Choose another place."
-        )
-    return target

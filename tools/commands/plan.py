@@ -29,7 +29,8 @@ from planfeed.tools.commands.config_options import (
 )
 from planfeed.tools.commands.options import json_option, mesh_flag
 from planfeed.tools.commands.summary import print_summary
-from planfeed.tools.commands.terminal import printable, progress_bars, size
+from planfeed.tools.commands.terminal import progress_bars
+from planfeed.tools.text import printable, size
 
 _MOST_CONFIG_BYTES = 1 << 24  # A larger .json is data, and is not parsed to find that out.
 

@@ -1,51 +1,31 @@
 """A plan in a screenful."""
 
-import bisect
-import itertools
 import json
-from collections.abc import Iterator
 
 import click
-import msgspec
 
-from planfeed.formats.common.parallel import in_parallel
-from planfeed.formats.plan import dataset_notes, kept_notes
 from planfeed.formats.plan.arrays import array_bytes
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.plan.manifest import Account, Manifest, StageSummary
-from planfeed.formats.readers.csv_tsv import JOINED_ROWS
-from planfeed.formats.shards.shard import bad_records
-from planfeed.formats.storage.client import RefusedError, UnreachableError
-from planfeed.tools.commands.padding import narrow_windows
-from planfeed.tools.commands.terminal import counted, printable, size, table
-
-_FILES_LOOKED_AT, _FILES_WITH_BAD_RECORDS, _BAD_RECORDS_A_FILE = 1024, 10, 5
-_REMEDIES = {
-    JOINED_ROWS: ". If quotes are plain text, set `quotes: false`; if they are not, `quotes: true`",
-    **dataset_notes.REMEDIES,
-    **kept_notes.REMEDIES,
-}
-STAGE_HEADER = "stage", "first step", "steps", "rows a step", "seq_len", "packing", "tokens"
-SOURCE_HEADER = (
-    "source",
-    "share",
-    "epochs",
-    "tokens in",
-    "planned",
-    "truncated",
-    "dropped",
-    "unread",
-    "targets",
+from planfeed.formats.plan.manifest import Manifest
+from planfeed.tools.audit.info import (
+    SOURCE_HEADER,
+    STAGE_HEADER,
+    bad_record_lines,
+    info,
+    mesh_text,
+    notes,
+    source_cells,
+    stage_cells,
 )
+from planfeed.tools.commands.terminal import table
+from planfeed.tools.text import printable, size
 
 
 def print_summary(manifest: Manifest, plan: Plan | None, *, as_json: bool) -> None:
     if as_json:
-        click.echo(
-            json.dumps({**msgspec.to_builtins(manifest), "cache_bytes": manifest.cache_bytes}, indent=1)
-        )
+        click.echo(json.dumps(info(manifest), indent=1))
     else:
-        click.echo("\n".join([_summary(manifest), *(_bad_record_lines(plan) if plan else [])]))
+        click.echo("\n".join([_summary(manifest), *(bad_record_lines(plan) if plan else [])]))
 
 
 def _summary(manifest: Manifest) -> str:
@@ -73,90 +53,3 @@ def _summary(manifest: Manifest) -> str:
     ]
     remarks = [printable(f"{subject}: {note}") for subject, note in notes(manifest)]
     return "\n".join([*lines, "", *remarks] if remarks else lines)
-
-
-def mesh_text(mesh: dict[str, int]) -> str:
-    return " x ".join(f"{name} {count}" for name, count in mesh.items())
-
-
-def notes(manifest: Manifest) -> list[tuple[str, str]]:
-    """What was cut, left out or padded, each with the name of its source."""
-    found = [(name, note) for name, account in manifest.sources.items() for note in _notes(account)]
-    found += narrow_windows(manifest)
-    found += _unevaluated(manifest)
-    if manifest.imported:
-        fates = (f"{count:,} {fate.replace('_', ' ')}" for fate, count in manifest.imported.items())
-        found.append(("imported", ", ".join(fates)))
-    return found
-
-
-def _unevaluated(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    if manifest.settings["holdout_used"] is None:
-        return
-    for name, account in manifest.sources.items():
-        if not account.planned:
-            yield name, "nothing of it is evaluated, since none of its records is both held out and usable"
-
-
-def _bad_record_lines(plan: Plan) -> Iterator[str]:
-    """The first few records that `on_error: skip` passed over, and where the others are listed."""
-    suspects = itertools.chain.from_iterable(
-        _shards_of(plan, source)
-        for source, account in enumerate(plan.manifest.sources.values())
-        if "bad_records" in account.notes
-    )
-    lines = list(map(plan.shard, itertools.islice(suspects, _FILES_LOOKED_AT)))
-    try:
-        is_listed = in_parallel(lambda line: (plan.shard_folder(line) / "skipped.jsonl").is_file(), lines)
-    except (RefusedError, UnreachableError) as error:
-        yield printable(f"The skipped records are listed in the store. {error}")
-        return
-    for line in itertools.islice(itertools.compress(lines, is_listed), _FILES_WITH_BAD_RECORDS):
-        folder, shard = plan.described_shard(line)
-        for bad in itertools.islice(bad_records(folder, shard), _BAD_RECORDS_A_FILE):
-            yield printable(f"skipped {line.file}, {bad}")
-        yield printable(f"  all are listed in {folder / 'skipped.jsonl'}")
-    if sum(is_listed) > _FILES_WITH_BAD_RECORDS or len(lines) == _FILES_LOOKED_AT:
-        yield "Later files may have such lists too."
-
-
-def _shards_of(plan: Plan, source: int) -> range:
-    """Shards are numbered by source, so this reads little of their table."""
-    numbers = range(plan.manifest.shards)
-    first, end = (
-        bisect.bisect_left(numbers, each, key=lambda number: int(plan.entries([number])[number]["source"]))
-        for each in (source, source + 1)
-    )
-    return numbers[first:end]
-
-
-def stage_cells(stage: StageSummary) -> list[str]:
-    sizes = [span.global_batch_size for span in stage.spans]
-    rows = " to ".join(f"{count:,}" for count in dict.fromkeys(sizes[:1] + sizes[-1:]))
-    counts = f"{stage.first_step:,}", f"{stage.steps:,}", rows, f"{stage.seq_len:,}"
-    return [stage.name, *counts, stage.packing, f"{sum(stage.tokens.values()):,}"]
-
-
-def source_cells(name: str, account: Account, manifest: Manifest) -> list[str]:
-    counts = (
-        account.tokens_in,
-        account.planned,
-        account.truncated,
-        sum(account.dropped.values()),
-        account.unread,
-    )
-    share = account.planned / manifest.tokens
-    targets = f"{account.targets / account.planned:.1%}" if account.planned else "-"
-    return [name, f"{share:.2%}", f"{account.epochs:,.3f}", *(f"{count:,}" for count in counts), targets]
-
-
-def _notes(account: Account) -> Iterator[str]:
-    if account.truncated_records:
-        yield f"truncated {counted(account.truncated_records, 'record')}"
-    for reason in account.dropped_records | account.dropped:
-        records, tokens = account.dropped_records.get(reason, 0), account.dropped.get(reason, 0)
-        yield f"dropped {counted(records, 'record')}, {counted(tokens, 'token')} ({reason})"
-    if account.rows_cut_off:
-        yield f"{counted(account.rows_cut_off, 'row')} did not fill a last step, and went unread"
-    for reason, count in account.notes.items():
-        yield f"ingest noted {count:,} {reason.replace('_', ' ')}{_REMEDIES.get(reason, '')}"

@@ -1,28 +1,18 @@
-"""Writing to a terminal, where users' text must stay text."""
+"""Tables, progress bars and JSON on a terminal."""
 
-import itertools
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TimeRemainingColumn
+from rich.progress import BarColumn, TaskID, TaskProgressColumn, TimeRemainingColumn
+from rich.progress import Progress as Bars
 
-from planfeed.formats.common.parallel import in_parallel
-
-A = TypeVar("A")
-B = TypeVar("B")
-Show = Callable[[str, float, float | None], None]  # a phase, what is done of it, and its total
-
-
-def printable(text: str) -> str:
-    """Text with escapes in place of the characters that a terminal would act on."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+from planfeed.tools.progress import Progress
+from planfeed.tools.text import printable
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
@@ -36,28 +26,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     return lines
 
 
-def counted(count: int, noun: str) -> str:
-    """
-    >>> counted(1, "row"), counted(1000, "row")
-    ('1 row', '1,000 rows')
-    """
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def size(count: float) -> str:
-    """
-    >>> size(3 * 2**19)
-    '1.5 MiB'
-    """
-    power = min(4, max(0, int(count).bit_length() - 1) // 10)
-    return f"{count / 1024**power:,.1f} {'KMGT'[power - 1]}iB" if power else f"{count:.0f} bytes"
-
-
 @contextmanager
-def progress_bars() -> Iterator[Show]:
+def progress_bars() -> Iterator[Progress]:
     """A bar for each phase, on standard error if that is a terminal."""
     columns = ("{task.description}", BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-    bars = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    bars = Bars(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
     tasks: dict[str, TaskID] = {}
 
     def update(phase: str, done: float, total: float | None) -> None:
@@ -67,20 +40,6 @@ def progress_bars() -> Iterator[Show]:
 
     with bars:
         yield update
-
-
-def in_parallel_showing(
-    function: Callable[[A], B], items: Sequence[A], width: int, phase: str, show: Show
-) -> list[B]:
-    counter = itertools.count(1)
-
-    def shown(item: A) -> B:
-        result = function(item)
-        show(phase, next(counter), len(items))
-        return result
-
-    show(phase, 0, len(items))
-    return in_parallel(shown, items, width)
 
 
 def print_json(fields: Mapping[str, Any]) -> None:

@@ -16,7 +16,7 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.locations import url_scheme
 from planfeed.planner.config.yaml_file import read_config_file
 from planfeed.planner.discovery.paths import local_path, matches
-from planfeed.tools.commands.terminal import printable
+from planfeed.tools.text import printable
 
 REQUIRED = object()  # as a default
 _WIDTH = 110  # of a config's lines

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
-from planfeed.tools.commands.terminal import printable
+from planfeed.tools.text import printable
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 1000, 56, 24, 24, 40
 _LETTER = 7.5  # the room that a letter of a label may need

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from xml.etree.ElementTree import Element, tostring
 
-import click
 import numpy as np
 
 from planfeed.executor.view import PlanView
@@ -11,6 +10,7 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.storage.locations import Location
+from planfeed.tools.audit import info
 from planfeed.tools.audit.report.drawing import (
     NUM_COLOURS,
     STYLE,
@@ -24,10 +24,7 @@ from planfeed.tools.audit.report.drawing import (
     ticks,
 )
 from planfeed.tools.audit.report.measures import LENGTH_EDGES, Course, Lengths, follow, ratio, record_lengths
-from planfeed.tools.commands import summary
-from planfeed.tools.commands.options import NamedPlan, force_option, mesh_option, place_beside, plan_argument
-from planfeed.tools.commands.terminal import printable
-from planfeed.tools.outputs import Kind, starts_with, writing
+from planfeed.tools.outputs import Kind, outside_of, starts_with, writing
 
 _OPENING = b"<!DOCTYPE html>\n<!-- A planfeed report. -->\n"
 _MOST_LENGTH_TICKS = 14
@@ -37,34 +34,30 @@ _NO_STORE = (
 )
 
 
-@click.command("report")
-@plan_argument
-@click.option(
-    "-o", "--output", metavar="FILE | URL", default="report.html", help="The default is report.html."
-)
-@mesh_option
-@force_option
-def command(named: NamedPlan, output: str, mesh: dict[str, int] | None, force: bool) -> None:
-    """Plot a plan's mix, epochs, lengths, padding and imbalance, on one page with its token account."""
-    scan = PlanView(named.open(), mesh)
-    target = place_beside(scan.plan, output)
+def write_report(plan: Plan, output: str, *, mesh: dict[str, int] | None, force: bool) -> list[str]:
+    """Write the page, and return notes on what it could not show. An earlier report needs no `force`."""
+    scan = PlanView(plan, mesh)
+    target = outside_of(plan, output)
     with writing(target, Kind("a web page", _is_page), force=force or starts_with(target, _OPENING)) as path:
-        path.write_bytes(_OPENING + tostring(_page(scan), "unicode", method="html").encode())
-    click.echo(f"Wrote {printable(output)}.", err=True)
+        course = follow(scan)
+        has_tokens = not plan.manifest.layout.fields
+        records = record_lengths(plan) if has_tokens else None
+        path.write_bytes(_OPENING + tostring(_page(scan, course, records), "unicode", method="html").encode())
+    return [_NO_STORE] if has_tokens and records is None else []
 
 
 def _is_page(path: Location) -> bool:
     return path.suffix.lower() in (".html", ".htm") or starts_with(path, _OPENING)
 
 
-def _page(scan: PlanView) -> Element:
-    manifest, course = scan.plan.manifest, follow(scan)
+def _page(scan: PlanView, course: Course, records: Lengths | None) -> Element:
+    manifest = scan.plan.manifest
     colours = _colours(manifest, course)
     sections = {
         "Mix over steps": _mix(manifest, course, colours),
-        "Stages": [table("stages", summary.STAGE_HEADER, map(summary.stage_cells, manifest.stages))],
+        "Stages": [table("stages", info.STAGE_HEADER, map(info.stage_cells, manifest.stages))],
         "Epochs": _epochs(manifest, colours),
-        "Record lengths": _lengths(scan.plan, course, colours),
+        "Record lengths": _lengths(manifest, course, records, colours),
         "Padding": _padding(manifest, course),
         "Imbalance": _imbalance(scan, course),
         "Token account": _account(manifest),
@@ -159,20 +152,20 @@ def _epochs(manifest: Manifest, colours: list[str]) -> Iterator[Element]:
     yield table("epochs", ["source", "epochs", ""], rows)
 
 
-def _lengths(plan: Plan, course: Course, colours: list[str]) -> Iterator[Element]:
-    manifest = plan.manifest
+def _lengths(
+    manifest: Manifest, course: Course, records: Lengths | None, colours: list[str]
+) -> Iterator[Element]:
     if manifest.layout.fields:
         shapes = ", ".join(f"{each.name} {each.dtype}{list(each.shape)}" for each in manifest.layout.fields)
         yield tag("p", f"Every record has the same shape: {shapes}.")
         return
-    if records := record_lengths(plan):
+    if records:
         sides = ", context and target together" if manifest.layout.sides > 1 else ""
         yield tag(
             "p",
             f"All records in the files, planned or not, before any is cut{sides}. Empty ones are left out.",
         )
     else:
-        click.echo(_NO_STORE, err=True)
         yield tag("p", tag("strong", _NO_STORE))
     yield from _histograms(manifest, records or course.slices, "records" if records else "slices", colours)
 
@@ -226,7 +219,7 @@ def _imbalance(scan: PlanView, course: Course) -> Iterator[Element]:
             "p", "With one data rank, none waits for another. To see a mesh, give one such as --mesh dp=8."
         )
         return
-    mesh = summary.mesh_text(scan.mesh)
+    mesh = info.mesh_text(scan.mesh)
     planned = manifest.imbalance if scan.mesh == manifest.mesh else None
     before = f" Before balancing it was {planned.before:.3f}." if planned else ""
     yield tag("p", f"The attention cost of the costliest rank over that of the mean one, on {mesh}.{before}")
@@ -254,7 +247,7 @@ def _trend(
 def _account(manifest: Manifest) -> Iterator[Element]:
     counted = " Here a record counts as one token." if manifest.layout.fields else ""
     yield tag("p", f"Tokens in = planned + truncated + dropped + unread.{counted}")
-    rows = (summary.source_cells(name, account, manifest) for name, account in manifest.sources.items())
-    yield table("account", summary.SOURCE_HEADER, rows)
-    if notes := summary.notes(manifest):
+    rows = (info.source_cells(name, account, manifest) for name, account in manifest.sources.items())
+    yield table("account", info.SOURCE_HEADER, rows)
+    if notes := info.notes(manifest):
         yield table("notes", ["about", "note"], notes)

@@ -6,8 +6,6 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-import click
-
 from planfeed.executor.read.kernel_helpers import BAD_ROW, BAD_STEP, FINE, check_row
 from planfeed.executor.schedule import ScheduledBatch
 from planfeed.executor.view import PlanView
@@ -29,44 +27,11 @@ from planfeed.formats.storage.retry import CorruptError, rereading
 from planfeed.tools.audit.verify.findings import Finding, Verdict
 from planfeed.tools.audit.verify.replay import replay
 from planfeed.tools.baking.parts import Part, count_parts
-from planfeed.tools.commands.options import LocalPath, NamedPlan, json_option, plan_argument
-from planfeed.tools.commands.terminal import (
-    Show,
-    counted,
-    in_parallel_showing,
-    print_json,
-    printable,
-    progress_bars,
-)
+from planfeed.tools.named_plan import NamedPlan
+from planfeed.tools.progress import Progress, in_parallel_with_progress
 
 _READERS = 8
 _REMEDY = "Copy the plan again, or make it again."
-
-
-@click.command("verify")
-@plan_argument
-@click.option("--deep", is_flag=True, help="Also hash every shard, baked part and file read in place.")
-@click.option(
-    "--trace", type=LocalPath(), metavar="DIR", help="Also replay what `Loader(trace=DIR)` recorded."
-)
-@click.option("--earlier", multiple=True, metavar="PLAN", help="A plan that the traced run used before.")
-@json_option
-def command(named: NamedPlan, deep: bool, trace: Path | None, earlier: tuple[str, ...], as_json: bool) -> int:
-    """Check a plan's digests and structure, and that all its shards are there. Exit 1 on damage."""
-    if earlier and trace is None:
-        raise click.UsageError("--earlier goes with --trace.")
-    with progress_bars() as show:
-        verdict = verify(named, deep=deep, trace=trace, earlier=earlier, show=show)
-    if as_json:
-        print_json(verdict.as_json())
-        return int(bool(verdict.faults))
-    for each in verdict.findings:
-        click.echo(printable(f"{'FAULT' if each.is_fault else 'note'}: {each.message}"))
-    if verdict.faults:
-        click.echo(printable(f"{named.folder}: {counted(len(verdict.faults), 'fault')}."))
-        return 1
-    click.echo(printable(f"{named.folder} is sound: {', '.join(verdict.checked)}."))
-    return 0
 
 
 def verify(
@@ -75,7 +40,7 @@ def verify(
     deep: bool = False,
     trace: Path | None = None,
     earlier: Sequence[str] = (),
-    show: Show = lambda *_: None,
+    show: Progress = lambda *_: None,
 ) -> Verdict:
     """Damage is a finding. What keeps a check from running, such as a mistyped folder, is an error."""
     if trace is not None:
@@ -181,7 +146,7 @@ def _follow(plan: RowBlock, span: tuple[int, ...]) -> tuple[int, int]:
     return FINE, 0
 
 
-def _check_parts(plan: Plan, rows_per_part: int, deep: bool, show: Show) -> list[Finding]:
+def _check_parts(plan: Plan, rows_per_part: int, deep: bool, show: Progress) -> list[Finding]:
     lines = plan.array("baked")
 
     def check(number: int) -> None:
@@ -189,15 +154,15 @@ def _check_parts(plan: Plan, rows_per_part: int, deep: bool, show: Show) -> list
         (part.read if deep else part.check)(plan.path, lines[part.rows])
 
     numbers = range(count_parts(plan, rows_per_part))
-    found = in_parallel_showing(
+    found = in_parallel_with_progress(
         lambda n: _caught("part", partial(check, n)), numbers, _READERS, "parts", show
     )
     return [*chain(*found), *_caught("part", partial(Lookalikes(plan).check, plan.samples))]
 
 
-def _check_shards(plan: Plan, deep: bool, show: Show) -> list[Finding]:
+def _check_shards(plan: Plan, deep: bool, show: Progress) -> list[Finding]:
     numbers = range(plan.manifest.shards)
-    found = in_parallel_showing(partial(_check_shard, plan, deep), numbers, _READERS, "shards", show)
+    found = in_parallel_with_progress(partial(_check_shard, plan, deep), numbers, _READERS, "shards", show)
     return list(dict.fromkeys(chain(*found)))  # Several sources may share a shard.
 
 

@@ -18,7 +18,7 @@ from planfeed.formats.trace import FORMAT_VERSION, SUFFIX, Attempt, content_hash
 from planfeed.tools.audit.runs import runs_of
 from planfeed.tools.audit.verify.coverage import Traced, coverage, repeats
 from planfeed.tools.audit.verify.findings import Finding
-from planfeed.tools.commands.terminal import Show
+from planfeed.tools.progress import Progress
 
 _BATCH = re.compile(rb"(\d{1,18}) (\d{1,18}) ([0-9a-f]{16}) (\d{1,18})\n")
 _JUMP = re.compile(rb"jump (\d{1,18}) (\d{1,18})\n")
@@ -28,7 +28,7 @@ _MOST_BAD_LINES = 10  # that are named, of one trace
 
 
 def replay(
-    plan: Plan, earlier: Sequence[Plan], folder: Path, keywords: dict[str, Any], progress: Show
+    plan: Plan, earlier: Sequence[Plan], folder: Path, keywords: dict[str, Any], progress: Progress
 ) -> list[Finding]:
     """`earlier` are plans that the run used before this one, and `keywords` are for their loaders."""
     paths = sorted(folder.glob(f"*{SUFFIX}"))

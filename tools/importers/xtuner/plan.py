@@ -18,11 +18,12 @@ from planfeed.planner.corpus.corpus import ingest_corpus, load_config, store_of
 from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.tools.commands.options import LocalPath, json_option
 from planfeed.tools.commands.summary import print_summary
-from planfeed.tools.commands.terminal import printable, progress_bars
+from planfeed.tools.commands.terminal import progress_bars
 from planfeed.tools.importers.xtuner.packs import Packs, open_packs
 from planfeed.tools.importers.xtuner.ranges import with_ranges
 from planfeed.tools.importers.xtuner.rows import PackReader
 from planfeed.tools.importers.xtuner.run import run_of_packs
+from planfeed.tools.text import printable
 
 
 @click.command("xtuner", short_help="Make a plan of XTuner's preset packs.")

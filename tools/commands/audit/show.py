@@ -1,0 +1,84 @@
+"""`planfeed show`."""
+
+import itertools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from planfeed.tools.audit.show import show
+from planfeed.tools.commands.options import Whole, json_option, mesh_option, plan_argument, tokenizer_option
+from planfeed.tools.commands.terminal import print_json
+from planfeed.tools.named_plan import NamedPlan
+from planfeed.tools.text import counted, printable
+
+# The brackets around a target. Neither pair can come from a text: see `_escaped`.
+_BRACKETS = "⟦", "⟧"
+_ASCII_BRACKETS = "\\[", "\\]"
+
+
+@click.command("show")
+@plan_argument
+@click.option("--step", type=Whole(0), required=True, help="The step, counted from 0.")
+@click.option("--rank", type=Whole(0), help="Only the rows of this global rank.")
+@mesh_option
+@tokenizer_option
+@json_option
+def command(
+    named: NamedPlan,
+    step: int,
+    rank: int | None,
+    mesh: dict[str, int] | None,
+    tokenizer: str | None,
+    as_json: bool,
+) -> None:
+    """Print a step's rows: each slice's source, file, record and range, and its text.
+
+    Targets stand between ⟦ and ⟧. Long runs of repeated tokens, a cause of loss spikes, are flagged.
+    """
+    shown = show(named, step, rank=rank, mesh=mesh, tokenizer=tokenizer)
+    if as_json:
+        print_json(shown)
+        return
+    click.echo(f"step {step:,} of stage {printable(shown['stage'])}: {shown['loss_tokens']:,} targets")
+    brackets = _BRACKETS if _can_print("".join(_BRACKETS)) else _ASCII_BRACKETS
+    for row in shown["rows"]:
+        click.echo("\n".join(_lines(row, brackets)))
+
+
+def _can_print(text: str) -> bool:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "ignore").decode(encoding) == text
+
+
+def _lines(row: dict[str, Any], brackets: tuple[str, str]) -> Iterator[str]:
+    opening, closing = brackets
+    where = "row {row}: rank {rank}, micro-step {micro_step}, row {batch_row} of its batch".format_map(row)
+    yield "\n" + click.style(where + ("" if row["slices"] else ", empty"), bold=True)
+    for shown in row["slices"]:
+        origin = printable(f"{shown['source']}  {shown['file']}  record {shown['record']}")
+        if "fields" in shown:
+            yield f"  {click.style(origin, fg='cyan')}"
+            yield from (printable(f"    {name}: {value}") for name, value in shown["fields"].items())
+            continue
+        yield click.style(
+            f"  column {shown['column']}  {origin}  tokens {shown['start']}:{shown['end']}", fg="cyan"
+        )
+        for run in shown["repeats"]:
+            columns = f"{shown['column'] + run['start']}:{shown['column'] + run['end']}"
+            times = (run["end"] - run["start"]) // run["period"]
+            yield click.style(
+                f"  ! repeated: {counted(run['period'], 'token')}, {times} times, in columns {columns}",
+                fg="red",
+            )
+        edges = [0, *itertools.chain(*shown["target_characters"]), len(shown["text"])]
+        parts = (_escaped(shown["text"][start:end]) for start, end in itertools.pairwise(edges))
+        yield "    " + "".join(
+            opening + part + closing if n % 2 else click.style(part, dim=True) for n, part in enumerate(parts)
+        )
+
+
+def _escaped(text: str) -> str:
+    """Text in which each backslash begins an escape, so that no two texts print alike."""
+    return printable(text.replace("\\", "\\\\")).replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")
