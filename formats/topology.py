@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 
+from planfeed.formats.common.values import names_in, whole_number
 from planfeed.formats.errors import PlanfeedError, brief, choices
 
 DATA_DIMS = ("dp_replicate", "dp_shard", "dp")
@@ -117,20 +117,6 @@ def launcher() -> tuple[int | None, int | None]:
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return _from_environment("RANK", least=0), _from_environment("WORLD_SIZE", least=1)
-
-
-def whole_number(name: str, value: object, *, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise PlanfeedError(f"{name} must be a whole number of at least {least}, not {brief(value)}.")
-    return int(value)
-
-
-def names_in(argument: str, value: object) -> tuple[str, ...]:
-    """One name, or several."""
-    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    if not all(isinstance(name, str) for name in names):
-        raise PlanfeedError(f"{argument} must be a name or a list of names, not {brief(value)}.")
-    return tuple(map(str, names))
 
 
 def _from_environment(name: str, *, least: int) -> int | None:

@@ -2,7 +2,7 @@
 
 numba's own cache watches only the kernel's file, although helpers and constants from other files are
 compiled in. It also has no lock, so two compilations that share a name can get each other's code.
-Here a file's name covers all that decides its machine code, so one name only ever has one content.
+Here a file's name is a hash of all that decides the machine code, so equal names mean equal code.
 """
 
 import pickle
@@ -21,17 +21,17 @@ from numba.extending import is_jitted
 
 @cache
 def source_hash(path: str) -> int:
-    """The hash of a source file when it was first asked for."""
+    """Hash a source file. Later calls return the same hash, even if the file has changed."""
     return xxhash.xxh3_64_intdigest(Path(path).read_bytes())
 
 
 class KernelCache(NullCache):  # type: ignore[misc]
     """The cache of one kernel. A failure to load is a miss, and a failure to save costs only time."""
 
-    def __init__(self, function: Callable[..., Any], also: list[str], *, allocates: bool) -> None:
-        """`also` lists the source files that go into every kernel."""
+    def __init__(self, function: Callable[..., Any], shared_sources: list[int], *, allocates: bool) -> None:
+        """`shared_sources` has the hashes of the source files that go into every kernel."""
         self._function = function
-        self._also = [source_hash(path) for path in also]
+        self._shared_sources = shared_sources
         self._allocates = allocates
 
     def load_overload(self, signature: Any, context: Any) -> Any:
@@ -51,11 +51,14 @@ class KernelCache(NullCache):  # type: ignore[misc]
             files.save_overload(signature, compiled)
 
     def _files(self, signature: Any, context: Any) -> Any:
-        """numba's cache for one signature. It takes the files' name from the function that it is given."""
+        """Open numba's cache for one signature.
+
+        numba names its files after the function, so it gets a copy whose name includes our hash.
+        """
         machine = context.codegen().magic_tuple()  # the CPU's name and features
         settings = numba.__version__, numba.config.BOUNDSCHECK
         arguments = [_describe_type(each) for each in signature]
-        ingredients = [machine, settings, arguments, self._also, *_ingredients(self._function)]
+        ingredients = [machine, settings, arguments, self._shared_sources, *_ingredients(self._function)]
         tag = xxhash.xxh3_64_hexdigest(repr(ingredients).encode())
         renamed = FunctionType(self._function.__code__, self._function.__globals__)
         renamed.__qualname__ = f"{self._function.__name__}_{tag}"
@@ -63,7 +66,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
 
 
 def _describe_type(kind: Any) -> object:
-    """An argument's type. numba's name for a named tuple leaves out the order of its fields."""
+    """Describe an argument's type, with the order of a named tuple's fields, which numba's name omits."""
     if isinstance(kind, numba.types.BaseNamedTuple):
         return kind.fields, [_describe_type(each) for each in kind]
     return str(kind)

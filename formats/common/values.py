@@ -1,8 +1,11 @@
-"""Numbers as people write them, the same in a config, a flag and an argument."""
+"""Reading and checking the values that users give, in the same way for a config, a flag and an argument."""
 
 import re
+from collections.abc import Collection, Iterable
 from fractions import Fraction
-from numbers import Real
+from numbers import Integral, Real
+
+from planfeed.formats.errors import PlanfeedError, brief, choices
 
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?([a-z]*)", re.ASCII)
 _LONGEST = 400  # characters; Python refuses to convert very long numbers
@@ -15,7 +18,9 @@ _BYTE_UNITS = _UNITS | {"b": 1}
 
 
 def read_number(value: object, *, in_bytes: bool = False) -> Fraction | None:
-    """The number, or None if the value spells none. `B` is a billion in a count, and one in a size in bytes.
+    """Parse a number that may have a unit, or return None if the value is no number.
+
+    `B` means a billion in a count, and bytes in a size.
 
     >>> int(read_number("512B")), int(read_number("512B", in_bytes=True))
     (512000000000, 512)
@@ -31,3 +36,23 @@ def read_number(value: object, *, in_bytes: bool = False) -> Fraction | None:
     match = _NUMBER.fullmatch(text) if len(text) <= _LONGEST else None
     units = _BYTE_UNITS if in_bytes else _UNITS
     return Fraction(match[1]) * units[match[2]] if match and match[2] in units else None
+
+
+def whole_number(name: str, value: object, *, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise PlanfeedError(f"{name} must be a whole number of at least {least}, not {brief(value)}.")
+    return int(value)
+
+
+def names_in(argument: str, value: object) -> tuple[str, ...]:
+    """Accept one name or a list of names, and return a tuple."""
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(name, str) for name in names):
+        raise PlanfeedError(f"{argument} must be a name or a list of names, not {brief(value)}.")
+    return tuple(map(str, names))
+
+
+def one_of(argument: str, value: object, valid: Collection[str]) -> None:
+    """Refuse a value that is not among the `valid` names."""
+    if not isinstance(value, str) or value not in valid:
+        raise PlanfeedError(f"{argument}: {brief(value)} is not a choice here. {choices(value, valid)}")

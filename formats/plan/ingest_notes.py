@@ -1,16 +1,40 @@
-"""The notes that a plan may hold on a named data set, and what the summary advises for them."""
+"""The notes of discovery and ingest that have a remedy, and the table of those remedies.
 
+A note is a named count of something that the user should know. Shards, locks and plans store the names, so
+a name never changes. The summary prints it with spaces for its underscores.
+"""
+
+# From reading a file.
+JOINED_ROWS = "quoted_cells_that_hold_whole_rows"
+
+# From choosing the files of a named data set.
 READ_ONCE = "repeated_files_of_the_card_read_once"
 READ_WHOLE = "text_files_read_as_one_record"
 IN_NO_SPLIT = "data_files_left_out_as_their_names_show_no_split"
 NAMED_LIKE_HELD_OUT = "files_in_train_that_are_named_like_test_or_validation"
 MISSING = "numbered_files_missing_from_the_split"
-CACHED_REVISION = "cached_revision_used_as_the_hub_was_not_reached"
+CACHED_REVISION = "cached_revision_used_as_the_hub_was_not_reached"  # It needs no remedy.
 
-REMEDIES = {
-    READ_ONCE: ". To see a file more often, give it an input of its own with `repeat`",
-    READ_WHOLE: ". Set `records: line` to read them as `datasets` does, or `records: file` to keep this",
-    IN_NO_SPLIT: ". To read them, list the data in `files`",
-    NAMED_LIKE_HELD_OUT: ". To leave them out, list the data in `files`",
-    MISSING: ". If that is not meant, copy the data set again",
+# From keeping what an older planfeed gave to a run in flight, although this one would give something else.
+KEPT_SHARD = "files_that_keep_an_older_shard"
+KEPT_FILE = "files_that_older_rules_chose"
+
+_HOW_TO_TAKE = (
+    "To take them, list the input again as a new source, for a new stage. For a new run, delete any lock and "
+    "plan without --keep"
+)
+_REMEDIES = {
+    JOINED_ROWS: "If quotes are plain text, set `quotes: false`; if they are not, `quotes: true`",
+    READ_ONCE: "To see a file more often, give it an input of its own with `repeat`",
+    READ_WHOLE: "Set `records: line` to read them as `datasets` does, or `records: file` to keep this",
+    IN_NO_SPLIT: "To read them, list the data in `files`",
+    NAMED_LIKE_HELD_OUT: "To leave them out, list the data in `files`",
+    MISSING: "If that is not meant, copy the data set again",
+    KEPT_SHARD: f"This planfeed makes newer shards, whose tokens may differ. {_HOW_TO_TAKE}",
+    KEPT_FILE: f"This planfeed has newer rules for a data set, whose files may differ. {_HOW_TO_TAKE}",
 }
+
+
+def remedy_suffix(note: str) -> str:
+    """The text to print after a note: a full stop and its remedy, or nothing if it has none."""
+    return f". {_REMEDIES[note]}" if note in _REMEDIES else ""

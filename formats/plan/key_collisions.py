@@ -1,6 +1,7 @@
-"""Files that look alike: under `identity: index`, those of one size and index share a shard's key.
+"""A guard for baked plans in which two data files have the same shard key.
 
-A plan that was baked without a `glimpse` holds the first such file's tokens in place of the others'.
+Under `identity: index` a key covers only a file's size and index, so different files can share one. A bake
+whose plan.json has no `baked.glimpse` took the tokens of all such files from the first, their "stand-in".
 """
 
 from functools import cached_property, partial
@@ -19,14 +20,15 @@ _SLICES_AT_ONCE = 1 << 20
 _BYTES_AT_ONCE = 1 << 22
 
 
-class Lookalikes:
-    """Refuses the rows of a baked plan that hold another file's tokens. Any thread may ask."""
+class KeyCollisionGuard:
+    """Refuses the rows of a baked plan that hold another file's tokens. It is thread-safe."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._are_copies = Memo[bool]()
 
     def check(self, samples: Array) -> None:
+        """Raise an error if any of these slices was baked from a stand-in that is not a true copy."""
         if not self._stand_ins:
             return
         for first in range(0, len(samples), _SLICES_AT_ONCE):

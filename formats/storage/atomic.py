@@ -3,27 +3,20 @@
 import ctypes
 import errno
 import fcntl
-import json
 import os
 import shutil
 import socket
-from collections.abc import Callable, Container, Iterator
+import tempfile
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
 from uuid import uuid4
-
-import msgspec
-import xxhash
 
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.common.parallel import in_parallel
-from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.storage.locations import Location, consume, retries_for
+from planfeed.formats.storage.digests import file_digest  # noqa: F401
+from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
-from planfeed.formats.storage.retry import CorruptError, rereading
-
-T = TypeVar("T")
 
 TRANSFERS_AT_ONCE = 4  # files, each with a part in memory
 
@@ -149,47 +142,38 @@ def upload(draft: Path, target: Remote, marker: str, *, skip: Container[str] = (
     (target / marker).upload(draft / marker)
 
 
-def file_digest(path: Location, on_read: Callable[[int], None] = lambda _: None) -> str:
-    """The XXH3-128 of a file, as `xxhsum -H2` prints it."""
-
-    def digest(pieces: Iterator[bytes]) -> str:
-        state = xxhash.xxh3_128()
-        for piece in pieces:
-            state.update(piece)
-            on_read(len(piece))
-        return state.hexdigest()
-
-    return consume(path, digest)
+def draft_parent(target: Location) -> Path:
+    """The folder in which to draft `target`: beside it, so that a rename publishes it, or TMPDIR for a URL."""
+    return Path(tempfile.gettempdir()) if isinstance(target, Remote) else target.parent
 
 
-def sealed(value: msgspec.Struct) -> bytes:
-    """JSON that holds its own checksum."""
-    body = json.loads(json.dumps(msgspec.to_builtins(value)))
-    return json.dumps({**body, "checksum": digest_of(body)}, indent=1).encode() + b"\n"
+def publish_folder(draft: Path, target: Location, marker: str) -> None:
+    """Publish a finished draft on a disk or at a URL. `marker` is the file that shows it to be complete."""
+    if isinstance(target, Remote):
+        upload(draft, target, marker)
+    else:
+        publish(draft, target)
 
 
-def write_checked_json(path: Path, value: msgspec.Struct) -> None:
-    path.write_bytes(sealed(value))
+def publish_file(draft: Path, target: Location) -> None:
+    """Put a finished file at `target`, replacing any file there. It is on the disk before it has that name."""
+    if isinstance(target, Remote):
+        target.upload(draft)
+        return
+    sync(draft)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft.replace(target)
 
 
-def read_checked_json(path: Location, kind: type[T], version: int, remedy: str) -> T:
-    """Read what `write_checked_json` wrote, in format `version`."""
-    return rereading(lambda: _read_checked_json(path, kind, version, remedy), retries_for(path))
-
-
-def _read_checked_json(path: Location, kind: type[T], version: int, remedy: str) -> T:
-    with explaining("read", path):
-        text = path.read_bytes()
+def write_whole(path: Location, data: bytes) -> None:
+    """Write a small file so that no reader sees a part of it. It is not synced, so a crash may damage it."""
+    if isinstance(path, Remote):
+        path.write_bytes(data)
+        return
+    draft = path.with_name(uuid4().hex)
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        body = msgspec.convert(json.loads(text), dict[str, Any])
-        found = body.get("format_version")
-        if isinstance(found, int) and found > version:
-            raise PlanfeedError(
-                f"{path} has format version {found}, and this planfeed reads version {version}. "
-                "Upgrade planfeed."
-            )
-        if body.pop("checksum", None) != digest_of(body):
-            raise ValueError("it does not match its checksum")
-        return msgspec.convert(body, kind)
-    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
-        raise CorruptError(f"{path} is damaged or was edited: {error}. {remedy}") from error
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

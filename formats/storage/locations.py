@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeGuard, TypeVar
 from urllib.parse import unquote
 
 from planfeed.formats.errors import PlanfeedError, brief, explaining
@@ -125,6 +125,38 @@ def first_present(candidates: Sequence[Location], marker: str = "") -> Location:
 
 def _exists(path: Location, marker: str = "") -> bool:
     return (path / marker).exists() if isinstance(path, Remote) else os.path.exists(path)
+
+
+def is_file(path: Location) -> bool:
+    """Unlike `Path.is_file`, this raises no error for a name that is too long or may not be looked up."""
+    return path.is_file() if isinstance(path, Remote) else os.path.isfile(path)
+
+
+def is_local_file(path: Location | None) -> TypeGuard[Path]:
+    return isinstance(path, Path) and os.path.isfile(path)
+
+
+def is_missing_locally(path: Location) -> bool:
+    """Whether this is a local path at which nothing exists. A URL is not looked up."""
+    return isinstance(path, Path) and not os.path.exists(path)
+
+
+def is_taken(path: Location) -> bool:
+    """Whether anything has this name, even a broken link."""
+    return path.exists() if isinstance(path, Remote) else os.path.lexists(path)
+
+
+def size_if_present(path: Location) -> int | None:
+    """A file's size in bytes, or None if nothing has that name."""
+    if isinstance(path, Remote):
+        return path.stat().st_size if path.is_file() else None
+    try:
+        return os.path.getsize(path)
+    except (OSError, ValueError):
+        if not os.path.lexists(path):
+            return None
+        with explaining("read", path):
+            raise
 
 
 def consume(path: Location, consumer: Callable[[Iterator[bytes]], T]) -> T:
