@@ -7,8 +7,9 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from planfeed.formats.common.values import whole_number
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.topology import DATA_DIMS, Topology, launcher, whole_number
+from planfeed.formats.topology import DATA_DIMS, Topology, launcher
 
 # Of srun and mpirun. Their tasks may be ranks or separate runs, so these only prompt a warning.
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")

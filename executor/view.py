@@ -12,7 +12,7 @@ from planfeed.executor import Loader
 from planfeed.executor.read.mapped import Reader
 from planfeed.executor.schedule import Schedule, ScheduledBatch
 from planfeed.formats.common.arrays import Array, ranges_of
-from planfeed.formats.common.threads import threaded_map
+from planfeed.formats.common.parallel import threaded_map
 from planfeed.formats.plan.checksums import END, START
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.topology import Topology

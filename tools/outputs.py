@@ -1,7 +1,6 @@
 """Writing a command's output where the user said, whole, and over nothing but an output of its kind."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,8 +8,8 @@ from pathlib import Path
 
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.storage.atomic import drafting, replace_folder, sync, upload
-from planfeed.formats.storage.locations import Location, is_inside, location, read_range
+from planfeed.formats.storage.atomic import draft_parent, drafting, publish_file, replace_folder, sync, upload
+from planfeed.formats.storage.locations import Location, is_inside, is_taken, location, read_range
 from planfeed.formats.storage.remote import Remote
 
 
@@ -40,22 +39,19 @@ def writing(output: Location, kind: Kind, *, force: bool) -> Iterator[Path]:
     """A path to write a file or a folder of files to, which takes the name `output` if all goes well."""
     target = output if isinstance(output, Remote) else output.absolute()
     _check_place(output, kind, force=force)
-    parent = Path(tempfile.gettempdir()) if isinstance(target, Remote) else target.parent
+    parent = draft_parent(target)
     with explaining("write", output), drafting(parent) as draft:
         made = draft / "output"
         yield made
         _check_place(output, kind, force=force)  # Hours may have passed.
         if kind.marker:
             _install_folder(made, target, kind.marker)
-        elif isinstance(target, Remote):
-            target.upload(made)
         else:
-            sync(made)
-            made.replace(target)
+            publish_file(made, target)
 
 
 def _check_place(output: Location, kind: Kind, *, force: bool) -> None:
-    if not (output.exists() if isinstance(output, Remote) else os.path.lexists(output)):
+    if not is_taken(output):
         return
     with explaining("read", output):
         if kind.marker:

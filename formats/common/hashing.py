@@ -9,7 +9,8 @@ import json
 import numpy as np
 import xxhash
 
-from planfeed.formats.common.jit import helper, int64
+from planfeed.formats.common.intrinsics import int64
+from planfeed.formats.common.jit import helper
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _FIRST = np.uint64(0xBF58476D1CE4E5B9)

@@ -7,7 +7,8 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import fold
-from planfeed.formats.common.jit import helper, int64
+from planfeed.formats.common.intrinsics import int64
+from planfeed.formats.common.jit import helper
 
 # The columns of samples.npy and of steps.npy.
 SHARD, RECORD, START, END = range(4)

@@ -19,8 +19,9 @@ from planfeed.formats.plan.row_block import RowBlock
 from planfeed.formats.plan.shard_table import SHARD_LINES, ShardLine, ShardTable, exclusions_in_lines
 from planfeed.formats.shards.shard import PAYLOAD, SHARD_FILE, Shard, read_shard
 from planfeed.formats.shards.store import Store
-from planfeed.formats.storage.atomic import file_digest, read_checked_json
+from planfeed.formats.storage.checked_json import read_checked_json
 from planfeed.formats.storage.client import MissingError, NoBucketError
+from planfeed.formats.storage.digests import file_digest
 from planfeed.formats.storage.locations import (
     Location,
     first_present,

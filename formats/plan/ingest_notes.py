@@ -18,6 +18,7 @@ CACHED_REVISION = "cached_revision_used_as_the_hub_was_not_reached"  # It needs 
 # From keeping what an older planfeed gave to a run in flight, although this one would give something else.
 KEPT_SHARD = "files_that_keep_an_older_shard"
 KEPT_FILE = "files_that_older_rules_chose"
+KEPT_NOTES = (KEPT_SHARD, KEPT_FILE)
 
 _HOW_TO_TAKE = (
     "To take them, list the input again as a new source, for a new stage. For a new run, delete any lock and "

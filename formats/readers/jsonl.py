@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.jit import int64, kernel
+from planfeed.formats.common.intrinsics import int64
+from planfeed.formats.common.jit import kernel
 from planfeed.formats.errors import RecordError, brief
 from planfeed.formats.readers.base import Column, DataFile
 from planfeed.formats.readers.record_codec import Codec, Found, not_utf8, object_format

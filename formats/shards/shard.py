@@ -29,7 +29,8 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import digest_of, key_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.pages import PAGES, PayloadHasher
-from planfeed.formats.storage.atomic import file_digest, read_checked_json, write_checked_json
+from planfeed.formats.storage.checked_json import read_checked_json, write_checked_json
+from planfeed.formats.storage.digests import file_digest
 from planfeed.formats.storage.locations import Location, retries_for
 from planfeed.formats.storage.npy import NpyFile, NpyWriter, map_file
 from planfeed.formats.storage.retry import CorruptError, rereading

@@ -19,7 +19,7 @@ from uuid import uuid4
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import explaining
 from planfeed.formats.shards.shard import SHARD_FILE
-from planfeed.formats.storage.atomic import drafting, publish, sweep_drafts, upload
+from planfeed.formats.storage.atomic import drafting, publish_folder, sweep_drafts
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 
@@ -58,10 +58,7 @@ class Store:
         scratch = self.drafts if isinstance(folder, Remote) else self.root
         with explaining("write to the store", scratch), drafting(self.drafts, sweep=False) as draft:
             yield draft
-            if isinstance(folder, Remote):
-                upload(draft, folder, marker)
-            else:
-                publish(draft, folder)
+            publish_folder(draft, folder, marker)
 
     def sweep(self) -> None:
         sweep_drafts(self.drafts)

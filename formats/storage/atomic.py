@@ -14,6 +14,10 @@ from uuid import uuid4
 
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.common.parallel import in_parallel
+from planfeed.formats.storage.checked_json import (
+    read_checked_json,  # noqa: F401
+    write_checked_json,  # noqa: F401
+)
 from planfeed.formats.storage.digests import file_digest  # noqa: F401
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
@@ -143,7 +147,7 @@ def upload(draft: Path, target: Remote, marker: str, *, skip: Container[str] = (
 
 
 def draft_parent(target: Location) -> Path:
-    """The folder in which to draft `target`: beside it, so that a rename publishes it, or TMPDIR for a URL."""
+    """The folder in which to draft `target`: beside it, so that a rename works, or TMPDIR for a URL."""
     return Path(tempfile.gettempdir()) if isinstance(target, Remote) else target.parent
 
 
@@ -156,7 +160,7 @@ def publish_folder(draft: Path, target: Location, marker: str) -> None:
 
 
 def publish_file(draft: Path, target: Location) -> None:
-    """Put a finished file at `target`, replacing any file there. It is on the disk before it has that name."""
+    """Put a finished file at `target`, replacing any file there. It is synced before it gets that name."""
     if isinstance(target, Remote):
         target.upload(draft)
         return

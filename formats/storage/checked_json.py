@@ -25,7 +25,7 @@ def write_checked_json(path: Path, value: msgspec.Struct) -> None:
 
 
 def read_checked_json(path: Location, kind: type[T], version: int, remedy: str) -> T:
-    """Read a file of `write_checked_json`. Refuse one that is damaged, or in a format newer than `version`."""
+    """Read a file of `write_checked_json`. Refuse one that is damaged or newer than `version`."""
     return rereading(lambda: _read_checked_json(path, kind, version, remedy), retries_for(path))
 
 

@@ -20,7 +20,7 @@ from planfeed.formats.plan.shard_table import SHARD_LINES, ShardLine
 from planfeed.formats.readers.base import DEFAULT_RECORD_LENGTH
 from planfeed.formats.shards.shard import SHARD_FILE, read_shard
 from planfeed.formats.shards.store import Store
-from planfeed.formats.storage.atomic import file_digest
+from planfeed.formats.storage.digests import file_digest
 from planfeed.formats.storage.locations import Location, first_present, joined, location, url_scheme
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.config.run import Config, parse_config

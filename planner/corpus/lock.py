@@ -18,12 +18,14 @@ from msgspec.structs import replace
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.plan.kept_notes import KEPT_SHARD, REMEDIES
+from planfeed.formats.plan.ingest_notes import KEPT_NOTES, KEPT_SHARD, remedy_suffix
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.shards.shard import bad_records, read_shard
 from planfeed.formats.shards.store import Store
-from planfeed.formats.storage.atomic import drafting, file_digest, read_checked_json, sync
-from planfeed.formats.storage.locations import Location, joined, url_scheme
+from planfeed.formats.storage.atomic import drafting, sync
+from planfeed.formats.storage.checked_json import read_checked_json
+from planfeed.formats.storage.digests import file_digest
+from planfeed.formats.storage.locations import Location, is_local_file, joined, url_scheme
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError
 from planfeed.formats.storage.settings import Storage
@@ -197,10 +199,10 @@ def write_lock(
         for name, shards in of_source.items()
     }
     kept = Counter(
-        (each.source, note) for each in ingested_files for note in REMEDIES if note in each.shard.notes
+        (each.source, note) for each in ingested_files for note in KEPT_NOTES if note in each.shard.notes
     )
     advice = [
-        f"{source}: ingest noted {count:,} {note.replace('_', ' ')}{REMEDIES[note]}"
+        f"{source}: ingest noted {count:,} {note.replace('_', ' ')}{remedy_suffix(note)}"
         for (source, note), count in kept.items()
     ]
     return Ingested(str(path), totals, [*notes, *advice])
@@ -343,11 +345,7 @@ def _digests_of_named_files(settings: Input, base: Path) -> dict[str, str]:
         named["manifest"] = manifest_file(manifest)
     if module := (settings.preprocess or "").rpartition(":")[0]:
         named["preprocess"] = file_beside(module, base)
-    digests = {
-        key: file_digest(path)
-        for key, path in named.items()
-        if isinstance(path, Path) and os.path.isfile(path)
-    }
+    digests = {key: file_digest(path) for key, path in named.items() if is_local_file(path)}
     if module and (imports := digest_of_imports(module, base)):
         digests[_IMPORTS] = imports
     return digests

@@ -4,7 +4,6 @@ This module keeps the files of a data set. `ingest/earlier.py` keeps each file's
 """
 
 import dataclasses
-import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,10 +16,10 @@ from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.plan.kept_notes import KEPT_FILE
+from planfeed.formats.plan.ingest_notes import KEPT_FILE
 from planfeed.formats.readers import detect, format_named
 from planfeed.formats.shards.store import Store
-from planfeed.formats.storage.locations import Location, location, url_scheme
+from planfeed.formats.storage.locations import Location, is_local_file, location, url_scheme
 from planfeed.planner.config.inputs import FileEntry, Input
 from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.recorded_settings import AFTER_INGEST, as_json
@@ -169,7 +168,7 @@ def _find_again(
     folder = location(settings.dataset, base, config.storage)
     if names := _names_in_data_set(files, lambda name: (folder / name).is_file()):
         return [folder / name for name in names]
-    return list(files) if all(isinstance(path, Path) and os.path.isfile(path) for path in files) else []
+    return list(files) if all(is_local_file(path) for path in files) else []
 
 
 def _names_in_data_set(files: Sequence[Location], has: Callable[[str], bool]) -> list[str]:

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from planfeed.formats.errors import PlanfeedError, choices
-from planfeed.formats.plan import dataset_notes
+from planfeed.formats.plan import ingest_notes
 from planfeed.formats.readers import FORMATS, format_by_suffix
 from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.locations import Location, location, relative, url_scheme
@@ -116,7 +116,7 @@ def _from_hub(settings: Input, hub: HubDataset, place: str) -> Input:
         by_folder[path.parent].append(path.name)
     refuse_tables(map(PurePosixPath, names), lambda folder: by_folder.get(folder, []), f"{place}.dataset")
     if hub.may_be_stale:
-        facts = replace(facts, notes=facts.notes | {dataset_notes.CACHED_REVISION: 1})
+        facts = replace(facts, notes=facts.notes | {ingest_notes.CACHED_REVISION: 1})
     return _with_files(replace(settings, revision=hub.commit), hub.fetch(names), facts)
 
 
@@ -155,7 +155,7 @@ def _select(names: list[str], card: Card, settings: Input, place: str) -> tuple[
         listed = _listed(subset.patterns.get(split, []), data, settings.format, in_card)
         known = [name for name in subset.patterns if name != split]
         chosen = list(dict.fromkeys(listed))
-        notes = {dataset_notes.READ_ONCE: len(listed) - len(chosen)}
+        notes = {ingest_notes.READ_ONCE: len(listed) - len(chosen)}
     if not chosen:
         raise PlanfeedError(
             f"{place}.split: {settings.dataset} has no files for the split {split!r}. {choices(split, known)}"
@@ -170,8 +170,8 @@ def _select(names: list[str], card: Card, settings: Input, place: str) -> tuple[
     if format_name == "text":
         records = None  # `datasets` counts blank lines too.
         if not (settings.records or "records" in keys):
-            notes[dataset_notes.READ_WHOLE] = len(chosen)
-    notes[dataset_notes.MISSING] = missing_shards(chosen)
+            notes[ingest_notes.READ_WHOLE] = len(chosen)
+    notes[ingest_notes.MISSING] = missing_shards(chosen)
     notes = {name: count for name, count in notes.items() if count}
     return [prefix + name for name in chosen], SplitFacts(keys, records, notes)
 
@@ -182,8 +182,8 @@ def _notes_on_names(names: list[str], splits: Splits, chosen: list[str]) -> dict
     strays = [name for name in set(names).difference(*splits.values()) if format_by_suffix(name) in formats]
     doubtful = named_like_held_out(chosen) if splits == {"train": names} else set()
     return {
-        dataset_notes.IN_NO_SPLIT: len(strays),
-        dataset_notes.NAMED_LIKE_HELD_OUT: len(doubtful),
+        ingest_notes.IN_NO_SPLIT: len(strays),
+        ingest_notes.NAMED_LIKE_HELD_OUT: len(doubtful),
     }
 
 

@@ -14,9 +14,9 @@ from urllib.parse import quote, urlsplit
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.shards.store import Store
-from planfeed.formats.storage.atomic import drafting, file_digest, publish, upload
+from planfeed.formats.storage.atomic import drafting, publish_folder
+from planfeed.formats.storage.digests import file_digest
 from planfeed.formats.storage.locations import Location, holds_login
-from planfeed.formats.storage.remote import Remote
 from planfeed.planner.discovery.paths import without_secrets
 
 _TIMEOUT = 60  # seconds without an answer
@@ -65,8 +65,5 @@ def _save(response: http.client.HTTPResponse, url: str, store: Store) -> Locatio
             raise ValueError(f"the connection ended {response.length:,} bytes early")
         if not any(version[:2]):  # Nothing but the content tells this version from the next.
             folder = downloads / digest_of(url, file_digest(draft / name))
-        if isinstance(folder, Remote):
-            upload(draft, folder, name)
-        else:
-            publish(draft, folder)
+        publish_folder(draft, folder, name)
     return folder / name

@@ -1,14 +1,13 @@
 """What a config names for turning records into tokens. Each is loaded once, when a file first needs it."""
 
 import json
-import os
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from planfeed.formats.errors import explaining
-from planfeed.formats.storage.locations import Location, location
+from planfeed.formats.storage.locations import Location, is_file, location
 from planfeed.planner.chat.chat_tokenizer import ChatTokenizer
 from planfeed.planner.chat.template import ChatTemplate
 from planfeed.planner.chat.template_files import choose_templates
@@ -66,7 +65,5 @@ def load_resources(config: Config, base: Path) -> Resources:
 
 
 def _template_file(path: Location) -> tuple[str, bytes | None]:
-    # `Path.is_file` raises for a name that is too long, such as a template's own text.
-    is_file = os.path.isfile(path) if isinstance(path, Path) else path.is_file()
     with explaining("read the chat template", path):
-        return str(path), path.read_bytes() if is_file else None
+        return str(path), path.read_bytes() if is_file(path) else None

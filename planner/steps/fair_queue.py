@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.jit import array_at, helper, int64, lean_kernel, product_below
+from planfeed.formats.common.intrinsics import array_at, int64, product_below
+from planfeed.formats.common.jit import helper, lean_kernel
 from planfeed.planner.slices import SLICE, length
 
 # A lane takes rows `cursor:stop` of the `Rows` whose two arrays are at these addresses.

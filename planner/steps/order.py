@@ -6,7 +6,8 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import fold
-from planfeed.formats.common.jit import helper, int64, lean_kernel, prefetch, scale
+from planfeed.formats.common.intrinsics import int64, prefetch, scale
+from planfeed.formats.common.jit import helper, lean_kernel
 from planfeed.planner.config.run import WindowShuffle
 from planfeed.planner.drop_reasons import NOT_DRAWN, count_drop
 from planfeed.planner.slices import SLICE, length

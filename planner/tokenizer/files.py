@@ -1,6 +1,5 @@
 """A tokenizer's files, from the hub, a folder or a file. They are read once, so they can travel."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -13,7 +12,7 @@ import xxhash
 
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.storage.locations import Location, location
+from planfeed.formats.storage.locations import Location, is_missing_locally, location
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.chat.template_files import TEMPLATE_FILES
 from planfeed.planner.discovery.hub import asking_hub, hub_client
@@ -46,7 +45,7 @@ class TokenizerFiles:
 def read_tokenizer(name: str, base: Path, storage: Storage, revision: str | None) -> TokenizerFiles | None:
     """None for `bytes`, which has no files."""
     path = location(name, base, storage)
-    is_on_hub = name != "bytes" and isinstance(path, Path) and not os.path.exists(path)
+    is_on_hub = name != "bytes" and is_missing_locally(path)
     if revision is not None and not is_on_hub:
         raise PlanfeedError(f"tokenizer_revision: {name} is not from the hub, so it has none. Leave it out.")
     if name == "bytes":

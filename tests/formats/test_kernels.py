@@ -15,7 +15,7 @@ from support import COMMAND, numbered, plan, plan_records, run_python, write_meg
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError
 from planfeed.formats.plan.directory import read_manifest
-from planfeed.formats.storage.atomic import write_checked_json
+from planfeed.formats.storage.checked_json import write_checked_json
 
 
 def write_function(name, decorator, result, needs=None):

@@ -8,21 +8,15 @@ from typing import Any
 import msgspec
 
 from planfeed.formats.common.parallel import in_parallel
-from planfeed.formats.plan import dataset_notes, kept_notes
 from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.ingest_notes import remedy_suffix
 from planfeed.formats.plan.manifest import Account, Manifest, StageSummary
-from planfeed.formats.readers.csv_tsv import JOINED_ROWS
 from planfeed.formats.shards.shard import bad_records
 from planfeed.formats.storage.client import RefusedError, UnreachableError
 from planfeed.tools.audit.padding import narrow_windows
 from planfeed.tools.text import counted, printable
 
 _FILES_LOOKED_AT, _FILES_WITH_BAD_RECORDS, _BAD_RECORDS_A_FILE = 1024, 10, 5
-_REMEDIES = {
-    JOINED_ROWS: ". If quotes are plain text, set `quotes: false`; if they are not, `quotes: true`",
-    **dataset_notes.REMEDIES,
-    **kept_notes.REMEDIES,
-}
 STAGE_HEADER = "stage", "first step", "steps", "rows a step", "seq_len", "packing", "tokens"
 SOURCE_HEADER = (
     "source",
@@ -86,7 +80,7 @@ def _notes(account: Account) -> Iterator[str]:
     if account.rows_cut_off:
         yield f"{counted(account.rows_cut_off, 'row')} did not fill a last step, and went unread"
     for reason, count in account.notes.items():
-        yield f"ingest noted {count:,} {reason.replace('_', ' ')}{_REMEDIES.get(reason, '')}"
+        yield f"ingest noted {count:,} {reason.replace('_', ' ')}{remedy_suffix(reason)}"
 
 
 def _unevaluated(manifest: Manifest) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,7 @@ import numpy as np
 from planfeed.executor import Batch
 from planfeed.executor.view import PlanView, Steps, as_dicts, loader_of
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.threads import threaded_map
+from planfeed.formats.common.parallel import threaded_map
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.topology import Topology
 from planfeed.planner.tokenizer.saved import tokenizer_of

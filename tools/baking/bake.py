@@ -22,11 +22,12 @@ from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.arrays import ARRAYS, PLANNED_FILES, array_bytes
 from planfeed.formats.plan.directory import Plan, read_manifest
-from planfeed.formats.plan.lookalikes import Lookalikes
+from planfeed.formats.plan.key_collisions import KeyCollisionGuard
 from planfeed.formats.plan.manifest import Baked, FolderPaths, Manifest
 from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.formats.shards.shard import SHARD_FILE, remedy_for
-from planfeed.formats.storage.atomic import drafting, sealed
+from planfeed.formats.storage.atomic import drafting
+from planfeed.formats.storage.checked_json import encode_checked_json
 from planfeed.formats.storage.locations import (
     Location,
     consume,
@@ -156,7 +157,7 @@ class _Bake:
         in_parallel(plan.array, list(plan.files))  # Those at a URL are downloaded, once.
         for steps in PlanView(plan):
             self.show("rows", steps.slot.last_row, plan.manifest.rows)
-        Lookalikes(plan).check(plan.samples)
+        KeyCollisionGuard(plan).check(plan.samples)
         what = self._describe(plan.manifest, self._glimpse)
         if self.is_finished and not force:
             self._check_finished()
@@ -225,7 +226,7 @@ class _Bake:
                 baked = Plan(path)
                 if damaged := baked.damaged(*old.files):
                     raise CorruptError(f"{path / damaged[0]} is damaged.")
-                Lookalikes(baked).check(baked.samples)
+                KeyCollisionGuard(baked).check(baked.samples)
                 lines, rows_per_part = baked.array("baked"), old.baked.rows_per_part
 
                 def check(number: int) -> None:
@@ -296,7 +297,7 @@ class _Bake:
             if name not in INDEXES:
                 raise PlanfeedError(f"{folder / SHARD_FILE} names an unknown file. {remedy_for(folder)}")
             self._copy(folder / name, f"{target}/{name}", digest, remedy_for(folder))
-        self.output.write(f"{target}/{SHARD_FILE}", sealed(shard))
+        self.output.write(f"{target}/{SHARD_FILE}", encode_checked_json(shard))
 
     def _copy(self, path: Location, name: str, digest: str, remedy: str) -> None:
         def copy(pieces: Iterator[bytes]) -> None:
@@ -330,7 +331,7 @@ class _Bake:
         baked = Baked(self.rows_per_part, self._glimpse)
         manifest = msgspec.structs.replace(plan.manifest, baked=baked, store=store, data=data, files=files)
         output.sync()
-        output.write("plan.json", sealed(manifest))
+        output.write("plan.json", encode_checked_json(manifest))
         output.sync()
         output.tidy()
 

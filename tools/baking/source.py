@@ -17,7 +17,8 @@ import xxhash
 from planfeed.executor.read import libc
 from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.common.hashing import digest_of
-from planfeed.formats.common.jit import array_at, int64, lean_kernel
+from planfeed.formats.common.intrinsics import array_at, int64
+from planfeed.formats.common.jit import lean_kernel
 from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.checksums import END, SHARD, START

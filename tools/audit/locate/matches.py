@@ -10,11 +10,11 @@ import numpy as np
 
 from planfeed.executor.view import PlanView
 from planfeed.formats.common.arrays import Array, ranges_of
-from planfeed.formats.common.threads import threaded_map
+from planfeed.formats.common.parallel import threaded_map
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.checksums import END, RECORD, SHARD, START
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.plan.lookalikes import Lookalikes
+from planfeed.formats.plan.key_collisions import KeyCollisionGuard
 from planfeed.formats.plan.payloads import PayloadFile, Payloads
 from planfeed.formats.shards.shard import read_index
 from planfeed.tools.audit.locate.ngrams import Patterns, search
@@ -76,7 +76,7 @@ def _read_ids(file: PayloadFile, width: int, most: int, end: int, start: int) ->
 def _in_baked_rows(plan: Plan, patterns: Patterns) -> Iterator[Array]:
     """First inside slices. The tokens beside cuts are set aside by record, and then searched together."""
     assert plan.manifest.baked
-    Lookalikes(plan).check(plan.samples)
+    KeyCollisionGuard(plan).check(plan.samples)
     rows_per_part, lines = plan.manifest.baked.rows_per_part, plan.array("baked")
     size = min(_MOST_FLAGS, 16 * plan.manifest.slices + 1)
     may_be_cut, cuts = np.zeros(size, bool), 0  # by a hash of the record

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.jit import helper, int64, kernel
+from planfeed.formats.common.intrinsics import int64
+from planfeed.formats.common.jit import helper, kernel
 
 _MOST_HASHED = 8  # tokens of a pattern's start
 _MATCHES_AT_ONCE = 1 << 16

@@ -6,7 +6,7 @@ import numpy as np
 
 from planfeed.executor.view import PlanView, Steps
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.threads import threaded_map
+from planfeed.formats.common.parallel import threaded_map
 from planfeed.formats.plan.checksums import END, SHARD, START
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.shard_table import ShardLine

@@ -16,12 +16,12 @@ from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.checksums import CHECKSUM, DIGEST, FIRST_ROW, TARGETS, step_checksum, with_row
 from planfeed.formats.plan.directory import Plan, read_manifest
-from planfeed.formats.plan.lookalikes import Lookalikes
+from planfeed.formats.plan.key_collisions import KeyCollisionGuard
 from planfeed.formats.plan.row_block import RowBlock
 from planfeed.formats.shards.pages import PAGES
 from planfeed.formats.shards.shard import read_index, remedy_for
-from planfeed.formats.storage.atomic import file_digest
 from planfeed.formats.storage.client import RefusedError, UnreachableError
+from planfeed.formats.storage.digests import file_digest
 from planfeed.formats.storage.locations import Location, location, retries_for
 from planfeed.formats.storage.retry import CorruptError, rereading
 from planfeed.tools.audit.verify.findings import Finding, Verdict
@@ -157,7 +157,7 @@ def _check_parts(plan: Plan, rows_per_part: int, deep: bool, show: Progress) -> 
     found = in_parallel_with_progress(
         lambda n: _caught("part", partial(check, n)), numbers, _READERS, "parts", show
     )
-    return [*chain(*found), *_caught("part", partial(Lookalikes(plan).check, plan.samples))]
+    return [*chain(*found), *_caught("part", partial(KeyCollisionGuard(plan).check, plan.samples))]
 
 
 def _check_shards(plan: Plan, deep: bool, show: Progress) -> list[Finding]:
