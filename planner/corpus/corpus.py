@@ -35,10 +35,10 @@ from planfeed.planner.discovery.datasets import check_record_count, facts_of
 from planfeed.planner.discovery.listing import check_inputs, inputs_of, list_files
 from planfeed.planner.discovery.paths import local_path
 from planfeed.planner.ingest.cluster import ingest_on
-from planfeed.planner.ingest.earlier import EarlierShards
 from planfeed.planner.ingest.ingested_file import CUT_BY_DEFAULT, IngestedFile
 from planfeed.planner.ingest.resources import load_resources
 from planfeed.planner.ingest.run import Progress, ingest_files, make_ingest
+from planfeed.planner.ingest.shard_keys import EarlierShards
 from planfeed.planner.tokenizer.load import Tokenizer, TokenizerFacts
 from planfeed.planner.tokenizer.saved import save_tokenizer
 

@@ -22,10 +22,10 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.store import Store
 from planfeed.planner.config.inputs import Input, Limits
 from planfeed.planner.discovery.listing import ListedFile
-from planfeed.planner.ingest.earlier import EarlierShards
 from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.ingest.resources import Resources
 from planfeed.planner.ingest.run import Earlier, Progress, ingest_files, make_ingest, size_of
+from planfeed.planner.ingest.shard_keys import EarlierShards
 from planfeed.planner.ingest.versions import VERSIONS
 from planfeed.planner.tokenizer.files import TokenizerFiles
 from planfeed.planner.tokenizer.load import make_tokenizer, one_thread_a_call

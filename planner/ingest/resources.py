@@ -13,7 +13,7 @@ from planfeed.planner.chat.template import ChatTemplate
 from planfeed.planner.chat.template_files import choose_templates
 from planfeed.planner.config.inputs import Input
 from planfeed.planner.config.run import Config
-from planfeed.planner.ingest.preprocess import Preprocess, load_preprocess
+from planfeed.planner.ingest.preprocess.function import Preprocess, load_preprocess
 from planfeed.planner.tokenizer.load import Tokenizer, load_tokenizer
 
 T = TypeVar("T")

@@ -41,7 +41,6 @@ from planfeed.formats.storage.remote import Remote
 from planfeed.planner.config.inputs import Input, Limits
 from planfeed.planner.discovery.declared import check, check_etag, check_hashes, hash_file
 from planfeed.planner.discovery.listing import ListedFile
-from planfeed.planner.ingest.earlier import EarlierShards, is_unread, shard_key
 from planfeed.planner.ingest.encoders.documents import Encoded, encode
 from planfeed.planner.ingest.encoders.examples import encode_examples
 from planfeed.planner.ingest.encoders.fields import Projected, project
@@ -50,6 +49,7 @@ from planfeed.planner.ingest.ingested_file import CUT_BY_DEFAULT, IngestedFile
 from planfeed.planner.ingest.memory_budget import Budget
 from planfeed.planner.ingest.recipe import Recipe, make_recipe
 from planfeed.planner.ingest.resources import Resources
+from planfeed.planner.ingest.shard_keys import EarlierShards, is_unread, shard_key
 from planfeed.planner.ingest.token_files import (
     MASK_COLUMN,
     IdCheck,

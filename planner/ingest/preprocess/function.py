@@ -16,7 +16,11 @@ from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError, brief, choices
 from planfeed.formats.readers.base import WHOLE_RECORD, Chunk, Faults, Records, Wanted
 from planfeed.formats.readers.columnar.arrow_columns import plain_values
-from planfeed.planner.ingest.local_imports import digest_of_modules, importing_afresh, local_imports
+from planfeed.planner.ingest.preprocess.local_imports import (
+    digest_of_modules,
+    importing_afresh,
+    local_imports,
+)
 
 # Columns are looked for in the first records that the function gives, unless it fails too often before.
 _SAMPLE, _MOST_TRIED = 100, 10_000

@@ -17,7 +17,7 @@ from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.shard import FORMAT_VERSION, Shard, read_shard
 from planfeed.formats.shards.store import Store
-from planfeed.planner.ingest.preprocess import Preprocess
+from planfeed.planner.ingest.preprocess.function import Preprocess
 from planfeed.planner.ingest.recipe import Recipe
 from planfeed.planner.ingest.versions import SECOND_TRY
 
