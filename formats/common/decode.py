@@ -27,6 +27,7 @@ from planfeed.formats.errors import PlanfeedError, brief, choices
 T = TypeVar("T")
 
 _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d{0,30})(\.\d+)?", re.ASCII)
+_DIGITS = re.compile(r"[0-9]{1,20}")
 _SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 _NOT_FINITE = ("nan", "inf", "-inf")  # YAML writes them with a dot.
 _MISFIT = object()
@@ -181,8 +182,8 @@ def _fit(kind: inspect.Type, given: ConfigValue, defaults: Mapping[str, ConfigVa
             return {key: _convert(kind.value_type, entry, defaults) for key, entry in given.entries().items()}
         case inspect.TupleType() if given.is_list and len(value) == len(kind.item_types):
             return tuple(map(_convert, kind.item_types, _items(given), [defaults] * len(value)))
-        case inspect.ListType() if given.is_list and _are_fitting_integers(kind.item_type, value):
-            return list(value)
+        case inspect.ListType() if given.is_list and (integers := _fitting_integers(kind.item_type, value)):
+            return integers
         case inspect.ListType() if value is not None:
             items = _items(given) if given.is_list else [given]  # One item needs no brackets.
             if len(items) < (kind.min_length or 0):
@@ -205,11 +206,19 @@ def plain(given: ConfigValue) -> Any:
     return text if isinstance(given.value, str) else given.value
 
 
-def _are_fitting_integers(kind: inspect.Type, values: Any) -> bool:
-    """Whether a list needs no converting. It may hold millions of records' numbers."""
-    if not isinstance(kind, inspect.IntType) or set(map(type, values)) != {int}:
-        return False
-    return all(_fit_number(kind, Fraction(end)) is not _MISFIT for end in (min(values), max(values)))
+def _fitting_integers(kind: inspect.Type, values: Any) -> list[int] | None:
+    """A quick way through a list of plain integers, which may hold millions of record numbers.
+
+    Returns None if the items have to be converted one by one, as for `2k` or to report an error.
+    """
+    if not isinstance(kind, inspect.IntType):
+        return None
+    types = set(map(type, values))
+    if types != {int} and not (types == {Unquoted} and all(map(_DIGITS.fullmatch, values))):
+        return None
+    integers = list(map(int, values))
+    extremes = min(integers), max(integers)
+    return integers if all(_fit_number(kind, Fraction(each)) is not _MISFIT for each in extremes) else None
 
 
 def _fit_number(kind: inspect.IntType | inspect.FloatType, number: Fraction | None) -> Any:

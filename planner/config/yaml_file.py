@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -38,15 +39,42 @@ class _Loader(yaml.SafeLoader):
         return Pairs([*merged.items(), *written])
 
 
-for _tag, _pattern in {"null": "~|null|Null|NULL|", "bool": "(?i:true|false)", "merge": "<<"}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+for _tag, _pattern, _first_characters in [
+    ("null", "~|null|Null|NULL|", [*"~nN", ""]),
+    ("bool", "(?i:true|false)", [*"tTfF"]),
+    ("merge", "<<", ["<"]),
+]:
+    _Loader.add_implicit_resolver(
+        f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), _first_characters
+    )
 _Loader.add_constructor("tag:yaml.org,2002:str", _Loader.text)
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.pairs)
 
 
-def _load(text: str) -> Any:
+class _QuickLoader(_Loader):
+    """Takes the parser's events from libyaml, which is several times quicker.
+
+    Nodes are still composed in Python, where deep nesting raises `RecursionError`. In C it would crash.
+    """
+
+    def __init__(self, stream: str) -> None:
+        super().__init__("")
+        parser = yaml.CSafeLoader(stream)
+        for method in "check_event", "peek_event", "get_event":
+            setattr(self, method, getattr(parser, method))
+
+
+def _load(text: str, loader: type[_Loader] = _Loader) -> Any:
     """Plain YAML would not take `{key: ${NAME}}`, so those braces pass the parser as non-characters."""
-    return yaml.load(re.sub(r"\$\{(\w+)\}", "$\ufdd0\\1\ufdd1", text), _Loader)
+    return yaml.load(re.sub(r"\$\{(\w+)\}", "$\ufdd0\\1\ufdd1", text), loader)
+
+
+def _load_file(text: str) -> Any:
+    """Python's parser reads what libyaml refuses: it takes a little more, and its errors say more."""
+    if yaml.__with_libyaml__:
+        with suppress(yaml.reader.ReaderError, yaml.scanner.ScannerError, yaml.parser.ParserError):
+            return _load(text, _QuickLoader)
+    return _load(text)
 
 
 def read_config_file(path: Path) -> Any:
@@ -60,7 +88,7 @@ def read_config_file(path: Path) -> Any:
             raise PlanfeedError(f"{path} starts with Markdown's ```. Remove that line, and the last one.")
         if path.suffix.lower() == ".json":
             return json.loads(text, object_pairs_hook=Pairs)
-        return _load(text)
+        return _load_file(text)
     except UnicodeError as error:
         raise PlanfeedError(f"{path} is not UTF-8: {error}. Save it as UTF-8.") from error
     except json.JSONDecodeError as error:

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from planfeed.formats import PlanfeedError
 from planfeed.planner import build_plan
@@ -31,3 +32,27 @@ def test_a_file_whose_accent_is_spelt_otherwise_is_pointed_out():
     Path("caf\u00e9.jsonl").write_text('{"tokens": [1]}')
     with pytest.raises(PlanfeedError, match="no file matches .* accents in Unicode's form NFC"):
         build_plan({"sources": {"a": "cafe\u0301.jsonl"}, "seq_len": 1, "global_batch_size": 1}, None)
+
+
+def excluding(records):
+    """The fingerprint of a plan whose YAML config leaves out these records."""
+    Path("data.jsonl").write_text("".join(f'{{"tokens": [{number}]}}\n' for number in range(20)))
+    Path("run.yaml").write_text(
+        "sources: {a: data.jsonl}\nseq_len: 1\nglobal_batch_size: 1\n"
+        f"stages: {{epochs: 1, exclude: {{file: data.jsonl, records: {records}}}}}\n"
+    )
+    return build_plan("run.yaml", None).fingerprint
+
+
+@pytest.mark.parametrize("has_libyaml", {False, yaml.__with_libyaml__})
+def test_lists_and_their_errors_are_the_same_with_either_parser(monkeypatch, has_libyaml):
+    monkeypatch.setattr(yaml, "__with_libyaml__", has_libyaml)
+    assert excluding("[1, 010, 12]") == excluding("[1, 1e1, '12']") != excluding("[1, 8, 12]")
+    for records, message in {
+        "[1, -2]": r"records\[1\]: expected a whole number",
+        f"[1, {2**62 + 1}]": r"records\[1\]: expected a whole number",
+        "[1, @]": "line 4: not valid YAML: found character '@'",
+        "[" * 200_000: "cannot be read as a config",
+    }.items():
+        with pytest.raises(PlanfeedError, match=message):
+            excluding(records)
