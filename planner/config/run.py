@@ -14,6 +14,8 @@ from planfeed.formats.topology import DATA_DIMS
 from planfeed.planner.config.inputs import Field, Input, InputOptions, Limits
 from planfeed.planner.config.schema import Count, Name, Number, Settings, Size, TokenId, Uri, exact
 
+InputKey = tuple[str, int]  # an input's source, and its number in that source
+
 
 class WindowShuffle(Settings, frozen=True, kw_only=True):
     window: Size

@@ -37,7 +37,7 @@ from planfeed.planner.discovery.paths import local_path
 from planfeed.planner.ingest.cluster import ingest_on
 from planfeed.planner.ingest.ingested_file import CUT_BY_DEFAULT, IngestedFile
 from planfeed.planner.ingest.resources import load_resources
-from planfeed.planner.ingest.run import Progress, ingest_files, make_ingest
+from planfeed.planner.ingest.run import Ingest, Progress, ingest_files
 from planfeed.planner.ingest.shard_keys import EarlierShards
 from planfeed.planner.tokenizer.load import Tokenizer, TokenizerFacts
 from planfeed.planner.tokenizer.saved import save_tokenizer
@@ -93,9 +93,9 @@ def ingest_corpus(
         save_tokenizer(resources.tokenizer, store)
     store.sweep()
     earlier = {place: EarlierShards(store, each.shards) for place, each in past.items()}
-    work = store, resources, files, config.limits, workers, rehash, earlier, progress
+    ingest = Ingest(store, resources, config.limits, workers, rehash, earlier)
     ingested_files = (
-        ingest_on(executor, *work) if executor else ingest_files(make_ingest(*work), files, progress)
+        ingest_on(executor, ingest, files, progress) if executor else ingest_files(ingest, files, progress)
     )
     ingested_files = _check_splits(config, ingested_files)
     ingested_files = [

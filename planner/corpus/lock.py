@@ -39,7 +39,7 @@ from planfeed.planner.discovery.paths import local_path, without_secrets
 from planfeed.planner.ingest.file_access import stamp_of
 from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.ingest.preprocess.function import digest_of_imports, file_beside
-from planfeed.planner.ingest.run import bad_record_error
+from planfeed.planner.ingest.record_files import bad_record_error
 from planfeed.planner.ingest.versions import with_versions
 from planfeed.planner.tokenizer.files import read_tokenizer
 from planfeed.planner.tokenizer.load import TokenizerFacts

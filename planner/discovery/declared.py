@@ -14,7 +14,7 @@ from planfeed.formats.storage.locations import Location, consume
 from planfeed.formats.storage.remote import Remote
 
 
-def check(declared: Declared, name: str, expected: int | str | None, found: int | str) -> None:
+def check_declared(declared: Declared, name: str, expected: int | str | None, found: int | str) -> None:
     if expected not in (None, found):
         said, real = (f"{each:,}" if isinstance(each, int) else each for each in (expected, found))
         raise PlanfeedError(
@@ -40,9 +40,9 @@ def check_etag(declared: Declared, hash_of: Callable[[str], str]) -> bool:
     # Some file systems give a time instead. A copy in several parts keeps the MD5, but not the ETag.
     if declared.etag and served.endswith('"') and (_md5_in(served) or not md5):
         said, found = (each.removeprefix("W/").strip('"').lower() for each in (declared.etag, served))
-        check(declared, "etag", said, found)
+        check_declared(declared, "etag", said, found)
     elif md5:
-        check(declared, "etag (its MD5)", md5, hash_of("md5"))
+        check_declared(declared, "etag (its MD5)", md5, hash_of("md5"))
     else:
         return declared.etag in (None, "", served)
     return True
@@ -50,7 +50,7 @@ def check_etag(declared: Declared, hash_of: Callable[[str], str]) -> bool:
 
 def check_hashes(declared: Declared, hash_of: Callable[[str], str]) -> None:
     for algorithm, expected in declared.hashes.items():
-        check(declared, f"{algorithm} hash", expected.lower(), hash_of(algorithm))
+        check_declared(declared, f"{algorithm} hash", expected.lower(), hash_of(algorithm))
 
 
 def hash_file(declared: Declared, source: Location, algorithm: str, on_read: Callable[[], None]) -> str:

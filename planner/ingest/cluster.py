@@ -24,7 +24,7 @@ from planfeed.planner.config.inputs import Input, Limits
 from planfeed.planner.discovery.listing import ListedFile
 from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.ingest.resources import Resources
-from planfeed.planner.ingest.run import Earlier, Progress, ingest_files, make_ingest, size_of
+from planfeed.planner.ingest.run import Ingest, Progress, ingest_files, size_of
 from planfeed.planner.ingest.shard_keys import EarlierShards
 from planfeed.planner.ingest.versions import VERSIONS
 from planfeed.planner.tokenizer.files import TokenizerFiles
@@ -32,66 +32,53 @@ from planfeed.planner.tokenizer.load import make_tokenizer, one_thread_a_call
 
 # Workers must make the planner's ids of this text, in which releases of tokenizers are likely to differ.
 _PROBE = " Tokens don't lie: 1234567, naïve  cafe\u0301, 東京 🙂\n\n\tfor(i=0;;)"
+_MEMO = "kit"  # starts the question of the memo that carries the resources
 _loading = threading.Lock()
-# By the name of an ingest, what stops those of its tasks that run on threads of the planner's own process.
-_stops: WeakValueDictionary[str, threading.Event] = WeakValueDictionary()
+# An event for each running ingest, by its id. It stops tasks that are threads of the planner's process.
+_stop_events: WeakValueDictionary[str, threading.Event] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
-class _Job:
+class _TaskContext:
     """What the tasks of one ingest share."""
 
     store: Store
     base: Path
-    resources: str  # names the memo that holds its files, and the earlier shards
-    tokenizer: str  # what the driver's tokenizer does, and the versions of its encoders
-    functions: tuple[tuple[str, str], ...]  # each `preprocess`, and its digest on the driver
+    resources: str  # the name of the store's memo that holds the resources and the earlier shards
+    encoding_digest: str  # the planner's, which each worker's must equal
+    functions: tuple[tuple[str, str], ...]  # each `preprocess`, and its digest on the planner's machine
     limits: Limits
-    workers: int
+    threads: int
     rehash: bool
 
 
 def ingest_on(
-    executor: Executor,
-    store: Store,
-    resources: Resources,
-    files: Sequence[ListedFile],
-    limits: Limits,
-    workers: int,
-    rehash: bool,
-    earlier: Earlier,
-    progress: Progress,
+    executor: Executor, ingest: Ingest, files: Sequence[ListedFile], progress: Progress
 ) -> list[IngestedFile]:
-    """As `ingest_files` does, with the same results and the same first error."""
-    packed = _pack(resources) | {"earlier": [[*place, each.contents] for place, each in earlier.items()]}
-    store.recall(["kit", name := digest_of(packed)], lambda: packed)
-    functions = {
-        str(file.settings.preprocess): f.digest
-        for file in files
-        if (f := resources.preprocess(file.settings))
-    }
-    job = _Job(
-        store, resources.base, name, _behaviour(resources), tuple(functions.items()), limits, workers, rehash
-    )
-    sizes = list(map(size_of, files))
-    done, total, lock = 0, sum(sizes), threading.Lock()
+    """Do what `ingest_files` does, on an executor, with the same results and the same first error."""
+    context = _share(ingest, files)
+    sizes = [size_of(file) for file in files]
+    total_bytes = sum(sizes)
+    done_bytes = 0
+    lock = threading.Lock()
 
     def advance(size: int, future: Future[Any]) -> None:
-        nonlocal done
+        nonlocal done_bytes
         with lock:
             if not future.cancelled():
-                progress("ingest", done := done + size, total)
+                done_bytes += size
+                progress("ingest", done_bytes, total_bytes)
 
-    run = uuid4().hex
-    stop = _stops[run] = threading.Event()
+    ingest_id = uuid4().hex
+    stop = _stop_events[ingest_id] = threading.Event()
     futures: list[Future[IngestedFile | PlanfeedError]] = []
     try:
         for file, size in zip(files, sizes, strict=True):
-            futures.append(executor.submit(partial(_ingest_file, job, file, run)))
+            futures.append(executor.submit(partial(_run_task, context, file, ingest_id)))
             futures[-1].add_done_callback(partial(advance, size))
         return [_result(future, file) for future, file in zip(futures, files, strict=True)]
     except BrokenExecutor as error:
-        futures.clear()  # It is failing them itself, and Python 3.11's pool hangs on one that is cancelled.
+        futures.clear()  # The pool fails them itself, and in Python 3.11 it hangs if one is cancelled.
         raise PlanfeedError(
             "A worker died, perhaps for want of memory, and this executor does not replace it. Finished "
             "shards are kept: run again to go on."
@@ -102,21 +89,41 @@ def ingest_on(
             future.cancel()
 
 
-def _ingest_file(job: _Job, file: ListedFile, run: str) -> IngestedFile | PlanfeedError:
-    """The task. An expected failure is its result, so that a cluster neither logs nor retries it."""
+def _share(ingest: Ingest, files: Sequence[ListedFile]) -> _TaskContext:
+    """Write the resources and the earlier shards to the store, where `_load` finds them."""
+    resources = ingest.resources
+    earlier = [[*input_key, shards.contents] for input_key, shards in ingest.earlier.items()]
+    packed = _pack(resources) | {"earlier": earlier}
+    name = digest_of(packed)
+    ingest.store.recall([_MEMO, name], lambda: packed)
+    functions = {}
+    for file in files:
+        if preprocess := resources.preprocess(file.settings):
+            functions[str(file.settings.preprocess)] = preprocess.digest
+    return _TaskContext(
+        store=ingest.store,
+        base=resources.base,
+        resources=name,
+        encoding_digest=_encoding_digest(resources),
+        functions=tuple(functions.items()),
+        limits=ingest.limits,
+        threads=ingest.threads,
+        rehash=ingest.rehash,
+    )
+
+
+def _run_task(context: _TaskContext, file: ListedFile, ingest_id: str) -> IngestedFile | PlanfeedError:
+    """Ingest one file. An expected error is returned, not raised, so that no cluster logs or retries it."""
     try:
-        with one_thread_a_call, heeding(_stops.get(run, threading.Event())):
+        with one_thread_a_call, heeding(_stop_events.get(ingest_id, threading.Event())):
             with _loading:
-                resources, earlier = _load(job)
+                ingest = _load(context)
             if isinstance(file.path, Path) and not os.path.exists(file.path):
                 raise PlanfeedError(
                     f"{_worker()} does not see {file.path}. Put the data in a bucket, or on a file system "
                     "that all machines have at the same path."
                 )
-            work = make_ingest(
-                job.store, resources, [file], job.limits, job.workers, job.rehash, earlier, _silent
-            )
-            return ingest_files(work, [file], _silent)[0]
+            return ingest_files(ingest, [file], _silent)[0]
     except PlanfeedError as error:
         return PlanfeedError(str(error))
 
@@ -141,41 +148,47 @@ def _result(future: Future[IngestedFile | PlanfeedError], file: ListedFile) -> I
 
 
 @lru_cache(maxsize=1)
-def _load(job: _Job) -> tuple[Resources, Earlier]:
+def _load(context: _TaskContext) -> Ingest:
+    """Rebuild the planner's `Ingest` on a worker, and check that the worker encodes alike."""
+
     def absent() -> NoReturn:
         raise PlanfeedError(
-            f"{_worker()} does not see what the planner wrote to the store {job.store.root}. Put the store "
-            "in a bucket or on a shared file system, where all can write."
+            f"{_worker()} does not see what the planner wrote to the store {context.store.root}. Put the "
+            "store in a bucket or on a shared file system, where all can write."
         )
 
-    packed: dict[str, Any] = job.store.recall(["kit", job.resources], absent)
-    resources = _unpack(packed, job.base)
-    if _behaviour(resources) != job.tokenizer:
+    packed: dict[str, Any] = context.store.recall([_MEMO, context.resources], absent)
+    resources = _unpack(packed, context.base)
+    if _encoding_digest(resources) != context.encoding_digest:
         raise PlanfeedError(
             f"{_worker()} gets other ids from the tokenizer than the planner does, or has other "
             "encoders. Install the same releases of planfeed and tokenizers on all machines."
         )
-    for name, digest in job.functions:
+    for name, digest in context.functions:
         if getattr(resources.preprocess(Input(preprocess=name)), "digest", None) != digest:
             raise PlanfeedError(
                 f"{_worker()} has another text of `preprocess: {name}`. Copy the module there."
             )
-    job.store.sweep()
-    earlier = {(source, number): EarlierShards(job.store, had) for source, number, had in packed["earlier"]}
-    return resources, earlier
+    context.store.sweep()
+    earlier = {
+        (source, number): EarlierShards(context.store, contents)
+        for source, number, contents in packed["earlier"]
+    }
+    return Ingest(context.store, resources, context.limits, context.threads, context.rehash, earlier)
 
 
 def _worker() -> str:
     return f"The worker on {socket.gethostname()}"
 
 
-def _behaviour(resources: Resources) -> str:
+def _encoding_digest(resources: Resources) -> str:
+    """A digest of the tokenizer, the ids that it gives for the probe, and the versions of the encoders."""
     tokenizer = resources.tokenizer
     return digest_of(tokenizer and [tokenizer.digest, tokenizer.encode([_PROBE])[1].tolist()], VERSIONS)
 
 
 def _pack(resources: Resources) -> dict[str, Any]:
-    """A kit as JSON. Latin-1 carries any bytes."""
+    """The resources' files as JSON. They are decoded as Latin-1, which can carry any bytes."""
     files = resources.tokenizer.files if resources.tokenizer else None
     return {
         "has_tokenizer": resources.tokenizer is not None,

@@ -1,4 +1,4 @@
-"""The bytes of one data file, wherever it is: what names them, and how they are read.
+"""Access to the bytes of one data file, local or at a URL, and to the digests that identify them.
 
 A file of records at a URL is downloaded once, when something first needs it. A file of tokens may be
 larger than the disk, so it is streamed to hash its pages, and after that read by checked ranges.
@@ -29,9 +29,9 @@ T = TypeVar("T")
 
 
 class Stamp(NamedTuple):
-    """What finds finished work without reading the file."""
+    """A file's location, size and version. They find finished work in the store without a reading."""
 
-    place: str
+    location: str
     size: int
     version: int | str  # its time or its ETag; empty if its server tells neither
 
@@ -47,31 +47,37 @@ def stamp_of(path: Location) -> Stamp:
 
 
 def _by_generation(part: Location, stamp: Stamp) -> Stamp:
-    """A generation outlasts a change of metadata, which gives a file on `gs://` another ETag."""
+    """The stamp with a `gs://` file's generation for its ETag, which changes with mere metadata."""
     generation = part.stat().generation if isinstance(part, Remote) else ""
     return stamp._replace(version=generation) if generation else stamp
 
 
-class Reading(ExitStack):
-    """Leaving it removes the downloads, and gives another file its turn."""
+class FileAccess(ExitStack):
+    """A context for reading one file. Leaving it removes the downloads, and lets another file be opened."""
 
     def __init__(self, file: ListedFile, store: Store, workers: Workers, *, rehash: bool) -> None:
         super().__init__()
         self.stamps = {part: stamp_of(part) for part in dict.fromkeys([*file.parts, file.declared.path])}
-        self._file, self._store, self._workers = file, store, workers
+        self._file = file
+        self._store = store
+        self._workers = workers
         self._rehash = rehash or any(stamp.version == "" for stamp in self.stamps.values())
         self._copies: dict[Location, Path] = {}
         self._hashes: dict[Location, tuple[str, Array]] = {}
-        self._has_turn, self._lock = False, threading.RLock()
+        self._has_begun = False
+        self._lock = threading.RLock()
 
     def begin(self) -> None:
-        """Call before any work that takes memory or disk. Until then, the file only asks the store."""
-        if not self._has_turn:
-            self.enter_context(self._workers.turn())
-            self._has_turn = True
+        """Wait until one more file may be open. Call this before any work that takes memory or disk."""
+        if not self._has_begun:
+            self.enter_context(self._workers.opening_file())
+            self._has_begun = True
 
     def recall(self, name: str, part: Location | None, answer: Callable[[], T], *more: object) -> T:
-        """An answer about one part, or about all, that holds until they change."""
+        """An answer about one part, or about all if `part` is None, remembered until a stamp changes.
+
+        `name` and `more` say what is asked. `answer` is called if the store does not know.
+        """
 
         def work() -> T:
             self.begin()
@@ -87,7 +93,7 @@ class Reading(ExitStack):
         return ask(lasting, lambda: ask(self.stamps, work))  # A store may know the file by its ETag alone.
 
     def digest(self, part: Location) -> str:
-        return self.recall("digest", part, lambda: file_digest(self.source(part), self._go_on))
+        return self.recall("digest", part, lambda: file_digest(self.source(part), self._stop_if_asked))
 
     def hashes(
         self, part: Location, watch: Callable[[int, memoryview], None] | None = None
@@ -95,16 +101,16 @@ class Reading(ExitStack):
         """A part's digest and its pages' hashes. Only the first call reads it, and shows it to `watch`."""
         with self._lock:
             if part not in self._hashes:
-                self._hashes[part] = hash_payload(part, self._go_on, watch)
+                self._hashes[part] = hash_payload(part, self._stop_if_asked, watch)
             return self._hashes[part]
 
     def source(self, part: Location) -> Location:
-        """From where to read the whole of a part."""
-        is_wanted = isinstance(FORMATS[self._file.format], RecordFormat) or part in self._copies
-        return self.copy(part) if is_wanted else part
+        """Where to read the whole of a part: its local copy if it has or will need one, else the part."""
+        needs_copy = isinstance(FORMATS[self._file.format], RecordFormat) or part in self._copies
+        return self.local_copy(part) if needs_copy else part
 
-    def copy(self, part: Location) -> Path:
-        """A part as a local file."""
+    def local_copy(self, part: Location) -> Path:
+        """A part as a local file. One at a URL is downloaded on the first call."""
         if isinstance(part, Path):
             return part
         with self._lock:
@@ -112,13 +118,14 @@ class Reading(ExitStack):
                 with explaining(f"download {part} to", self._store.drafts):
                     path = self.enter_context(drafting(self._store.drafts, sweep=False)) / "download"
                     with path.open("wb") as target:
-                        part.download(target, self._go_on, self._store.drafts)
+                        part.download(target, self._stop_if_asked, self._store.drafts)
                 self._copies[part] = path
             return self._copies[part]
 
     def fetch(self, part: Remote, start: int, end: int) -> bytes:
         """A range, checked against the hashes of the pages that it lies in."""
-        first, last = start // PAGE_BYTES, -(-end // PAGE_BYTES)
+        first = start // PAGE_BYTES
+        last = -(-end // PAGE_BYTES)
         expected = self.hashes(part)[1][first:last]
 
         def read() -> bytes:
@@ -135,5 +142,5 @@ class Reading(ExitStack):
                 f"{self._file.path} changed while it was read. Plan again when it is complete."
             )
 
-    def _go_on(self, done: int) -> None:
+    def _stop_if_asked(self, done: int) -> None:
         raise_if_stopped()

@@ -1,7 +1,9 @@
-"""The shards that inputs had in an old plan or lock, which their files keep when ingest is corrected.
+"""Which shard a file gets: the one under today's key, or an older one that a run in flight keeps.
 
-A key is made of a file's content, its recipe and some versions. So a file and its settings are unchanged
-exactly if today's key, with older versions in it, is one that the input had.
+A key is a digest of the file's content, its recipe, and the versions of the code that follows the recipe.
+When ingest is corrected, a version rises and the key changes. An old plan or lock lists the keys that each
+input had. A file and its settings are unchanged exactly if today's key, computed with some older versions,
+is in that list, and then the file keeps that shard.
 """
 
 import itertools
@@ -9,64 +11,116 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.shards.shard import FORMAT_VERSION, Shard, read_shard
+from planfeed.formats.shards.shard import FORMAT_VERSION, Shard, ShardWriter, read_shard
 from planfeed.formats.shards.store import Store
+from planfeed.planner.ingest.job import FileJob, ShardSpec
 from planfeed.planner.ingest.preprocess.function import Preprocess
-from planfeed.planner.ingest.recipe import Recipe
-from planfeed.planner.ingest.versions import SECOND_TRY
+from planfeed.planner.ingest.recipe import Recipe, make_recipe
+from planfeed.planner.ingest.versions import SECOND_TRY, with_versions
 
 
-def shard_key(origin: str, recipe: Mapping[str, Any]) -> str:
-    return digest_of(FORMAT_VERSION, origin, recipe)
-
-
-def is_unread(shard: Shard) -> bool:
-    return shard.notes.get("bad_records") == shard.records > 0
+class StoredShard(NamedTuple):
+    key: str
+    shard: Shard
+    is_kept: bool = False  # whether older code made it
 
 
 @dataclass(frozen=True)
 class EarlierShards:
-    """Those of one input."""
+    """The shards that one input had in an old plan or lock."""
 
     store: Store
-    contents: Mapping[str, str]  # by key
+    contents: Mapping[str, str]  # each shard's content digest, by its key
 
-    def older_key(self, origin: str, recipe: dict[str, Any], preprocess: Preprocess | None) -> str | None:
-        """The key of this file's shard, if the input had one and older code made it."""
-        if self._first_of(origin, [recipe | SECOND_TRY, recipe]):
-            return None
-        older = _at_any_version(recipe, preprocess)
-        return self._first_of(origin, (each | tried for each in older for tried in (SECOND_TRY, {})))
-
-    def unread_key(self, origin: str, recipe: dict[str, Any], preprocess: Preprocess | None) -> str | None:
-        """Likewise, if that shard has no good record and had no second try."""
-        key = self._first_of(origin, _at_any_version(recipe, preprocess))
-        return key if key and self.store.has(key) and is_unread(read_shard(self.store.folder(key))) else None
-
-    def _first_of(self, origin: str, recipes: Iterable[Mapping[str, Any]]) -> str | None:
-        return next((key for each in recipes if (key := shard_key(origin, each)) in self.contents), None)
+    def find_key(self, origin: str, recipes: Iterable[Mapping[str, Any]]) -> str | None:
+        """The key of the first of `recipes` that the input had a shard of, for the file `origin`."""
+        keys = (_shard_key(origin, recipe) for recipe in recipes)
+        return next((key for key in keys if key in self.contents), None)
 
     @cached_property
     def columns(self) -> dict[str, list[str]]:
         """The columns that were read of each file, by its origin. This reads every shard's description."""
         found = {}
         for key in self.contents:
-            with suppress(PlanfeedError):  # The store may have lost it.
+            with suppress(PlanfeedError):  # The shard may be gone from the store.
                 shard = read_shard(self.store.folder(key), needs_payload=False)
                 found[shard.origin] = list(msgspec.convert(shard.recipe, Recipe).columns)
         return found
 
 
-def _at_any_version(recipe: Mapping[str, Any], preprocess: Preprocess | None) -> Iterator[dict[str, Any]]:
+def find_or_make_shard(job: FileJob, spec: ShardSpec, earlier: EarlierShards) -> StoredShard:
+    """A file's older shard if it has one to keep, or else today's, which is made if the store lacks it."""
+    recipe = with_versions(msgspec.to_builtins(spec.recipe), in_place=spec.in_place is not None)
+    older_key = _older_key(job, spec.origin, recipe, earlier)
+    if older_key and job.store.has(older_key):
+        return StoredShard(older_key, read_shard(job.store.folder(older_key)), is_kept=True)
+    stored = _current_shard(job, spec, recipe)
+    if _has_only_bad_records(stored.shard):
+        stored = _current_shard(job, spec, recipe | SECOND_TRY)
+    if older_key and stored.shard.content != earlier.contents[older_key]:
+        raise PlanfeedError(
+            f"{job.store.folder(older_key)}, the shard that {job.file.path} had, is missing, and this "
+            "planfeed makes other tokens of that file. To go on with a run, put the folder back, or make it "
+            "again with the planfeed that planned the run. For a new run, delete any lock and plan without "
+            "--keep."
+        )
+    return stored
+
+
+def _shard_key(origin: str, recipe: Mapping[str, Any]) -> str:
+    return digest_of(FORMAT_VERSION, origin, recipe)
+
+
+def _has_only_bad_records(shard: Shard) -> bool:
+    return shard.notes.get("bad_records") == shard.records > 0
+
+
+def _current_shard(job: FileJob, spec: ShardSpec, recipe: dict[str, Any]) -> StoredShard:
+    key = _shard_key(spec.origin, recipe)
+    if not job.store.has(key):
+        job.access.begin()
+        with job.store.making(key) as draft:
+            writer = ShardWriter(draft, masked=spec.recipe.masked, width=spec.recipe.width)
+            page_hashes = spec.fill(writer)
+            job.access.check_unchanged()
+            writer.finish(spec.origin, recipe, spec.recipe.meaning, spec.in_place, page_hashes)
+    return StoredShard(key, read_shard(job.store.folder(key)))
+
+
+def _older_key(job: FileJob, origin: str, recipe: dict[str, Any], earlier: EarlierShards) -> str | None:
+    """The key of the shard that older code made of this file and its settings, if the input had one."""
+    if not earlier.contents:
+        return None
+    preprocess = job.resources.preprocess(job.file.settings)
+    if not earlier.find_key(origin, [recipe | SECOND_TRY, recipe]):
+        older = _at_every_version(recipe, preprocess)
+        if key := earlier.find_key(origin, (old | retry for old in older for retry in (SECOND_TRY, {}))):
+            return key
+
+    # Older code may have read no record of the file. It then found no columns, and used another recipe.
+    try:
+        without_columns = with_versions(msgspec.to_builtins(make_recipe(job.file, None, job.resources)))
+    except PlanfeedError:
+        return None
+    key = earlier.find_key(origin, _at_every_version(without_columns, preprocess))
+    if key and job.store.has(key) and _has_only_bad_records(read_shard(job.store.folder(key))):
+        return key
+    return None
+
+
+def _at_every_version(recipe: Mapping[str, Any], preprocess: Preprocess | None) -> Iterator[dict[str, Any]]:
+    """A recipe as any release may have recorded it, with each combination of versions up to today's."""
     latest = recipe.get("versions", {})
-    plain = {key: value for key, value in recipe.items() if key != "versions"}
-    recipes = [plain, plain | {"preprocess": preprocess.digest_without_imports}] if preprocess else [plain]
+    unversioned = [{key: value for key, value in recipe.items() if key != "versions"}]
+    if preprocess:
+        unversioned.append(unversioned[0] | {"preprocess": preprocess.digest_without_imports})
     for numbers in itertools.product(*(range(1, version + 1) for version in latest.values())):
         versions = {name: number for name, number in zip(latest, numbers, strict=True) if number > 1}
-        yield from (each | {"versions": versions} if versions else each for each in recipes)
+        for plain in unversioned:
+            yield plain | {"versions": versions} if versions else plain

@@ -56,7 +56,7 @@ _USED_FOR = {
 }
 
 
-def raised(*names: str) -> dict[str, int]:
+def raised_versions(*names: str) -> dict[str, int]:
     """The versions of `names` that are past the first. Keys and memos leave the first one out."""
     return {name: VERSIONS[name] for name in sorted(names) if VERSIONS.get(name, 1) > 1}
 
@@ -66,6 +66,6 @@ def with_versions(recipe: Mapping[str, Any], *, in_place: bool = False) -> dict[
     encoders = [] if in_place else [name for key in _USED_FOR if recipe.get(key) for name in _USED_FOR[key]]
     if is_pattern(recipe.get("prompt", "")):
         encoders.append("patterns")
-    versions = raised(recipe["format"], *encoders)
+    versions = raised_versions(recipe["format"], *encoders)
     plain = {key: value for key, value in recipe.items() if key != "versions"}
     return plain | {"versions": versions} if versions else plain

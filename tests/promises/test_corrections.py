@@ -16,8 +16,8 @@ from support.commands import ask, call
 from planfeed.formats import CheckFailedError, PlanfeedError
 from planfeed.formats.readers import FORMATS
 from planfeed.planner import build_lock, build_plan
-from planfeed.planner.ingest import run as shards
-from planfeed.planner.ingest.versions import VERSIONS
+from planfeed.planner.ingest import record_files
+from planfeed.planner.ingest.versions import SECOND_TRY, VERSIONS
 
 KEPT_SHARD, KEPT_FILE = "files_that_keep_an_older_shard", "files_that_older_rules_chose"
 SHIFT = 10_000  # what the corrected encoder adds to each id
@@ -43,10 +43,10 @@ def correct(monkeypatch):
             made = encode(*arguments)
             return dataclasses.replace(made, tokens=made.tokens + shift)
 
-        monkeypatch.setattr(shards, "encode", corrected)
+        monkeypatch.setattr(record_files, "encode", corrected)
         monkeypatch.setitem(VERSIONS, "tokens", VERSIONS["tokens"] + 1)
 
-    encode = shards.encode
+    encode = record_files.encode
     return correct
 
 
@@ -253,7 +253,7 @@ def test_a_file_that_could_not_be_read_at_all_stays_unread(running, monkeypatch,
 
     with monkeypatch.context() as patch:
         patch.setitem(FORMATS, "jsonl", dataclasses.replace(reader, read=read, columns=find_columns))
-        patch.setattr(shards, "SECOND_TRY", {})
+        patch.delitem(SECOND_TRY, "second_try")
         assert build_plan("run.json", "unread").sources["web"].notes == {"bad_records": 1}
     assert build_plan("run.json", "fresh").sources["web"].notes == {}
     notes = build_plan("run.json", "new", keep=("unread", 6)).sources["web"].notes
