@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class PlanfeedError(Exception):
-    """An expected failure. The message gives the place, the values and the remedy."""
+    """An expected failure. The message says where it is, which values caused it, and the remedy."""
 
 
 class CheckFailedError(PlanfeedError):
@@ -23,7 +23,7 @@ def explaining(action: str, path: object) -> Iterator[None]:
     """Report a failure of the operating system as "Cannot <action> <path>: <reason>"."""
     try:
         yield
-    except PlanfeedError:  # Those of object storage are both.
+    except PlanfeedError:  # Some errors of object storage are also OSErrors, and are explained already.
         raise
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else str(error)
@@ -31,7 +31,7 @@ def explaining(action: str, path: object) -> Iterator[None]:
 
 
 def choices(wrong: object, valid: Iterable[str], most: int = 40) -> str:
-    """The remedy for a name that does not exist.
+    """Write the remedy for an unknown name: the nearest valid name, and a list of the valid ones.
 
     >>> choices("txet", ["id", "text"])
     "Did you mean 'text'? The choices are: id, text."
@@ -45,7 +45,7 @@ def choices(wrong: object, valid: Iterable[str], most: int = 40) -> str:
 
 
 def brief(value: object, most: int = 60) -> str:
-    """A user's value, short enough to quote in a message."""
+    """Quote a user's value for a message, in at most `most` characters."""
     try:
         text = "null" if value is None else repr(value)
     except ValueError:  # Python prints no integer of over 4,300 digits.

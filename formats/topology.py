@@ -1,4 +1,4 @@
-"""A rank's place in a device mesh: which share of the data it reads, and who reads the same."""
+"""A rank's position in a device mesh: which share of the data it reads, and which ranks read the same."""
 
 import math
 import os
@@ -17,7 +17,12 @@ DATA_DIMS = ("dp_replicate", "dp_shard", "dp")
 
 @dataclass(frozen=True)
 class Topology:
-    """Make one with `from_mesh` or `from_layout`."""
+    """A device mesh, as one rank sees it. Make one with `from_mesh` or `from_layout`.
+
+    Ranks that differ along `dp_dims` read different rows. Ranks that differ only along other dimensions
+    are model-parallel, and get the same rows. The first of such a group is its "constructor": the rank
+    that builds a batch when batches are broadcast.
+    """
 
     mesh_shape: tuple[int, ...]
     dim_names: tuple[str, ...]
@@ -34,7 +39,9 @@ class Topology:
         rank: int,
         dp_dims: Iterable[str] | None = None,
     ) -> Self:
-        shape, names = _checked_shape(mesh_shape), tuple(dim_names or ())
+        """Check and describe a mesh. `dp_dims` defaults to its dimensions that are in `DATA_DIMS`."""
+        shape = _checked_shape(mesh_shape)
+        names = tuple(dim_names or ())
         if len(names) != len(shape) or not all(name and isinstance(name, str) for name in names):
             raise PlanfeedError(f"A mesh of shape {shape} needs {len(shape)} dimension names, not {names}.")
         if len(set(names)) != len(names):
@@ -54,7 +61,7 @@ class Topology:
 
     @classmethod
     def from_mesh(cls, mesh: Any, rank: int | None = None, dp_dims: Iterable[str] | None = None) -> Self:
-        """`mesh` is a dict of sizes, a torch `DeviceMesh`, or has `mesh_shape` and `rank_list`."""
+        """Describe a dict of sizes, a torch `DeviceMesh`, or an object with `mesh_shape` and `rank_list`."""
         if rank is None:
             rank = launcher()[0] or 0
         if isinstance(mesh, Mapping):
@@ -77,7 +84,8 @@ class Topology:
 
     @property
     def data_rank(self) -> int:
-        coordinate, data_rank = self.coordinate, 0
+        coordinate = self.coordinate
+        data_rank = 0
         for axis in self._data_axes:
             data_rank = data_rank * self.mesh_shape[axis] + coordinate[axis]
         return data_rank
@@ -112,7 +120,7 @@ class Topology:
 
 
 def launcher() -> tuple[int | None, int | None]:
-    """This process's rank and the world size, as far as a launcher has said them."""
+    """This process's rank and the world size, from torch or the environment. None for one that is not set."""
     distributed = sys.modules.get("torch.distributed")  # If nobody imported it, it is not initialised.
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()

@@ -1,10 +1,11 @@
-"""A trace: a text file of what one loader handed over.
+"""A trace: a text file that records each batch that one loader returned.
 
-The first line is an `Attempt`, in JSON. Each later line is a batch, and a kill may cut the last:
+The first line is an `Attempt`, in JSON. Each later line is a batch:
 
     step micro_step hash milliseconds
 
-Or it is `jump FROM TO`, for the steps that a seek to a later stage passed over.
+A line `jump FROM TO` records the steps that a seek to a later stage passed over. If the process was killed,
+the last line may be incomplete.
 """
 
 from collections.abc import Mapping
@@ -23,7 +24,7 @@ class Attempt(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     format_version: int = FORMAT_VERSION
     fingerprint: str
-    deal: str  # names the plan's rows in their order, which the fingerprint does not
+    deal: str  # `Manifest.row_order_digest`
     rank: int
     ranks: int
     data_rank: int
@@ -41,6 +42,7 @@ class Attempt(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
 
 def content_hash(arrays: Mapping[str, Any]) -> str:
+    """Hash a batch's arrays, for its line in a trace."""
     state = xxhash.xxh3_64()
     for name, value in arrays.items():
         if name != "source_id":  # It changes when a later plan of the same run lists a new source first.

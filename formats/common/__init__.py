@@ -1,1 +1,10 @@
-"""Small tools that know nothing of plans: compiling kernels, hashes, threads and checked values."""
+"""Small tools that know nothing of plans. Start with hashing.py, on which every order rests.
+
+jit.py           the decorators that compile kernels; intrinsics.py and kernel_cache.py serve them
+hashing.py       the hashes behind orders, digests and checksums
+arrays.py        the `Array` type, and two operations that NumPy lacks
+parallel.py      daemon threads: pools, parallel maps and a shared memo
+stopping.py      how Ctrl-C reaches those threads
+machine.py       the cores, memory and disk that this process may use
+values.py        checks of single values; decode.py turns nested values into typed settings
+"""

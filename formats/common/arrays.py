@@ -9,12 +9,12 @@ Array: TypeAlias = NDArray[Any]
 
 
 def read_only(array: Array) -> Array:
-    """A view with the type of a map, so that a kernel need not be compiled for both."""
+    """Make a read-only view. It has the numba type of a mapped array, so one compiled kernel serves both."""
     view = array.view()
     view.flags.writeable = False
     return view
 
 
 def ranges_of(starts: Array, counts: Array) -> Array:
-    """The numbers `start:start + count` of each pair, end to end."""
+    """Concatenate `range(start, start + count)` for each start and its count."""
     return np.asarray(np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts))

@@ -1,4 +1,4 @@
-"""Plain values as typed settings, with errors that give the key's path.
+"""Decoding plain values, as YAML gives them, into typed settings. Errors give the key's path.
 
 A struct that lists a class in `passes_down` also accepts that class's keys, as defaults for the
 structs inside it. A type's `Meta(extra=...)` may have one of these:
@@ -30,7 +30,7 @@ _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d{0,30})(\.\d+)?", re.ASCII)
 _DIGITS = re.compile(r"[0-9]{1,20}")
 _SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 _NOT_FINITE = ("nan", "inf", "-inf")  # YAML writes them with a dot.
-_MISFIT = object()
+_MISFIT = object()  # what `_fit` returns for a value that is not of the type
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}", re.ASCII)
 _KEY_LIKE = re.compile(r"[a-z]+([A-Z_-][a-z]+)*")
 
@@ -40,7 +40,7 @@ class Pairs(list[tuple[str, Any]]):
 
 
 class Unquoted(str):
-    """Text that may be meant as a number."""
+    """Text that had no quotes in its file, and so may be meant as a number."""
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ class ConfigValue:
     """A value, and where the user wrote it."""
 
     value: Any
-    path: str
-    is_secret: bool = False  # Then errors quote no value in it, and only the keys that look like keys.
+    path: str  # the key path, such as sources.web.files[0]
+    is_secret: bool = False  # If so, errors quote no value, nor a key that may be a misplaced secret.
 
     @property
     def instead(self) -> str:
-        """What an error adds after it has said what was expected."""
+        """The end of an "expected X" error, which quotes the value that was found."""
         return "" if self.is_secret else f", not {brief(self.value)}"
 
     @property
@@ -92,21 +92,24 @@ class ConfigValue:
 
 
 def build(kind: type[T], given: ConfigValue, defaults: Mapping[str, ConfigValue]) -> T:
-    """Make a `kind`. Its `expand(given)`, if it has one, turns a short form into its entries."""
+    """Decode `given` as the struct or dataclass `kind`. `defaults` has the keys that its parents pass down.
+
+    If `kind` has a method `expand(given)`, that turns a short form, such as a bare path, into entries.
+    """
     entries = cast(dict[str, ConfigValue], getattr(kind, "expand", ConfigValue.entries)(given))
-    own = fields(cast(type, kind))
+    declared = fields(cast(type, kind))
     passed = {
         name: field for inner in getattr(kind, "passes_down", ()) for name, field in fields(inner).items()
     }
     for name, entry in entries.items():
-        if name not in own | passed:
-            raise entry.error(f"unknown key. {choices(name, own | passed)}")
-        if name not in own:  # Check it even if everything below overrides it.
+        if name not in declared | passed:
+            raise entry.error(f"unknown key. {choices(name, declared | passed)}")
+        if name not in declared:  # Check it even if everything below overrides it.
             _convert(passed[name].type, entry, {})
     below = {**defaults, **{name: entry for name, entry in entries.items() if name in passed}}
 
     values = {}
-    for name, field in own.items():
+    for name, field in declared.items():
         if found := entries.get(name) or defaults.get(name):
             values[field.name] = _convert(field.type, found, below)
         elif field.required:
@@ -122,30 +125,32 @@ def fields(kind: type) -> dict[str, inspect.Field]:
     return {field.encode_name: field for field in cast(inspect.StructType, inspect.type_info(kind)).fields}
 
 
-def expand_variables(text: str, place: str) -> str:
+def expand_variables(text: str, key_path: str) -> str:
     """Replace each `${NAME}` by that environment variable."""
 
     def value_of(match: re.Match[str]) -> str:
         if not os.environ.get(match[1]):
-            raise PlanfeedError(f"{place}: the environment variable {match[1]} is not set. Set it.")
+            raise PlanfeedError(f"{key_path}: the environment variable {match[1]} is not set. Set it.")
         return os.environ[match[1]]
 
     return _VARIABLE.sub(value_of, text)
 
 
 def _convert(kind: inspect.Type, given: ConfigValue, defaults: Mapping[str, ConfigValue]) -> Any:
+    """Decode a value as the first type of a union that it fits, or raise an error that lists the types."""
     options = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
     for option in options:
         if (value := _fit(option, given, defaults)) is not _MISFIT:
             return value
     wanted = " or ".join(_describe(option) for option in options if not isinstance(option, inspect.NoneType))
-    # Keys and values may be a login, under `store` instead of `storage`.
+    # A mapping is never quoted: it may be a login that was put under `store` instead of `storage`.
     instead = ", not keys and values" if given.is_mapping else given.instead
     remedy = " Text with braces or a colon needs quotes." if given.is_mapping and wanted == "text" else ""
     raise given.error(f"expected {wanted}{instead}.{remedy}")
 
 
 def _fit(kind: inspect.Type, given: ConfigValue, defaults: Mapping[str, ConfigValue]) -> Any:
+    """Decode a value as one type, or return `_MISFIT`."""
     value = os.fspath(given.value) if isinstance(given.value, os.PathLike) else given.value
     match kind:
         case inspect.Metadata(type=inspect.IntType() as whole, extra={"in_bytes": True}):
@@ -193,7 +198,7 @@ def _fit(kind: inspect.Type, given: ConfigValue, defaults: Mapping[str, ConfigVa
 
 
 def plain(given: ConfigValue) -> Any:
-    """A value for which we have no type, as JSON would hold it."""
+    """Convert a value that has no declared type to what JSON can hold."""
     if given.is_mapping:
         return {key: plain(entry) for key, entry in given.entries().items()}
     if given.is_list:
@@ -202,7 +207,7 @@ def plain(given: ConfigValue) -> Any:
         return json.loads(given.value)
     if not isinstance(given.value, str | int | float | None):
         raise given.error(f"expected text, a number, a list or keys and values{given.instead}.")
-    text = given.text  # JSON cannot hold a number that has none.
+    text = given.text  # This refuses a number with too many digits to be written as JSON.
     return text if isinstance(given.value, str) else given.value
 
 
@@ -232,6 +237,7 @@ def _fit_number(kind: inspect.IntType | inspect.FloatType, number: Fraction | No
 
 
 def _describe(kind: inspect.Type, unit: str | None = None) -> str:
+    """Say in words which values a type accepts, for an error."""
     match kind:
         case inspect.Metadata():
             return _describe(kind.type, (kind.extra or {}).get("unit"))

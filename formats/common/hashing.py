@@ -12,6 +12,7 @@ import xxhash
 from planfeed.formats.common.intrinsics import int64
 from planfeed.formats.common.jit import helper
 
+# SplitMix64's increment and its two multipliers.
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _FIRST = np.uint64(0xBF58476D1CE4E5B9)
 _SECOND = np.uint64(0x94D049BB133111EB)
@@ -27,12 +28,12 @@ def fold(state: int, value: int) -> int:
 
 
 def digest_of(*parts: object) -> str:
-    """32 hex digits that name some JSON values, whatever the order of their keys."""
+    """Hash some JSON values to 32 hex digits. The order of a mapping's keys does not matter."""
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode())
 
 
 def key_of(*parts: object) -> int:
-    """The key for one decision, such as `key_of(seed, "order", "web")`."""
+    """Derive the 64-bit key for one decision, such as `key_of(seed, "order", "web")`."""
     return int.from_bytes(bytes.fromhex(digest_of(*parts))[:8], "big", signed=True)
 
 

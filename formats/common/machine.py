@@ -45,27 +45,27 @@ def spare_memory() -> int:
 
 
 def free_bytes(folder: Path) -> float:
-    """The room on a folder's disk, or infinity where the file system reports no size, as some mounts do."""
+    """The free space on a folder's disk, or infinity where the file system reports no size, as some mounts do."""
     usage = shutil.disk_usage(folder)
     return usage.free if usage.total else math.inf
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroups and of their parents, whose limits all apply to it."""
-    own: dict[str, Path] = {}  # by the type of file system
+    groups: dict[str, Path] = {}  # by file system type: "cgroup" (v1) or "cgroup2"
     for line in _lines(_PROCESS / "cgroup"):
         _, controllers, path = line.split(":", 2)
         if not controllers:
-            own["cgroup2"] = Path(path)
+            groups["cgroup2"] = Path(path)
         elif controller in controllers.split(","):
-            own["cgroup"] = Path(path)
+            groups["cgroup"] = Path(path)
     for line in _lines(_PROCESS / "mountinfo"):
         fields = line.split(" ")
         root, mount_point = fields[3:5]  # A container mounts only its own part of the tree.
         kind, _, options = fields[-3:]
         has_controller = kind == "cgroup2" or controller in options.split(",")
-        if kind in own and has_controller and own[kind].is_relative_to(root):
-            group = own[kind].relative_to(root)
+        if kind in groups and has_controller and groups[kind].is_relative_to(root):
+            group = groups[kind].relative_to(root)
             yield from (mount_point / level for level in (group, *group.parents))
 
 

@@ -1,6 +1,7 @@
-"""Threads that may wait for servers.
+"""Work on threads: a parallel map, a pool, and two pipelines built on the pool.
 
-They are daemons, unlike an executor's, so that a stalled server cannot keep a process from ending.
+All threads here are daemons, unlike those of `concurrent.futures`, so that a stalled server cannot keep a
+process from ending. They stop when the thread that started them does; stopping.py explains how.
 """
 
 import os
@@ -15,7 +16,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, Self, TypeVar
 
-from planfeed.formats.common.stopping import heeded_events, heeding, settle
+from planfeed.formats.common.stopping import settle, stop_events, stopping_on
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -31,7 +32,7 @@ def start_daemon(work: Callable[[], None], name: str) -> threading.Thread:
 
 
 def wait_briefly(threads: Iterable[threading.Thread], seconds: float = _CLOSING_SECONDS) -> None:
-    """For threads that were told to end. One in a stalled request ends by itself, later."""
+    """Give threads that were told to end a short time to do so. A stalled one ends later, by itself."""
     deadline = time.monotonic() + seconds
     for thread in threads:
         if thread is not threading.current_thread():  # The garbage collector may end a loop anywhere.
@@ -39,24 +40,27 @@ def wait_briefly(threads: Iterable[threading.Thread], seconds: float = _CLOSING_
 
 
 def once_by_exit(close: Callable[[], None]) -> Callable[[], object]:
-    """`close`, to run at the first call, or else at exit: a daemon that outlives that in a kernel aborts."""
+    """Wrap `close` so that it runs once: at the first call, or else at exit. It never runs in a forked child.
+
+    Threads need closing by then, since a daemon that is in a kernel while Python exits aborts the process.
+    """
     owner = os.getpid()
     return weakref.finalize(close, lambda: close() if os.getpid() == owner else None)
 
 
 def in_parallel(function: Callable[[A], B], items: Sequence[A], width: int = 16) -> list[B]:
-    """Results in order. The first error is raised, and no later item is begun."""
+    """Map on up to `width` threads, keeping the order. After an error no item is begun, and it is raised."""
     if min(len(items), width) <= 1:
         return list(map(function, items))
     results: dict[int, B] = {}
     errors: list[BaseException] = []
     numbers = iter(range(len(items)))
     stop = threading.Event()
-    events = (*heeded_events(), stop)
+    events = (*stop_events(), stop)
     ended = threading.Semaphore(0)
 
     def work() -> None:
-        with heeding(*events):
+        with stopping_on(*events):
             for number in numbers:
                 try:
                     if not errors:
@@ -67,11 +71,12 @@ def in_parallel(function: Callable[[A], B], items: Sequence[A], width: int = 16)
 
     threads: list[threading.Thread] = []
     try:
-        with suppress(RuntimeError):  # No more can start, as when the interpreter is ending.
+        with suppress(RuntimeError):  # No thread can start, as when the interpreter is ending.
             threads.extend(start_daemon(work, "planfeed-request") for _ in items[:width])
-        for _ in threads:  # Not by `join`: one that Ctrl-C breaks off can take its thread for ended.
+        # Not `join`: if Ctrl-C interrupts that, Python may mark a running thread as ended.
+        for _ in threads:
             ended.acquire()
-        work()  # Nothing is left, unless none could start.
+        work()  # This finds items left only if no thread could start.
     except BaseException as error:  # Ctrl-C
         errors.append(error)
         stop.set()
@@ -83,9 +88,10 @@ def in_parallel(function: Callable[[A], B], items: Sequence[A], width: int = 16)
 
 
 class Memo(Generic[B]):
-    """Threads that ask the same question make one request between them. Past `most` answers, all go.
+    """A thread-safe cache of answers. Threads that ask the same question at once share one request.
 
-    Those that waited for a request share its error, or each would sit through the retries in turn.
+    They share its error too, or each would sit through the retries in turn. The cache is emptied when it
+    holds more than `most` answers.
     """
 
     def __init__(self, most: int | None = None) -> None:
@@ -110,7 +116,7 @@ class Memo(Generic[B]):
 
 
 class DaemonPool:
-    """A pool of threads that are told to stop when it is left, and that Ctrl-C waits for only briefly."""
+    """A pool of threads. Leaving its `with` block stops them and waits, though only briefly after Ctrl-C."""
 
     def __init__(self, name: str, width: int = 1) -> None:
         self._name = name
@@ -119,7 +125,7 @@ class DaemonPool:
         self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._lock = threading.RLock()
         self._stop = threading.Event()
-        self._events = (*heeded_events(), self._stop)
+        self._events = (*stop_events(), self._stop)
         self.shutdown = once_by_exit(self._shut_down)
 
     def __enter__(self) -> Self:
@@ -158,16 +164,17 @@ class DaemonPool:
                 self._tasks.put(None)
 
     def _work(self) -> None:
-        with heeding(*self._events):
+        with stopping_on(*self._events):
             while task := self._tasks.get():
+                future, call = task
                 if self._stop.is_set():
-                    task[0].cancel()
-                settle(*task)
-                del task  # An idle thread should not keep a chunk in memory.
+                    future.cancel()
+                settle(future, call)
+                del task, future, call  # An idle thread should not keep a chunk in memory.
 
 
 class SerialWorker:
-    """Makes calls in turn on a thread of its own, at most `lag` of them behind the caller.
+    """Makes calls in order on one background thread. The caller waits while `lag` calls are unfinished.
 
     A call's error is raised by a later `call` or `wait`, and no call is made after it.
     """
@@ -193,19 +200,20 @@ class SerialWorker:
         self._pending.append(self._pool.submit(self._make, function, arguments))
 
     def wait(self, but: int = 0) -> None:
+        """Wait for all calls but the last `but`."""
         while len(self._pending) > but:
             self._pending.popleft().result()
 
     def _make(self, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         if not self._has_failed:
-            self._has_failed = True
+            self._has_failed = True  # It stays set if the call raises.
             function(*arguments)
             self._has_failed = False
 
 
 @contextmanager
 def threaded_map(function: Callable[[A], B], items: Iterable[A], lead: int) -> Iterator[Iterator[B]]:
-    """`map(function, items)`, with up to `lead` more results made on threads while one is used."""
+    """A lazy `map`, in order. While the caller uses one result, threads compute up to `lead` more."""
 
     def results() -> Iterator[B]:
         pending: deque[Future[B]] = deque()

@@ -1,7 +1,7 @@
 """Telling threads to stop. Ctrl-C reaches only the main thread, which passes it on to those that work for it.
 
-Each thread heeds some events. Once one of them is set, the functions here raise `Stopped` in that thread,
-which then unwinds and removes its drafts as the main thread does.
+Each thread watches some stop events. Once one of them is set, the functions here raise `Stopped` in that
+thread, which then unwinds and removes its drafts as the main thread does.
 """
 
 import threading
@@ -14,42 +14,43 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
-_TIDYING_SECONDS = 1.0  # for a call that is not stalled to see the stop, and to undo its work
+_TIDYING_SECONDS = 1.0  # how long a stopped call gets to undo its work before it is left behind
 
 
 class Stopped(BaseException):
-    """Like `KeyboardInterrupt`, it is no failure of the work, so `except Exception` lets it pass."""
+    """The thread was told to stop. As with `KeyboardInterrupt`, `except Exception` does not catch this."""
 
 
-class _Heeded(threading.local):
+class _ThreadState(threading.local):
     events: tuple[threading.Event, ...] = ()
 
 
-_heeded = _Heeded()
+_this_thread = _ThreadState()
 
 
-def heeded_events() -> tuple[threading.Event, ...]:
-    """The events that stop this thread. The threads that work for it should heed them too."""
-    return _heeded.events
+def stop_events() -> tuple[threading.Event, ...]:
+    """The events that stop this thread. The threads that work for it should watch them too."""
+    return _this_thread.events
 
 
 @contextmanager
-def heeding(*events: threading.Event) -> Iterator[None]:
-    before = _heeded.events
-    _heeded.events = (*before, *events)
+def stopping_on(*events: threading.Event) -> Iterator[None]:
+    """Within the block, this thread also stops when any of `events` is set."""
+    before = _this_thread.events
+    _this_thread.events = (*before, *events)
     try:
         yield
     finally:
-        _heeded.events = before
+        _this_thread.events = before
 
 
 def raise_if_stopped() -> None:
-    if any(event.is_set() for event in _heeded.events):
+    if any(event.is_set() for event in _this_thread.events):
         raise Stopped
 
 
 def pause(seconds: float) -> None:
-    """`time.sleep` that a stop cuts short."""
+    """Sleep, but raise `Stopped` as soon as this thread is told to stop."""
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
         raise_if_stopped()
@@ -57,8 +58,8 @@ def pause(seconds: float) -> None:
 
 
 def result_of(future: Future[T]) -> T:
-    """`future.result()` that a stop cuts short."""
-    while _heeded.events and not future.done():
+    """Wait for a future's result, but raise `Stopped` as soon as this thread is told to stop."""
+    while _this_thread.events and not future.done():
         raise_if_stopped()
         with suppress(TimeoutError):
             future.exception(_POLL_SECONDS)
@@ -79,23 +80,26 @@ def stoppable(call: Callable[[], T]) -> T:
 
     In a thread that can be stopped, the call runs on a daemon thread, which a stop leaves behind.
     """
-    events = _heeded.events
+    events = _this_thread.events
     if not events:
         return call()
     raise_if_stopped()
     future: Future[T] = Future()
 
     def work() -> None:
-        with heeding(*events):
+        with stopping_on(*events):
             settle(future, call)
 
     thread = threading.Thread(target=work, name="planfeed-transfer", daemon=True)
     try:
         thread.start()
-    except RuntimeError:  # No more can start, as when the interpreter is ending.
+    except RuntimeError:  # No thread can start, as when the interpreter is ending.
         return call()
     try:
         return result_of(future)
     finally:
         if not future.done():
             thread.join(_TIDYING_SECONDS)
+
+
+heeding = stopping_on

@@ -1,1 +1,6 @@
-"""Shards, each one data file in a form that can be mapped, and their store. Start with shard.py."""
+"""A shard is one data file in a form that can be mapped. Start with shard.py.
+
+shard.py   a shard's files, and how they are written and read
+pages.py   the hashes that let any range of a shard's tokens be checked
+store.py   the folder or bucket that holds shards, each under a key made of its content
+"""

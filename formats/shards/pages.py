@@ -1,4 +1,4 @@
-"""Hashes of a payload's pages, so that any part of it can be checked without the rest."""
+"""Hashes of a payload's pages, so that any range of it can be checked without the rest."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -18,12 +18,14 @@ _Watch: TypeAlias = Callable[[int, memoryview], None]
 PAGE_BYTES = 4088  # With its hash, a page fills one block of a disk.
 PAGES = "pages.npy"
 HASH_BYTES = 8
-FIRST_HASH = len(npy_header(np.dtype("<i8"), (0,)))  # its byte in that file, for any number of pages
+FIRST_HASH = len(npy_header(np.dtype("<i8"), (0,)))  # the offset of the first hash in pages.npy
+_BOOKKEEPING_BYTES = 128  # for each block in a cache
 
 
 def page_hashes(data: bytes | memoryview) -> Array:
-    """The last page may be short."""
-    view, hash_of = memoryview(data), xxhash.xxh3_64_intdigest
+    """Hash each page of some bytes. The last page may be short."""
+    view = memoryview(data)
+    hash_of = xxhash.xxh3_64_intdigest
     hashes = [hash_of(view[at : at + PAGE_BYTES]) for at in range(0, len(view), PAGE_BYTES)]
     return np.array(hashes, "<u8").view("<i8")
 
@@ -35,23 +37,27 @@ def spot_pages(size: int) -> set[int]:
 
 
 def cache_cost(size: _Size) -> _Size:
-    """What a block of that size counts for in a cache: its pages, and its share of the bookkeeping."""
-    cost: _Size = -(-size // PAGE_BYTES) * 4096 + 128
+    """The bytes of a cache that a block of this size takes: its pages, their hashes and its bookkeeping."""
+    cost: _Size = -(-size // PAGE_BYTES) * (PAGE_BYTES + HASH_BYTES) + _BOOKKEEPING_BYTES
     return cost
 
 
 class PayloadHasher:
-    """A payload's digest, as `file_digest` gives it, and its pages' hashes, from pieces of any size."""
+    """Computes a payload's file digest and its pages' hashes in one pass, from chunks of any size."""
 
     def __init__(self, keep: Callable[[bytes], object], watch: _Watch | None = None) -> None:
-        """`keep` is given the hashes. `watch` sees the bytes in runs of pages, and where each starts."""
-        self._keep, self._watch = keep, watch
-        self._state, self._rest, self._done = xxhash.xxh3_128(), b"", 0
+        """`keep` is called with the hashes' bytes, and `watch` with each run of pages and its offset."""
+        self._keep = keep
+        self._watch = watch
+        self._state = xxhash.xxh3_128()
+        self._rest = b""  # the start of a page that is not yet complete
+        self._done = 0  # bytes hashed
 
-    def add(self, piece: bytes | memoryview) -> None:
-        data = np.frombuffer(piece, np.uint8).data
-        lacking = -len(self._rest) % PAGE_BYTES  # Only the page that two pieces share is copied.
-        self._rest, data = self._rest + data[:lacking], data[lacking:]
+    def add(self, chunk: bytes | memoryview) -> None:
+        data = np.frombuffer(chunk, np.uint8).data
+        lacking = -len(self._rest) % PAGE_BYTES  # Only the page that two chunks share is copied.
+        self._rest += data[:lacking]
+        data = data[lacking:]
         if len(self._rest) == PAGE_BYTES:
             self._hash(memoryview(self._rest))
             self._rest = b""
@@ -60,6 +66,7 @@ class PayloadHasher:
         self._rest += data[whole:]
 
     def finish(self) -> str:
+        """Hash the last page, and return the digest."""
         self._hash(memoryview(self._rest))
         return self._state.hexdigest()
 
@@ -76,14 +83,14 @@ def hash_payload(
 ) -> tuple[str, Array]:
     """A file's digest and its pages' hashes. After a bad transfer, `watch` starts again at 0."""
 
-    def hash_all(pieces: Iterator[bytes]) -> tuple[str, Array]:
+    def hash_all(chunks: Iterator[bytes]) -> tuple[str, Array]:
         with explaining("write to", tempfile.gettempdir()):
             hashes = tempfile.TemporaryFile()  # noqa: SIM115
         with hashes:
             hasher = PayloadHasher(hashes.write, watch)
-            for piece in pieces:
-                on_read(len(piece))
-                hasher.add(piece)
+            for chunk in chunks:
+                on_read(len(chunk))
+                hasher.add(chunk)
             digest = hasher.finish()
             hashes.flush()
             return digest, map_open_file(hashes).view("<i8")

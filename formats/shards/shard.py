@@ -2,7 +2,7 @@
 
     shard.json     a `Shard`
     offsets.npy    int64 [records + 1]: record i is tokens offsets[i]:offsets[i + 1] of the payload
-    targets.npy    int64 [spans, 2], if masked: the sorted runs of tokens that are targets
+    targets.npy    int64 [spans, 2], if masked: the sorted ranges of tokens that are targets
     skipped.jsonl  if any record was bad: one `BadRecord` a line. Those records are empty
     pages.npy      int64 [pages]: the hash of each page of the payload, xor the key of the shard's content
     payload.bin    the tokens, little-endian; absent if the data file itself is the payload
@@ -23,23 +23,23 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import xxhash
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import digest_of, key_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.pages import PAGES, PayloadHasher
 from planfeed.formats.storage.checked_json import read_checked_json, write_checked_json
-from planfeed.formats.storage.digests import file_digest
-from planfeed.formats.storage.locations import Location, retries_for
-from planfeed.formats.storage.npy import NpyFile, NpyWriter, map_file
-from planfeed.formats.storage.retry import CorruptError, rereading
+from planfeed.formats.storage.digests import file_digest, map_checked
+from planfeed.formats.storage.locations import Location
+from planfeed.formats.storage.npy import NpyFile, NpyWriter
+from planfeed.formats.storage.retry import CorruptError
 
 FORMAT_VERSION = 1
-SHARD_FILE, PAYLOAD = "shard.json", "payload.bin"
+SHARD_FILE = "shard.json"
+PAYLOAD = "payload.bin"
 MAX_TOKEN_ID = 2**31 - 1
 _WORTH_A_WRITE = 1 << 16  # bytes
-_HASHES = 1 << 16  # in memory at once
+_HASHES_AT_ONCE = 1 << 16
 FIELD_DTYPES: dict[str, np.dtype[Any]] = {
     "i32": np.dtype("<i4"),
     "i64": np.dtype("<i8"),
@@ -56,19 +56,21 @@ class Payload(msgspec.Struct, frozen=True):
     size: int  # of the whole file, in bytes
     width: int  # bytes a token
     first_byte: int = 0
-    in_place: bool = False
+    in_place: bool = False  # whether the payload is the user's data file, not a file of the store
     hashed: bool = True  # False under `identity: index`: then `digest` is not that of the file's bytes
 
 
 class Shard(msgspec.Struct, frozen=True, kw_only=True):
+    """What shard.json holds."""
+
     format_version: int = FORMAT_VERSION
-    content: str  # names the tokens and their meaning, whatever file they came from
-    origin: str  # names the bytes of the data file
+    content: str  # a digest of the tokens and their meaning, whatever file they came from
+    origin: str  # a digest of the bytes of the data file
     recipe: dict[str, Any]
     records: int
     tokens: int
     masked: bool
-    spans: int
+    spans: int  # the target ranges in targets.npy
     payload: Payload
     digests: dict[str, str]  # of the index files
     pages: str | None  # the digest of pages.npy, which only a payload that is hashed has
@@ -81,12 +83,14 @@ class BadRecord(msgspec.Struct, frozen=True):
     reason: str
 
     def __str__(self) -> str:
-        place = f"record {self.record}" if self.line is None else f"line {self.line} (record {self.record})"
-        return f"{place}: {self.reason}"
+        where = f"record {self.record}" if self.line is None else f"line {self.line} (record {self.record})"
+        return f"{where}: {self.reason}"
 
 
 @dataclass(frozen=True)
 class Index:
+    """A shard's offsets.npy and targets.npy."""
+
     offsets: Array
     targets: Array
 
@@ -113,7 +117,7 @@ class ShardWriter:
             assert is_target is not None
             self._add_targets(self._targets, np.cumsum(lengths), is_target)
             tokens = np.where(is_target, tokens, ~tokens.astype(np.int32))
-        elif self._dtype.itemsize == 2 < tokens.itemsize and tokens.max(initial=0) > 0xFFFF:
+        elif self._dtype.itemsize == 2 and tokens.itemsize > 2 and tokens.max(initial=0) > 0xFFFF:
             self._widen()
         self._payload.append(np.ascontiguousarray(tokens, self._dtype))
         self.add_lengths(lengths)
@@ -143,9 +147,10 @@ class ShardWriter:
         payload: Payload | None = None,
         pages: Array | None = None,
     ) -> None:
-        """Describe the shard. `meaning` is what the ids stand for, such as a tokenizer's digest.
+        """Finish the files, and write shard.json.
 
-        `payload` and the hashes of its `pages` are given for a file that is read in place.
+        `meaning` is what the ids stand for, such as a tokenizer's digest. `payload` and the hashes of its
+        `pages` are given for a file that is read in place.
         """
         for writer in filter(None, [self._offsets, self._targets]):
             writer.finish()
@@ -155,7 +160,7 @@ class ShardWriter:
             payload = Payload(self._payload.finish(), self._payload.size, self._width or self._dtype.itemsize)
             hashes = self._payload.take_hashes()
         elif pages is not None:
-            hashes = (pages[at : at + _HASHES] for at in range(0, len(pages), _HASHES))
+            hashes = (pages[at : at + _HASHES_AT_ONCE] for at in range(0, len(pages), _HASHES_AT_ONCE))
         content = digest_of(payload.digest, payload.width, digests["offsets.npy"], meaning)
         shard = Shard(
             content=content,
@@ -173,7 +178,11 @@ class ShardWriter:
         write_checked_json(self._folder / SHARD_FILE, shard)
 
     def _write_pages(self, hashes: Iterable[Array], content: str) -> str:
-        """Tied to the content, so that another shard's payload fails even beside its own hashes."""
+        """Write pages.npy, and return its digest.
+
+        Each hash is xored with a key of the content, so that another shard's payload fails its check even
+        if that shard's pages.npy was copied with it.
+        """
         writer = NpyWriter(self._folder / PAGES, "<i8")
         for some in hashes:
             writer.append(some ^ key_of(content))
@@ -189,10 +198,12 @@ class ShardWriter:
         writer.append(self._tokens + np.stack(runs, axis=1))
 
     def _widen(self) -> None:
+        """Rewrite the payload so far as int32, for an id that does not fit in uint16."""
         path = self._folder / PAYLOAD
         path.touch()
         narrow = path.replace(self._folder / "narrow")
-        self._dtype, self._payload = np.dtype("<i4"), _PayloadWriter(path)
+        self._dtype = np.dtype("<i4")
+        self._payload = _PayloadWriter(path)
         for tokens in _drain(narrow, "<u2"):
             self._payload.append(tokens.astype(self._dtype))
 
@@ -202,7 +213,8 @@ class _PayloadWriter:
 
     def __init__(self, path: Path) -> None:
         self.size = 0
-        self._path, self._hashes = path, path.with_suffix(".hashes")
+        self._path = path
+        self._hashes = path.with_suffix(".hashes")
         self._hashes.unlink(missing_ok=True)
         self._waiting = bytearray()  # hashes that are not yet in their file
         self._hasher = PayloadHasher(self._waiting.extend)
@@ -210,7 +222,7 @@ class _PayloadWriter:
     def append(self, values: Array) -> None:
         with self._path.open("ab") as file:
             file.write(values.data)
-            # Linux then starts to write them to the disk, and keeps them. The final fsync has little to do.
+            # This makes Linux start writing the dirty pages out, so the final fsync has little to do.
             if hasattr(os, "posix_fadvise") and values.nbytes >= _WORTH_A_WRITE:
                 os.posix_fadvise(file.fileno(), self.size, values.nbytes, os.POSIX_FADV_DONTNEED)
         self._hasher.add(values.data)
@@ -219,7 +231,7 @@ class _PayloadWriter:
             self._save_hashes()
 
     def finish(self) -> str:
-        """Its digest."""
+        """Return the payload's digest."""
         self._path.touch()
         return self._hasher.finish()
 
@@ -234,7 +246,7 @@ class _PayloadWriter:
 
 
 def _drain(path: Path, dtype: str) -> Iterator[Array]:
-    """A file's values, some at a time. Then it is removed."""
+    """Yield a file's values in chunks, and then delete the file."""
     with path.open("rb") as file:
         while block := file.read(1 << 18):
             yield np.frombuffer(block, dtype)
@@ -242,6 +254,7 @@ def _drain(path: Path, dtype: str) -> Iterator[Array]:
 
 
 def read_shard(folder: Location, *, needs_payload: bool = True) -> Shard:
+    """Read shard.json. With `needs_payload`, check that a payload in the store has the right size."""
     shard = read_checked_json(folder / SHARD_FILE, Shard, FORMAT_VERSION, remedy_for(folder))
     path = folder / PAYLOAD
     is_expected = needs_payload and not shard.payload.in_place
@@ -252,17 +265,13 @@ def read_shard(folder: Location, *, needs_payload: bool = True) -> Shard:
 
 def read_index(folder: Location, shard: Shard) -> Index:
     """Map a shard's index, after checking its content."""
-    files, remedy, dtype = (
-        {name: _checked(folder, shard, name) for name in shard.digests},
-        remedy_for(folder),
-        np.dtype("<i8"),
-    )
-    offsets = NpyFile(folder / "offsets.npy", dtype, (shard.records + 1,), remedy).view(files["offsets.npy"])
-    if not shard.masked:
-        return Index(offsets, np.zeros((0, 2), np.int64))
-    return Index(
-        offsets, NpyFile(folder / "targets.npy", dtype, (shard.spans, 2), remedy).view(files["targets.npy"])
-    )
+    files = {name: _checked(folder, shard, name) for name in shard.digests}
+
+    def view(name: str, *shape: int) -> Array:
+        return NpyFile(folder / name, np.dtype("<i8"), shape, remedy_for(folder)).view(files[name])
+
+    targets = view("targets.npy", shard.spans, 2) if shard.masked else np.zeros((0, 2), np.int64)
+    return Index(view("offsets.npy", shard.records + 1), targets)
 
 
 def bad_records(folder: Location, shard: Shard) -> Iterator[BadRecord]:
@@ -272,15 +281,12 @@ def bad_records(folder: Location, shard: Shard) -> Iterator[BadRecord]:
 
 
 def _checked(folder: Location, shard: Shard, name: str) -> Array:
+    """Map an index file of a shard, after checking its digest."""
     path = folder / name
-
-    def read() -> Array:
-        data = map_file(path) if path.is_file() else None
-        if data is None or xxhash.xxh3_128_hexdigest(data.data) != shard.digests[name]:
-            raise CorruptError(f"{path} is missing or damaged. {remedy_for(folder)}")
-        return data
-
-    return rereading(read, retries_for(path))
+    complaint = f"{path} is missing or damaged. {remedy_for(folder)}"
+    if not path.is_file():
+        raise CorruptError(complaint)
+    return map_checked(path, shard.digests[name], complaint)
 
 
 def remedy_for(folder: Location) -> str:

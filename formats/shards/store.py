@@ -1,7 +1,7 @@
 """The store: shards under keys made of content, shared by any number of plans and planners.
 
     shards/ab/ab12.../   one shard
-    memos/cd/cd34...     an answer that would take reading a file; safe to delete
+    memos/cd/cd34...     a result that is costly to compute, such as a file's digest; safe to delete
     drafts/              work in progress
 
 Nothing is locked. Planners that race do the same work, and the first to finish publishes it.
@@ -14,12 +14,11 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar, cast
-from uuid import uuid4
 
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import explaining
 from planfeed.formats.shards.shard import SHARD_FILE
-from planfeed.formats.storage.atomic import drafting, publish_folder, sweep_drafts
+from planfeed.formats.storage.atomic import drafting, publish_folder, sweep_drafts, write_whole
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 
@@ -43,18 +42,18 @@ class Store:
 
     @property
     def drafts(self) -> Path:
-        """For a store at a URL, work is done in the temporary folder."""
+        """The local folder for work in progress. For a store at a URL, that is TMPDIR."""
         if isinstance(self.root, Remote):
             return Path(tempfile.gettempdir())
         return self.root / "drafts"
 
     def making(self, key: str) -> AbstractContextManager[Path]:
-        """A folder to fill, which becomes shard `key` if no error is raised."""
+        """Give a draft to fill, which becomes shard `key` if no error is raised."""
         return self.publishing(self.folder(key), SHARD_FILE)
 
     @contextmanager
     def publishing(self, folder: Location, marker: str) -> Iterator[Path]:
-        """Likewise for any folder of the store. `marker` is the file that says that it is whole."""
+        """Give a draft to fill, which becomes `folder`. `marker` is the file that shows it to be complete."""
         scratch = self.drafts if isinstance(folder, Remote) else self.root
         with explaining("write to the store", scratch), drafting(self.drafts, sweep=False) as draft:
             yield draft
@@ -64,28 +63,15 @@ class Store:
         sweep_drafts(self.drafts)
 
     def recall(self, question: object, answer: Callable[[], T], *, afresh: bool = False) -> T:
-        """The JSON that `answer()` gave for this question before, or gives now."""
+        """Return the stored answer to `question`, or else call `answer()` and store its result as JSON."""
         key = digest_of(question)
         path = self.root / "memos" / key[:2] / key
         if not afresh:
-            with suppress(OSError, ValueError, TypeError):  # A lost or damaged memo is worked out again.
+            with suppress(OSError, ValueError, TypeError):  # A missing or damaged memo is worked out again.
                 value, checksum = json.loads(path.read_bytes())
                 if checksum == digest_of(key, value):
                     return cast(T, value)
         value = answer()
         with suppress(OSError):  # A store that is read-only still serves the shards it has.
-            _write_whole(path, json.dumps([value, digest_of(key, value)]).encode())
+            write_whole(path, json.dumps([value, digest_of(key, value)]).encode())
         return value
-
-
-def _write_whole(path: Location, data: bytes) -> None:
-    if isinstance(path, Remote):
-        path.write_bytes(data)
-        return
-    draft = path.with_name(uuid4().hex)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

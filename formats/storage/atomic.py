@@ -1,4 +1,8 @@
-"""Publishing files whole or not at all, and telling whether they still are whole."""
+"""Publishing files whole or not at all.
+
+Files are first written to a draft: a hidden folder that its process keeps locked. A finished draft is renamed
+or uploaded. A draft whose lock is free was left by a killed process, and is swept away.
+"""
 
 import ctypes
 import errno
@@ -22,7 +26,7 @@ from planfeed.formats.storage.digests import file_digest  # noqa: F401
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 
-TRANSFERS_AT_ONCE = 4  # files, each with a part in memory
+TRANSFERS_AT_ONCE = 4  # files; an upload holds one chunk in memory
 
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 _AT_FDCWD = -100
@@ -34,9 +38,9 @@ _DRAFT_PREFIX = f".planfeed-draft-{digest_of(socket.gethostname())[:8]}-"
 
 @contextmanager
 def drafting(parent: Path, *, sweep: bool = True) -> Iterator[Path]:
-    """An empty folder in `parent`, which is removed afterwards unless it was published.
+    """Make an empty draft in `parent`, and remove it afterwards unless it was published.
 
-    A caller that makes many there turns `sweep` off, and calls `sweep_drafts` once.
+    A caller that makes many drafts turns `sweep` off, and calls `sweep_drafts` once.
     """
     if sweep:
         sweep_drafts(parent)
@@ -45,8 +49,9 @@ def drafting(parent: Path, *, sweep: bool = True) -> Iterator[Path]:
         draft = parent / (_DRAFT_PREFIX + uuid4().hex)
         try:
             draft.mkdir()
-            with _locked(draft) as ours:
-                if ours is not False and draft.exists():  # Else a sweep came between the two.
+            with _locked(draft) as got_lock:
+                # Another process may sweep the draft away before we lock it. Then we make another.
+                if got_lock is not False and draft.exists():
                     yield draft
                     return
         finally:
@@ -63,18 +68,19 @@ def sweep_drafts(parent: Path) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[bool | None]:
-    """Whether we got the folder's lock, which ends with its process. None where there are no locks."""
-    descriptor, ours = None, None
+    """Try to lock a folder, and yield whether that worked, or None if its file system has no locks."""
+    descriptor = None
+    got_lock = None
     try:
         try:
             descriptor = os.open(folder, os.O_RDONLY)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            ours = True
+            got_lock = True
         except (BlockingIOError, FileNotFoundError):
-            ours = False
+            got_lock = False
         except OSError:
             pass
-        yield ours
+        yield got_lock
     finally:
         if descriptor is not None:
             os.close(descriptor)
@@ -93,7 +99,7 @@ def sync(path: Path) -> None:
 
 
 def publish(draft: Path, target: Path) -> bool:
-    """Put a finished draft on disk under its name. False if a folder with files has that name."""
+    """Sync a finished draft and rename it to `target`. Return False if that is a folder with files."""
     for path in [*draft.iterdir(), draft]:
         sync(path)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -107,7 +113,7 @@ def publish(draft: Path, target: Path) -> bool:
 
 
 def replace_folder(new: Path, target: Path) -> None:
-    """Give a folder that is on disk the name of another, which is removed.
+    """Rename the folder `new`, which must be synced already, to `target`, and remove the old `target`.
 
     Where the system can exchange two names, `target` is one of the two at every moment. Elsewhere it is
     missing between two renames.
@@ -128,7 +134,7 @@ def replace_folder(new: Path, target: Path) -> None:
 
 
 def _exchange(a: Path, b: Path) -> bool:
-    """False if the system or the file system cannot do it."""
+    """Swap two names atomically. Return False if the system or the file system cannot do that."""
     libc = ctypes.CDLL(None, use_errno=True)
     if hasattr(libc, "renameat2"):  # Linux
         status = libc.renameat2(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE)
@@ -140,7 +146,7 @@ def _exchange(a: Path, b: Path) -> bool:
 
 
 def upload(draft: Path, target: Remote, marker: str, *, skip: Container[str] = ()) -> None:
-    """Copy a finished draft to a URL. Nothing there counts until `marker` is there too, so it goes last."""
+    """Copy a finished draft to a URL. The file `marker` goes last, since it shows that all is there."""
     names = sorted(path.name for path in draft.iterdir() if path.name != marker and path.name not in skip)
     in_parallel(lambda name: (target / name).upload(draft / name), names, TRANSFERS_AT_ONCE)
     (target / marker).upload(draft / marker)

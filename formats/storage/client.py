@@ -1,4 +1,4 @@
-"""What a client of some storage does: single tries, whose failures say whether another is worth making."""
+"""The protocol of a storage client. A client tries once, and its error's type says whether to retry."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +8,7 @@ from planfeed.formats.errors import PlanfeedError
 
 
 class TransientError(Exception):
-    """A fault that may pass."""
+    """A fault that may pass, so the request is retried."""
 
     remedy = "Check the network and `storage.base_url`, or raise `storage.retries` or `storage.timeout`."
 
@@ -20,47 +20,52 @@ class LoginError(TransientError):
 
 
 class MissingError(PlanfeedError, FileNotFoundError):
-    pass
+    """The file does not exist."""
 
 
 class NoBucketError(MissingError):
-    pass
+    """Not even the bucket exists."""
 
 
 class RefusedError(PlanfeedError, PermissionError):
-    pass
+    """The server denies access."""
 
 
 class UnreachableError(PlanfeedError):
-    """It says nothing of the file that was asked for."""
+    """The server could not be asked, so nothing is known about the file."""
 
 
 class Stat(NamedTuple):
+    """The size and the version of a file."""
+
     st_size: int  # as `os.stat` names it
     etag: str  # or whatever else tells this version from the next; empty if nothing does
     generation: str = ""  # on Google Cloud Storage, where the ETag changes with the metadata too
     commit: str = ""  # on the Hugging Face Hub: a commit that holds this version
 
     def is_same_version(self, other: "Stat") -> bool:
-        """As far as both tell."""
-        ours, theirs = ((each.generation or each.etag).strip('"') for each in (self, other))
+        """Compare the sizes, and the versions if both are known."""
+        ours = (self.generation or self.etag).strip('"')
+        theirs = (other.generation or other.etag).strip('"')
         return self.st_size == other.st_size and (ours == theirs or not ours or not theirs)
 
 
 class Body(NamedTuple):
+    """A server's answer to a read."""
+
     stat: Stat  # of the whole object
-    md5: str | None  # likewise, if the server vouches for one
-    pieces: Iterator[bytes]
+    md5: str | None  # of the whole object, if the server gives one
+    chunks: Iterator[bytes]
 
 
 class Client(Protocol):
     def stat(self, url: str) -> Stat: ...
 
     def list(self, url: str, *, deep: bool, page: str | None) -> tuple[dict[str, Stat | None], str | None]:
-        """Some of the paths under a folder, None for each that is a folder, and the next page if any."""
+        """Return one page of a listing, in which a folder's `Stat` is None, and the next page's token."""
 
     def get(self, url: str, start: int, end: int | None, pinned: Stat | None) -> Body:
-        """Some bytes of the `pinned` version, if one is given. An `end` of None is the file's end."""
+        """Read a range, of the `pinned` version if one is given. An `end` of None is the file's end."""
 
     def put(self, url: str, file: Path) -> None: ...
 

@@ -27,7 +27,7 @@ _S3_OPTIONS = {
 }
 _GCSFS_OPTIONS = ("endpoint_url", "requester_pays")
 
-# By process too: connections do not survive a fork.
+# Both are keyed by process id, since connections and locks do not survive a fork.
 _clients: dict[tuple[int, str, Storage | int], Client] = {}
 _locks: dict[int, threading.Lock] = {}
 
@@ -66,7 +66,7 @@ def _connect(url: str, storage: Storage) -> Client:
 
 
 def _check_s3_options(url: str, storage: Storage) -> None:
-    """S3 heeds no `options`. Refuse those meant for it, and warn of those that may be another scheme's."""
+    """Refuse `options` meant for S3, which ignores them. Warn of any that may be another scheme's."""
     names = storage.options_for("s3").keys()
     elsewhere = "If it is for another scheme, put it under that, as in `options: {gs://: {...}}`."
     for name in names:
@@ -86,6 +86,7 @@ def _check_s3_options(url: str, storage: Storage) -> None:
 
 
 def _warn_of_s3_settings(url: str, storage: Storage) -> None:
+    """Warn of settings that only S3 uses, unless this URL's scheme has options of its own."""
     scheme = url.partition("://")[0]
     for name in "requester_pays", "proxy", "ca_bundle":
         if getattr(storage, name) and f"{scheme}://" not in storage.options:

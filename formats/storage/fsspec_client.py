@@ -1,4 +1,4 @@
-"""Any URL but S3's, through fsspec."""
+"""The client for any URL but S3's, through fsspec."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,9 +20,9 @@ from planfeed.formats.storage.client import (
 )
 from planfeed.formats.storage.settings import Storage
 
-_PIECE_BYTES = 8 << 20
-_LASTING_STATUSES = (400, 402, 405, 410, 451)
-# What file systems call the thing that changes with a file's content, the best first.
+_CHUNK_BYTES = 8 << 20
+_PERMANENT_STATUSES = (400, 402, 405, 410, 451)  # of HTTP; a retry would not help
+# The keys under which file systems give a file's version, the most reliable first.
 _VERSIONS = (
     "ETag",
     "etag",
@@ -37,35 +37,37 @@ _VERSIONS = (
 
 
 class FsspecClient:
-    """For any file system. Those in `services.py` read a version of a range in one request."""
+    """Works with any fsspec file system. The subclasses in services.py need fewer requests."""
 
     def __init__(self, url: str, storage: Storage) -> None:
         self._storage = storage
         options = storage.options_for(url.partition("://")[0])
-        with self._sorting_failures(url):
+        with self._translating_errors(url):
             self._files, _ = fsspec.core.url_to_fs(
                 url, **{"skip_instance_cache": True, "use_listings_cache": False, **options}
             )
 
     def stat(self, url: str) -> Stat:
-        with self._sorting_failures(url):
+        with self._translating_errors(url):
             stat = self._stat(self._files.info(self._path(url)))
         if stat is None:
             raise MissingError(f"{url} is a folder, or a file whose size its server does not tell.")
         return stat
 
     def list(self, url: str, *, deep: bool, page: str | None) -> tuple[dict[str, Stat | None], str | None]:
-        """Not by `find`, which passes over folders that it cannot list."""
-        with self._sorting_failures(url):
+        """List a folder in one page. fsspec's `find` would silently skip the folders that it cannot list."""
+        with self._translating_errors(url):
             root = self._path(url).rstrip("/") + "/"
         found: dict[str, Stat | None] = {}
         folders = [root]
         while folders:
-            with self._sorting_failures(url):
-                entries = self._files.ls(folder := folders.pop(), detail=True)
+            folder = folders.pop()
+            with self._translating_errors(url):
+                entries = self._files.ls(folder, detail=True)
             for entry in entries:
-                if not (path := entry["name"].rstrip("/")).startswith(folder):
-                    continue  # itself, or a link that leads elsewhere
+                path = entry["name"].rstrip("/")
+                if not path.startswith(folder):
+                    continue  # the folder itself, or a link that leads elsewhere
                 if entry["type"] == "directory" and deep:
                     folders.append(path + "/")
                 elif entry["type"] == "directory":
@@ -77,46 +79,46 @@ class FsspecClient:
 
     def get(self, url: str, start: int, end: int | None, pinned: Stat | None) -> Body:
         stat = pinned or self.stat(url)
-        return Body(stat, None, self._pieces(url, start, stat.st_size if end is None else end, stat))
+        return Body(stat, None, self._chunks(url, start, stat.st_size if end is None else end, stat))
 
     def put(self, url: str, file: Path) -> None:
-        with self._sorting_failures(url):
+        with self._translating_errors(url):
             self._files.makedirs(self._path(url).rpartition("/")[0], exist_ok=True)
             self._files.put_file(str(file), self._path(url))
 
     def delete(self, url: str) -> None:
-        with self._sorting_failures(url):
+        with self._translating_errors(url):
             self._files.rm_file(self._path(url))
 
-    def _pieces(self, url: str, start: int, end: int, stat: Stat) -> Iterator[bytes]:
-        for at in range(start, min(end, stat.st_size), _PIECE_BYTES):
-            stop = min(at + _PIECE_BYTES, end, stat.st_size)
-            with self._sorting_failures(url):
-                piece = self._read(url, at, stop, stat)
-            if len(piece) > stop - at:
+    def _chunks(self, url: str, start: int, end: int, stat: Stat) -> Iterator[bytes]:
+        for at in range(start, min(end, stat.st_size), _CHUNK_BYTES):
+            stop = min(at + _CHUNK_BYTES, end, stat.st_size)
+            with self._translating_errors(url):
+                chunk = self._read(url, at, stop, stat)
+            if len(chunk) > stop - at:
                 raise range_error(url)
-            yield piece
-            if len(piece) < stop - at:
+            yield chunk
+            if len(chunk) < stop - at:
                 return
 
     def _read(self, url: str, start: int, end: int, stat: Stat) -> bytes:
-        """A range of that version. fsspec has no conditional read, so a second request checks the version."""
+        """Read a range of the version `stat`. fsspec has no conditional read, so a second request checks."""
         # fsspec's own `cat_file` opens a file, which by default reads megabytes ahead.
         opens = (
             not self._files.async_impl and type(self._files).cat_file is fsspec.AbstractFileSystem.cat_file
         )
         options = {"cache_type": "none"} if opens else {}
-        piece: bytes = self._files.cat_file(self._path(url), start=start, end=end, **options)
+        chunk: bytes = self._files.cat_file(self._path(url), start=start, end=end, **options)
         self._files.invalidate_cache(self._path(url))  # Some keep listings, whatever they are told.
         self._check(url, stat, self.stat(url))
-        return piece
+        return chunk
 
     def _check(self, url: str, pinned: Stat, found: Stat) -> None:
         if not pinned.is_same_version(found):
             raise changed_error(url)
 
     def _stat(self, info: Mapping[str, Any]) -> Stat | None:
-        """What a file's entry tells of it. None for a folder."""
+        """Convert an entry of fsspec's. Return None for a folder, or for a file of unknown size."""
         if info["type"] == "directory" or info.get("size") is None:
             return None
         version = next((info[name] for name in _VERSIONS if info.get(name)), "")
@@ -128,7 +130,7 @@ class FsspecClient:
         return str(self._files._strip_protocol(url))
 
     @contextmanager
-    def _sorting_failures(self, url: str) -> Iterator[None]:
+    def _translating_errors(self, url: str) -> Iterator[None]:
         try:
             yield
         except (PlanfeedError, TransientError):
@@ -137,24 +139,24 @@ class FsspecClient:
             raise self._failure(url, error) from None
 
     def _failure(self, url: str, error: Exception) -> Exception:
-        # Several report any failure as a missing file, with the real one as its cause.
+        """Translate a file system's error into one of client.py, which says whether to retry."""
+        # Several file systems report any failure as a missing file, with the real one as its cause.
         cause = error if _status(error) else error.__cause__ or error
         status = _status(cause)
-        reason = " ".join(self._storage.without_secrets(str(cause) or type(cause).__name__).split()).rstrip(
-            "."
-        )
+        message = self._storage.without_secrets(str(cause) or type(cause).__name__)
+        reason = " ".join(message.split()).rstrip(".")
         if isinstance(cause, PermissionError) or status in (401, 403):
             return RefusedError(f"Access to {url} was refused: {reason}. Check `storage.options`.")
-        if status == 416:  # The range lay within the version that was pinned.
+        if status == 416:  # The range fitted the pinned version, so the file has shrunk.
             return changed_error(url)
-        if status in _LASTING_STATUSES:
+        if status in _PERMANENT_STATUSES:
             return PlanfeedError(f"Cannot use {url}: {reason}.")
         if isinstance(error, ImportError | NotImplementedError | TypeError | ValueError):
             reason = self._storage.without_secrets(str(error) or "its file system cannot do that").rstrip(".")
             return PlanfeedError(f"Cannot use {url}: {reason}.")
-        is_passing = status not in (None, 404) or isinstance(cause, TimeoutError | ConnectionError)
-        is_passing = is_passing or (type(cause).__module__.startswith("aiohttp") and status is None)
-        if status == 404 or (isinstance(error, FileNotFoundError | NotADirectoryError) and not is_passing):
+        is_transient = status not in (None, 404) or isinstance(cause, TimeoutError | ConnectionError)
+        is_transient = is_transient or (type(cause).__module__.startswith("aiohttp") and status is None)
+        if status == 404 or (isinstance(error, FileNotFoundError | NotADirectoryError) and not is_transient):
             return MissingError(f"{url} does not exist.")
         return TransientError(reason)
 

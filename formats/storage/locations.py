@@ -20,7 +20,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 _SCHEME = r"[a-zA-Z][a-zA-Z0-9+.-]*"
 _SCHEMES = re.compile(rf"(?:{_SCHEME}::)*{_SCHEME}(?=://)")
-_BLOCK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 def url_scheme(uri: str) -> str | None:
@@ -29,16 +29,16 @@ def url_scheme(uri: str) -> str | None:
 
 
 def location(uri: PathLike | Remote, base: Location, storage: Storage) -> Location:
-    """What a path or a URL stands for. A relative path starts at `base`."""
+    """Turn a user's path or URL into a location. A relative path starts at `base`."""
     if isinstance(uri, Remote):
         return uri
     check_path("A file or a folder", uri)
     text = os.fspath(uri)
     if not isinstance(uri, str):
-        text = re.sub(r"^s3:/(?!/)", "s3://", text)  # as `Path` spells it
+        text = re.sub(r"^s3:/(?!/)", "s3://", text)  # `Path` collapses the two slashes.
     scheme = url_scheme(text)
     if scheme == "file":
-        text = unquote(re.sub(r"(?i)^file://(localhost(?=/))?", "", text))  # `?` and `#` are the path's own.
+        text = unquote(re.sub(r"(?i)^file://(localhost(?=/))?", "", text))  # `?` and `#` stay in the path.
     elif scheme:
         return _remote(scheme, text[len(scheme) + 3 :], storage)
     text = os.path.expanduser(text)
@@ -56,7 +56,7 @@ def check_path(argument: str, value: object) -> None:
 
 
 def local_folder(uri: PathLike, role: str) -> Path:
-    """For a folder to write in. `Path` would take a URL for the name of one."""
+    """Resolve a folder that must be local. `Path` alone would take a URL for a relative path."""
     path = location(uri, Path.cwd(), Storage())
     if not isinstance(path, Path):
         raise PlanfeedError(f"{role} must be a folder on this machine, not {path}.")
@@ -64,7 +64,7 @@ def local_folder(uri: PathLike, role: str) -> Path:
 
 
 def joined(folder: Location, name: str, storage: Storage) -> Location:
-    """The opposite of `relative`. Unlike a user's path, the name is taken as it is, `~` and all."""
+    """Resolve a path that `relative` wrote. Unlike in a user's path, `~` is not expanded."""
     if url_scheme(name) or os.path.isabs(name):
         return location(name, Path(), storage)
     path = folder / name
@@ -72,9 +72,10 @@ def joined(folder: Location, name: str, storage: Storage) -> Location:
 
 
 def _remote(scheme: str, rest: str, storage: Storage) -> Remote:
-    if "::" in scheme or re.search(rf"::{_SCHEME}://", rest):  # A plan could name one that writes files.
+    # A plan may come from anyone, and a chained URL in it could make fsspec write files.
+    if "::" in scheme or re.search(rf"::{_SCHEME}://", rest):
         raise PlanfeedError("planfeed reads no chained URLs, such as simplecache::s3://. Give the plain one.")
-    # Plans and locks record URLs. No part is quoted, since a secret may hold any of `/`, `@` and `?`.
+    # The error quotes only the scheme, since a secret may hold any of `/`, `@` and `?`.
     if holds_login(scheme, rest) or (scheme.startswith("http") and "?" in rest):
         raise PlanfeedError(
             f"A URL that begins with {scheme}:// holds a login or a query, which plans would record. Leave "
@@ -86,7 +87,7 @@ def _remote(scheme: str, rest: str, storage: Storage) -> Remote:
 
 
 def holds_login(scheme: str, rest: str) -> bool:
-    """Of the URL `scheme://rest`. On Azure, `container@account` holds no secret.
+    """Whether the URL `scheme://rest` holds a login. Azure's `container@account` is none.
 
     >>> [holds_login("ftp", rest) for rest in ("me:key@host", "me:k/ey@host", "host:21/a@b", "box@account")]
     [True, True, False, False]
@@ -94,17 +95,18 @@ def holds_login(scheme: str, rest: str) -> bool:
     root, _, path = rest.partition("/")
     if "@" in root and (scheme.startswith("http") or ":" in root.rpartition("@")[0]):
         return True
-    # AWS's secrets often hold a slash, which leaves their start where a port would be.
+    # An AWS secret often holds a slash. Then `key:sec/ret@host` looks like a host with a port, and a path.
     host = root if scheme.startswith("s3") else re.sub(r"\[.*\]|:\d+$", "", root)
     return ":" in host and "@" in path
 
 
 def relative(path: Location, folder: Location) -> str:
-    """How to get to `path` from `folder`: in full if they are on different file systems or buckets."""
+    """Write `path` relative to `folder`, or in full if the two do not share a root or a bucket."""
     if path.parts[0] != folder.parts[0]:
         return str(path)
-    ours, theirs = ("/" + "/".join(each.parts[1:]) for each in (path, folder))
-    return ours[len(theirs) + 1 :] if ours.startswith(theirs + "/") else posixpath.relpath(ours, theirs)
+    end = "/" + "/".join(path.parts[1:])
+    start = "/" + "/".join(folder.parts[1:])
+    return end[len(start) + 1 :] if end.startswith(start + "/") else posixpath.relpath(end, start)
 
 
 def is_inside(path: Location, folder: Location) -> bool:
@@ -112,9 +114,10 @@ def is_inside(path: Location, folder: Location) -> bool:
 
 
 def first_present(candidates: Sequence[Location], marker: str = "") -> Location:
-    """The first that exists, or else the one to name in an error. The last URL is taken on trust.
+    """Return the first candidate that exists, or else the first of all, for an error to name.
 
-    A folder at a URL is known by its file `marker`, if one is given. That takes no right to list.
+    If the last candidate is a URL, it is assumed to exist, which saves a request. A folder at a URL is
+    looked up by its file `marker`, if one is given, since that needs no right to list the bucket.
     """
     if len(candidates) == 1:
         return candidates[0]
@@ -160,15 +163,15 @@ def size_if_present(path: Location) -> int | None:
 
 
 def consume(path: Location, consumer: Callable[[Iterator[bytes]], T]) -> T:
-    """Give a whole file to `consumer` in pieces, perhaps more than once: it must keep no state."""
+    """Give a file to `consumer` in chunks. It must keep no state, as a bad transfer is repeated."""
     if isinstance(path, Remote):
         return path.consume(consumer)
     with explaining("read", path), path.open("rb", buffering=0) as file:
-        return consumer(iter(partial(file.read, _BLOCK_BYTES), b""))
+        return consumer(iter(partial(file.read, _CHUNK_BYTES), b""))
 
 
 def read_range(path: Location, start: int, end: int) -> bytes:
-    """Exactly those bytes, and no read-ahead. Nothing checks their content."""
+    """Read bytes `start:end` of a file, with no read-ahead. Nothing checks their content."""
     if isinstance(path, Remote):
         return path.read(start, end)
     with explaining("read", path), path.open("rb", buffering=0) as file:
@@ -176,12 +179,13 @@ def read_range(path: Location, start: int, end: int) -> bytes:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         data = b""
         while len(data) < end - start:
-            if not (piece := os.pread(file.fileno(), end - start - len(data), start + len(data))):
+            chunk = os.pread(file.fileno(), end - start - len(data), start + len(data))
+            if not chunk:
                 raise PlanfeedError(f"{path} is shorter than {end:,} bytes. Put back the whole file.")
-            data += piece
+            data += chunk
     return data
 
 
 def retries_for(path: Location) -> int:
-    """How often it is worth reading bytes again that failed their check."""
+    """How often to read bytes again that failed their check. A disk would only give the same bytes."""
     return path.storage.retries if isinstance(path, Remote) else 0

@@ -1,4 +1,4 @@
-"""NPY files that are written a piece at a time, and mapped only if they have the expected shape."""
+"""NPY files that are written a chunk at a time, and mapped only if they have the expected shape."""
 
 import math
 import mmap
@@ -14,6 +14,8 @@ from numpy.typing import DTypeLike
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.storage.locations import Location, read_range
+
+_LENGTH_DIGITS = 21  # the room in a header for the array's length
 
 
 class NpyWriter:
@@ -40,17 +42,18 @@ class NpyWriter:
 
 
 def npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    """Ours, not NumPy's, so that a file's bytes do not depend on NumPy's version."""
+    """Write an NPY header. NumPy's own would make a file's bytes depend on NumPy's version."""
     description = npy_format.dtype_to_descr(dtype)
     text = f"{{'descr': {description!r}, 'fortran_order': False, 'shape': {shape!r}, }}"
-    longest = len(text) - len(str(shape[0])) + 21  # One size for any count, so it can be rewritten.
+    # The header has one size for any length of the array, so that it can be rewritten in place.
+    longest = len(text) - len(str(shape[0])) + _LENGTH_DIGITS
     # With the 10 bytes before it and its line end, the text is padded to a multiple of 64.
     size = -(-(10 + longest + 1) // 64) * 64 - 10
     return b"\x93NUMPY\x01\x00" + size.to_bytes(2, "little") + text.ljust(size - 1).encode() + b"\n"
 
 
 def map_file(path: Location) -> Array:
-    """A file's bytes, read-only. One at a URL is downloaded whole."""
+    """Map a file's bytes, read-only. A file at a URL is first downloaded whole."""
     with explaining("read", path), path.open("rb") as file:
         return map_open_file(file)
 
@@ -74,13 +77,14 @@ class NpyFile:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     def check_size(self, found: int) -> None:
-        if found != (size := len(npy_header(self.dtype, self.shape)) + self.shape[0] * self.item_bytes):
+        size = len(npy_header(self.dtype, self.shape)) + self.shape[0] * self.item_bytes
+        if found != size:
             raise PlanfeedError(
                 f"{self.path} is damaged: it has {found:,} bytes instead of {size:,}. {self.remedy}"
             )
 
     def view(self, data: Array) -> Array:
-        """The array in the file's bytes."""
+        """View the file's bytes as the array, after checking their size and header."""
         self.check_size(len(data))
         header = npy_header(self.dtype, self.shape)
         if data[: len(header)].tobytes() != header:
@@ -90,7 +94,7 @@ class NpyFile:
         return data[len(header) :].view(self.dtype).reshape(self.shape)
 
     def read(self, first: int, last: int) -> Array:
-        """Some items, by range and unchecked."""
+        """Read items `first:last` by range. Nothing checks their content."""
         start = len(npy_header(self.dtype, self.shape))
         data = read_range(self.path, start + first * self.item_bytes, start + last * self.item_bytes)
         return np.frombuffer(data, self.dtype).reshape(-1, *self.shape[1:])

@@ -27,10 +27,16 @@ T = TypeVar("T")
 
 
 class Remote:
-    """It pins the first version that it sees, by a listing, `stat` or a read, and reads no other."""
+    """A URL, and the settings to reach it. Requests are retried, and Ctrl-C interrupts them.
+
+    The first version of the file that a listing, `stat` or a read shows is "pinned". A read that finds
+    another version raises an error, so bytes of two versions are never mixed.
+    """
 
     def __init__(self, url: str, storage: Storage, pinned: Stat | None = None) -> None:
-        self.url, self.storage, self.pinned = url, storage, pinned
+        self.url = url
+        self.storage = storage
+        self.pinned = pinned
 
     def __str__(self) -> str:
         return self.url
@@ -102,31 +108,32 @@ class Remote:
         return self.is_file() or self.is_dir()
 
     def iterdir(self) -> Iterator["Remote"]:
-        """In no order. Files come pinned, and folders do not."""
+        """List this folder, in no order. Files are pinned, and folders are not."""
         return self._list(deep=False)
 
     def files(self) -> Iterator["Remote"]:
-        """All the files below, pinned, in no order."""
+        """List the files at any depth below this folder, pinned, in no order."""
         return self._list(deep=True)
 
     def read(self, start: int, end: int) -> bytes:
-        """A range. Nothing checks its content: that is for the caller, with `rereading`."""
-        return b"".join(self._pieces(start, end)) if end > start else b""
+        """Read bytes `start:end`. The caller must check their content, and can retry with `rereading`."""
+        return b"".join(self._chunks(start, end)) if end > start else b""
 
     def consume(self, consumer: Callable[[Iterator[bytes]], T]) -> T:
-        """Give the whole file to `consumer`, and again if it then fails the server's MD5."""
+        """Give the whole file to `consumer` in chunks, and start again if it fails the server's MD5."""
 
         def attempt() -> T:
-            state, expected = hashlib.md5(usedforsecurity=False), list[str | None]()
+            state = hashlib.md5(usedforsecurity=False)
+            expected: list[str | None] = []  # the MD5 in each answer; a broken transfer takes several
 
-            def pieces() -> Iterator[bytes]:
-                for piece in self._pieces(0, None, lambda body: expected.append(body.md5)):
-                    state.update(piece if expected[0] else b"")
-                    yield piece
+            def chunks() -> Iterator[bytes]:
+                for chunk in self._chunks(0, None, lambda body: expected.append(body.md5)):
+                    state.update(chunk if expected[0] else b"")
+                    yield chunk
                 if expected[0] not in (None, state.hexdigest()):
                     raise CorruptError(f"{self} does not match its ETag, each time that it is read.")
 
-            return consumer(pieces())
+            return consumer(chunks())
 
         return stoppable(lambda: rereading(attempt, self.storage.retries))
 
@@ -136,13 +143,13 @@ class Remote:
     def download(
         self, target: IO[bytes], on_read: Callable[[int], None] = lambda _: None, folder: Path | None = None
     ) -> None:
-        """Fill a local file in `folder`. `on_read` gets the bytes that it has so far."""
+        """Copy to an open file, whose `folder` errors name. `on_read` gets the count of bytes so far."""
 
-        def save(pieces: Iterator[bytes]) -> None:
+        def save(chunks: Iterator[bytes]) -> None:
             target.seek(0)
             target.truncate()
-            for piece in pieces:
-                target.write(piece)
+            for chunk in chunks:
+                target.write(chunk)
                 on_read(target.tell())
             target.flush()
 
@@ -150,7 +157,7 @@ class Remote:
             self.consume(save)
 
     def open(self, mode: Literal["rb"]) -> BufferedRandom:
-        """A whole copy, in a file that has no name."""
+        """Download the whole file to a temporary file, and return that."""
         with explaining(f"download {self} to", tempfile.gettempdir()):
             copy = tempfile.TemporaryFile()  # noqa: SIM115
         try:
@@ -180,7 +187,7 @@ class Remote:
         return client_for(self.url, self.storage)
 
     def _retrying(self, action: str, attempt: Callable[[Client], T]) -> T:
-        """Making the client is part of the try: some connect at once."""
+        """Make a request with retries. They cover making the client, which may connect at once."""
         return stoppable(lambda: retrying(lambda: attempt(self._client), f"{action} {self}", self.storage))
 
     def _list(self, *, deep: bool) -> Iterator["Remote"]:
@@ -196,15 +203,15 @@ class Remote:
             if not page:
                 return
 
-    def _pieces(
+    def _chunks(
         self, start: int, end: int | None, on_answer: Callable[[Body], None] = lambda _: None
     ) -> Iterator[bytes]:
-        """After a fault it goes on from the last byte. A try that brought some is no failure."""
+        """Stream a range, resuming after a fault. Any progress resets the count of failures."""
         failures = 0
         while True:
             try:
                 body = self._client.get(self.url, start, end, self.pinned)
-                self._pin(body.stat)  # Not every server heeds the condition.
+                self._pin(body.stat)  # Some servers ignore a request for one version.
                 on_answer(body)
                 stop = body.stat.st_size if end is None else end
                 if stop > body.stat.st_size:
@@ -212,15 +219,17 @@ class Remote:
                         f"{self} has {body.stat.st_size:,} bytes, and should have {stop:,} or more. Put back "
                         "the whole file."
                     )
-                for piece in filter(None, body.pieces):
+                for chunk in filter(None, body.chunks):
                     raise_if_stopped()
-                    yield piece[: stop - start]
-                    start, failures = min(stop, start + len(piece)), 0
+                    yield chunk[: stop - start]
+                    start = min(stop, start + len(chunk))
+                    failures = 0
                 if start < stop:
                     raise TransientError("the answer ended early")
                 return
             except TransientError as error:
-                back_off(error, failures := failures + 1, f"read {self}", self.storage)
+                failures += 1
+                back_off(error, failures, f"read {self}", self.storage)
 
     def _pin(self, found: Stat) -> None:
         self.pinned = self.pinned or found

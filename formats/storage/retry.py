@@ -1,4 +1,4 @@
-"""Trying again."""
+"""Retrying: requests that failed, after a pause, and reads whose bytes failed a check, at once."""
 
 import random
 from collections.abc import Callable
@@ -11,7 +11,8 @@ from planfeed.formats.storage.settings import Storage
 
 T = TypeVar("T")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 20.0  # seconds
+_FIRST_PAUSE = 0.1  # seconds
+_LONGEST_PAUSE = 20.0
 # Not the global generator, which is the trainer's, and has the same seed on every rank.
 _JITTER = random.SystemRandom()
 
@@ -21,7 +22,7 @@ class CorruptError(PlanfeedError):
 
 
 def back_off(error: TransientError, failures: int, action: str, storage: Storage) -> None:
-    """Wait after that many failures in a row, or give up."""
+    """Pause before a retry, twice as long for each failure in a row. Give up after `storage.retries`."""
     if failures > storage.retries:
         reason = storage.without_secrets(str(error)).rstrip(".")
         raise UnreachableError(f"Cannot {action}, after {failures} tries: {reason}. {error.remedy}") from None
@@ -29,16 +30,21 @@ def back_off(error: TransientError, failures: int, action: str, storage: Storage
 
 
 def retrying(attempt: Callable[[], T], action: str, storage: Storage) -> T:
+    """Call `attempt` until it raises no `TransientError`. `action` describes it for the final error."""
     failures = 0
     while True:
         try:
             return attempt()
         except TransientError as error:
-            back_off(error, failures := failures + 1, action, storage)
+            failures += 1
+            back_off(error, failures, action, storage)
 
 
 def rereading(read: Callable[[], T], retries: int) -> T:
-    """Only another reading tells a bad transfer from a bad object. The server is well, so none waits."""
+    """Call `read` again, up to `retries` times, while it raises `CorruptError`.
+
+    Only another read tells a bad transfer from a damaged file. The server did answer, so there is no pause.
+    """
     for _ in range(retries):
         try:
             return read()

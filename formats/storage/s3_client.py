@@ -1,6 +1,6 @@
 """S3, through botocore.
 
-s3fs would do, but for its range reads, which neither pin an ETag nor give the bytes that came before a
+s3fs is not used because its range reads neither pin an ETag nor return the bytes that arrived before a
 connection broke.
 """
 
@@ -41,24 +41,20 @@ from planfeed.formats.storage.retry import retrying
 from planfeed.formats.storage.settings import Storage
 
 _CONNECTIONS = 128
-_PIECE_BYTES = 1 << 18
-_PART_BYTES, _MOST_PARTS = 64 << 20, 10_000
-# Faults that pass, whatever their HTTP status: a spoilt transfer, throttling, and writes that collide.
-_PASSING_CODES = {
-    *(
-        "BadDigest",
-        "IncompleteBody",
-        "RequestTimeout",
-        "RequestTimeoutException",
-        "XAmzContentSHA256Mismatch",
-    ),
+_CHUNK_BYTES = 1 << 18
+_PART_BYTES = 64 << 20  # of a multipart upload
+_MOST_PARTS = 10_000  # S3's limit
+# Codes that are worth a retry, whatever their HTTP status: a bad transfer, throttling, colliding writes.
+_TRANSIENT_CODES = {
+    *("BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch"),
+    *("IDPCommunicationError", "RequestTimeout", "RequestTimeoutException"),
     *("BandwidthLimitExceeded", "RequestLimitExceeded", "RequestThrottled", "RequestThrottledException"),
     *("SlowDown", "ThrottledException", "Throttling", "ThrottlingException", "TooManyRequestsException"),
-    *("ConditionalRequestConflict", "IDPCommunicationError", "OperationAborted", "PriorRequestNotComplete"),
+    *("ConditionalRequestConflict", "OperationAborted", "PriorRequestNotComplete"),
 }
 _EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "InvalidToken", "TokenRefreshRequired"}
 _WRONG_KEY_CODES = {"InvalidAccessKeyId", "SignatureDoesNotMatch"}
-_PASSING_ERRORS = (
+_TRANSIENT_ERRORS = (
     *(exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError),
     *(parsers.ResponseParserError, urllib3.exceptions.HTTPError),
 )
@@ -69,7 +65,8 @@ _PROVIDER_ERRORS = (
     json.JSONDecodeError,  # A `credential_process` printed something else.
     RuntimeError,  # A renewal gave a login that had expired.
 )
-# At the start these are mistakes. After a login has worked, they are its files being rewritten.
+# At the first request these are the user's mistakes. After a login has worked, they mean that its files are
+# being rotated, so they are retried.
 _PROFILE_ERRORS = (
     exceptions.ConfigParseError,
     exceptions.PartialCredentialsError,
@@ -98,9 +95,9 @@ class S3Client:
 
     def stat(self, url: str) -> Stat:
         try:
-            answer = self._call("head_object", url)
+            answer = self._object_request("head_object", url)
         except _UnexplainedError:
-            answer = self._call("get_object", url)
+            answer = self._object_request("get_object", url)
             answer["Body"].close()
         return Stat(_length(url, answer), answer.get("ETag", ""))
 
@@ -128,7 +125,7 @@ class S3Client:
         asked = {"IfMatch": pinned.etag} if pinned and pinned.etag else {}
         if start or end is not None:
             asked["Range"] = f"bytes={start}-{'' if end is None else end - 1}"
-        answer = self._call("get_object", url, **asked)
+        answer = self._object_request("get_object", url, **asked)
         part = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", answer.get("ContentRange", ""))
         try:
             stat = Stat(int(part[2]) if part else _length(url, answer), answer.get("ETag", ""))
@@ -137,21 +134,21 @@ class S3Client:
         except PlanfeedError:
             answer["Body"].close()
             raise
-        # An ETag is the MD5 of a plain upload only, and never in a directory bucket.
+        # An ETag is an MD5 only for a single-part upload without KMS, and never in a directory bucket.
         is_plain = answer.get("ServerSideEncryption", "AES256") == "AES256" and not _is_directory_bucket(url)
         md5 = re.fullmatch(r'"?([0-9a-f]{32})"?', stat.etag)
-        return Body(stat, md5[1] if md5 and is_plain else None, self._pieces(url, answer["Body"]))
+        return Body(stat, md5[1] if md5 and is_plain else None, self._chunks(url, answer["Body"]))
 
     def put(self, url: str, file: Path) -> None:
         size = max(_PART_BYTES, -(-file.stat().st_size // _MOST_PARTS))
         if file.stat().st_size <= size:
             whole = file.read_bytes()
-            self._call("put_object", url, Body=whole, **_checksum(url, whole))
+            self._object_request("put_object", url, Body=whole, **_checksum(url, whole))
             return
         algorithm = {"ChecksumAlgorithm": "CRC32"} if _is_directory_bucket(url) else {}
-        upload = self._call("create_multipart_upload", url, **algorithm)["UploadId"]
+        upload = self._object_request("create_multipart_upload", url, **algorithm)["UploadId"]
         parts = []
-        call = partial(self._call, url=url, UploadId=upload)
+        call = partial(self._object_request, url=url, UploadId=upload)
         try:
             with file.open("rb") as source:
                 for number, data in enumerate(iter(partial(source.read, size), b""), 1):
@@ -162,25 +159,26 @@ class S3Client:
                     parts.append({"PartNumber": number, "ETag": etag, **(checksum if algorithm else {})})
             call("complete_multipart_upload", MultipartUpload={"Parts": parts})
         except BaseException:
-            with suppress(PlanfeedError, TransientError):  # Else its parts are billed for good.
+            with suppress(PlanfeedError, TransientError):  # Parts that are left are billed for good.
                 call("abort_multipart_upload")
             raise
 
     def delete(self, url: str) -> None:
-        self._call("delete_object", url)
+        self._object_request("delete_object", url)
 
-    def _call(self, operation: str, url: str, **arguments: Any) -> Any:
-        if not (key := _split(url)[1]):
+    def _object_request(self, operation: str, url: str, **arguments: Any) -> Any:
+        key = _split(url)[1]
+        if not key:
             raise MissingError(f"{url} is a bucket, not a file.")
         return self._request(operation, url, Key=key, **arguments)
 
     def _request(self, operation: str, url: str, **arguments: Any) -> Any:
         if self._storage.requester_pays:
             arguments["RequestPayer"] = "requester"
-        with self._sorting_failures(url):
+        with self._translating_errors(url):
             client = self._client
         try:
-            with self._sorting_failures(url):
+            with self._translating_errors(url):
                 answer = getattr(client, operation)(Bucket=_split(url)[0], **arguments)
         except (LoginError, _StaleLoginError):
             if self._current is client:  # Else another thread has replaced it.
@@ -195,27 +193,27 @@ class S3Client:
             client = self._current = self._current or _connect(self._storage)
         return client
 
-    def _pieces(self, url: str, body: Any) -> Iterator[bytes]:
+    def _chunks(self, url: str, body: Any) -> Iterator[bytes]:
         try:
-            with self._sorting_failures(url):
-                # `read` would lose what it had got of a piece when the connection stalls.
-                yield from iter(partial(body._raw_stream.read1, _PIECE_BYTES), b"")
+            with self._translating_errors(url):
+                # If the connection stalls, `read` would discard the bytes of the chunk that had arrived.
+                yield from iter(partial(body._raw_stream.read1, _CHUNK_BYTES), b"")
         finally:
             body.close()
 
     @contextmanager
-    def _sorting_failures(self, url: str) -> Iterator[None]:
-        """Never `from` botocore's error, which may quote a key."""
+    def _translating_errors(self, url: str) -> Iterator[None]:
+        """Translate botocore's errors into those of client.py. They are not chained: they may quote a key."""
         try:
             yield
         except exceptions.ClientError as error:
             failure = _failure(url, error, self._storage)
             if isinstance(failure, _StaleLoginError) and self._storage.credentials and self._has_logged_in:
                 failure = LoginError(
-                    f"its login has expired or was withdrawn ({_said(error, self._storage)})"
+                    f"its login has expired or was withdrawn ({_status_text(error, self._storage)})"
                 )
             raise failure from None
-        except (*_PASSING_ERRORS, exceptions.BotoCoreError, ValueError, RuntimeError) as error:
+        except (*_TRANSIENT_ERRORS, exceptions.BotoCoreError, ValueError, RuntimeError) as error:
             reason = self._storage.without_secrets(str(error)).split(": Bucket name must")[0].rstrip(".\n")
             if self._is_login_fault(error):
                 raise LoginError(reason) from None
@@ -223,7 +221,7 @@ class S3Client:
                 raise UnreachableError(
                     f"Cannot use {url}: {reason}. For a private authority, set `storage.ca_bundle`."
                 ) from None
-            if isinstance(error, _PASSING_ERRORS):
+            if isinstance(error, _TRANSIENT_ERRORS):
                 raise TransientError(reason) from None
             raise PlanfeedError(f"Cannot use {url}: {reason}. Check it, and `storage`.") from None
 
@@ -235,13 +233,14 @@ class S3Client:
         )
 
     def _hide_secrets(self, record: logging.LogRecord) -> bool:
-        record.msg, record.args = self._storage.without_secrets(record.getMessage()), None
+        record.msg = self._storage.without_secrets(record.getMessage())
+        record.args = None
         return True
 
 
 def _connect(storage: Storage) -> Any:
-    """A client of botocore's. Its session is new, so it reads the environment's login afresh."""
-    is_sealed_off = storage.credentials is None
+    """Make a botocore client. Its session is new, so it reads the environment's login afresh."""
+    ignores_environment = storage.credentials is None
     style = "virtual" if storage.virtual_hosted_style else "path" if storage.base_url else "auto"
     proxies = {"http": storage.proxy, "https": storage.proxy} if storage.proxy else {}
     config = Config(
@@ -254,18 +253,18 @@ def _connect(storage: Storage) -> Any:
         # Many servers refuse botocore's own checksums. Uploads carry an MD5 instead.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
-        ignore_configured_endpoint_urls=is_sealed_off or None,
-        proxies=proxies if proxies or is_sealed_off else None,
+        ignore_configured_endpoint_urls=ignores_environment or None,
+        proxies=proxies if proxies or ignores_environment else None,
     )
     ca_bundle = storage.ca_bundle and os.path.expanduser(storage.ca_bundle)
     if ca_bundle and not os.path.isfile(ca_bundle):
         raise UnreachableError(f"storage.ca_bundle: {ca_bundle} is not a file. Give the path of a PEM file.")
-    session = _session(is_sealed_off)
-    if not is_sealed_off and session.get_credentials() is None:
+    session = _session(ignores_environment)
+    if not ignores_environment and session.get_credentials() is None:
         raise exceptions.NoCredentialsError
     return session.create_client(
         "s3",
-        region_name=storage.region or ("us-east-1" if is_sealed_off else None),
+        region_name=storage.region or ("us-east-1" if ignores_environment else None),
         endpoint_url=storage.base_url,
         verify=ca_bundle,
         aws_access_key_id=storage.access_key_id,
@@ -275,9 +274,9 @@ def _connect(storage: Storage) -> Any:
     )
 
 
-def _session(is_sealed_off: bool) -> Any:
-    """Sealed off, it reads no variable and no file of the user's."""
-    variables = botocore.session.Session.SESSION_VARIABLES if is_sealed_off else {}
+def _session(ignores_environment: bool) -> Any:
+    """Make a botocore session. If it ignores the environment, it reads no variable and no AWS file."""
+    variables = botocore.session.Session.SESSION_VARIABLES if ignores_environment else {}
     return botocore.session.Session(
         {
             name: (None, None, os.devnull if name.endswith("_file") else default, convert)
@@ -292,17 +291,17 @@ def _status_and_code(error: Any) -> tuple[int, str]:
     return status, "" if code == str(status) else code
 
 
-def _said(error: Any, storage: Storage) -> str:
+def _status_text(error: Any, storage: Storage) -> str:
     return storage.without_secrets("HTTP {} {}".format(*_status_and_code(error)).strip())
 
 
 def _failure(url: str, error: Any, storage: Storage) -> Exception:
-    """What to raise for an answer of the server's."""
+    """Choose the exception for a server's error response."""
     status, code = _status_and_code(error)
-    said = _said(error, storage)
+    said = _status_text(error, storage)
     if error.operation_name == "HeadObject" and status in (400, 403, 409):
         return _UnexplainedError()
-    if status >= 500 or status in (408, 429) or code in _PASSING_CODES:
+    if status >= 500 or status in (408, 429) or code in _TRANSIENT_CODES:
         return TransientError(said)
     if status == 404:
         if code == "NoSuchBucket":
@@ -337,7 +336,7 @@ def _length(url: str, answer: dict[str, Any]) -> int:
 
 
 def _is_directory_bucket(url: str) -> bool:
-    """Those are the buckets of S3 Express."""
+    """Whether a URL is in a bucket of S3 Express."""
     return _split(url)[0].endswith("--x-s3")
 
 

@@ -1,4 +1,4 @@
-"""The fsspec file systems that can read a range of one version of a file in one request."""
+"""Clients for the fsspec file systems on which one request can both read a range and check its version."""
 
 import inspect
 from collections.abc import Mapping
@@ -16,30 +16,30 @@ _AZURE_TIMEOUTS = ("timeout", "connection_timeout", "read_timeout")
 
 
 class HttpClient(FsspecClient):
-    """It checks the version that each answer names, since many servers ignore `If-Match`."""
+    """Checks the version that each answer names, since many servers ignore `If-Match`."""
 
     def _read(self, url: str, start: int, end: int, stat: Stat) -> bytes:
         answers = []
 
         async def keep(answer: Any) -> None:
-            """aiohttp shows each answer to its `raise_for_status`. fsspec raises the failures."""
+            """Record an answer, which aiohttp passes to this hook. fsspec still raises for a bad status."""
             answers.append(answer)
 
         # As in `info`: a compressed answer would have another size and ETag.
         headers = {**self._files.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
-        piece = self._files.cat_file(url, start=start, end=end, headers=headers, raise_for_status=keep)
-        told = answers[-1].headers
-        size = told.get("Content-Range", "").rpartition("/")[2] or str(len(piece))
-        version = told.get("ETag") or told.get("Last-Modified", "")
+        chunk = self._files.cat_file(url, start=start, end=end, headers=headers, raise_for_status=keep)
+        headers_received = answers[-1].headers
+        size = headers_received.get("Content-Range", "").rpartition("/")[2] or str(len(chunk))
+        version = headers_received.get("ETag") or headers_received.get("Last-Modified", "")
         if (size, version) != (str(stat.st_size), stat.etag):  # A server may tell less than it does on HEAD.
             self._check(url, stat, self.stat(url))
         if start and answers[-1].status != 206:
             raise range_error(url)
-        return bytes(piece)
+        return bytes(chunk)
 
 
 class GoogleClient(FsspecClient):
-    """It asks for the pinned generation."""
+    """Asks Google Cloud Storage for the pinned generation."""
 
     def _read(self, url: str, start: int, end: int, stat: Stat) -> bytes:
         # Older releases of gcsfs take the argument, and ignore it.
@@ -55,7 +55,7 @@ class GoogleClient(FsspecClient):
 
 
 class AzureClient(FsspecClient):
-    """It reads through adlfs's own Azure client, whose answers name their version."""
+    """Reads through adlfs's own Azure client, whose answers name their version."""
 
     def _read(self, url: str, start: int, end: int, stat: Stat) -> bytes:
         container, name, version = self._files.split_path(url)
@@ -72,24 +72,24 @@ class AzureClient(FsspecClient):
 
 
 class HubClient(FsspecClient):
-    """A repository on the Hugging Face Hub. It reads a branch at the commit that it first finds there."""
+    """Reads a repository on the Hugging Face Hub. A branch is pinned to the commit that is first seen."""
 
     def __init__(self, url: str, storage: Storage) -> None:
         super().__init__(url, storage)
         self._commits = Memo[str]()
 
     def put(self, url: str, file: Path) -> None:
-        with self._sorting_failures(url):
+        with self._translating_errors(url):
             self._files.put_file(str(file), url)
         self._commits.clear()
 
     def delete(self, url: str) -> None:
-        with self._sorting_failures(url):
+        with self._translating_errors(url):
             self._files.rm_file(url)
         self._commits.clear()
 
     def _read(self, url: str, start: int, end: int, stat: Stat) -> bytes:
-        """Not through the file system, which lists the file's folder first and has retries of its own."""
+        """Read by plain HTTP. The file system would first list the folder, and would add its own retries."""
         from huggingface_hub import get_session, hf_hub_url, utils
 
         file = self._files.resolve_path(url)
@@ -109,11 +109,12 @@ class HubClient(FsspecClient):
         return bytes(answer.content)
 
     def _stat(self, info: Mapping[str, Any]) -> Stat | None:
-        """The commit is the one that `_path` put in the entry's name."""
+        """Add the commit, which `_path` put in the entry's name."""
         stat = super()._stat(info)
         return stat and stat._replace(commit=info["name"].partition("@")[2].partition("/")[0])
 
     def _path(self, url: str) -> str:
+        """The file system's path for a URL, with the pinned commit instead of the branch."""
         from huggingface_hub import HfApi
 
         file = self._files.resolve_path(url)
@@ -132,7 +133,7 @@ class HubClient(FsspecClient):
 
 
 def fsspec_client(url: str, storage: Storage) -> FsspecClient:
-    if url.startswith("hf://buckets/"):  # They have no commits.
+    if url.startswith("hf://buckets/"):  # The Hub's buckets have no commits.
         return FsspecClient(url, storage)
     return _CLIENTS.get(url.partition("://")[0], FsspecClient)(url, storage)
 

@@ -19,7 +19,7 @@ _Arguments = Annotated[dict[str, Any], Meta(extra={"as_given": True})]  # A libr
 
 @dataclass(frozen=True, kw_only=True)
 class Storage:
-    """docs/storage.md explains each key."""
+    """The `storage` settings of a config or a loader. docs/storage.md explains each key."""
 
     base_url: _Text | None = None
     region: _Text | None = None
@@ -42,7 +42,7 @@ class Storage:
         return shared | dict(self.options.get(f"{scheme}://", {}))
 
     def without_secrets(self, text: str) -> str:
-        """Servers and libraries may quote what they were sent."""
+        """Mask the secrets in a message. Servers and libraries may quote what they were sent."""
         secrets = [self.access_key_id, self.secret_access_key, self.session_token, *_secrets_in(self.options)]
         secrets += re.findall("://(.*)@", self.proxy or "")
         # The longest first: one may hold another, as `minio-secret` does `minio`.
@@ -52,7 +52,7 @@ class Storage:
 
 
 def _secrets_in(value: Any, name: str = "") -> list[str]:
-    """Any text among a file system's options may be one, unless it is short and has a harmless name."""
+    """List the options' values that may be secrets: all but short ones under a harmless name."""
     if isinstance(value, Mapping):
         return [found for key, each in value.items() for found in _secrets_in(each, str(key))]
     if isinstance(value, list | tuple):
@@ -93,8 +93,8 @@ def storage_from(given: Storage | Mapping[str, Any] | None) -> Storage:
     return storage
 
 
-def _expanded(value: Any, place: str) -> Any:
+def _expanded(value: Any, key_path: str) -> Any:
     if isinstance(value, Mapping):
-        return {str(name): _expanded(each, place) for name, each in value.items()}
+        return {str(name): _expanded(each, key_path) for name, each in value.items()}
     # A secret that was read from a file often ends in a newline, which no header may hold.
-    return expand_variables(str(value), place).strip() if isinstance(value, str) else value
+    return expand_variables(str(value), key_path).strip() if isinstance(value, str) else value
