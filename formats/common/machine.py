@@ -45,7 +45,7 @@ def spare_memory() -> int:
 
 
 def free_bytes(folder: Path) -> float:
-    """The free space on a folder's disk, or infinity where the file system reports no size, as some mounts do."""
+    """The free space on a folder's disk, or infinity on a mount that reports no size."""
     usage = shutil.disk_usage(folder)
     return usage.free if usage.total else math.inf
 

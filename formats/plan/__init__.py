@@ -1,1 +1,12 @@
-"""The plan directory: its files, their checksums, and opening it. Start with directory.py."""
+"""The plan directory, which docs/formats.md specifies. Start with arrays.py, and then directory.py.
+
+arrays.py           the table of a plan's array files
+directory.py        `Plan`, which opens a plan and finds the shards that it needs
+manifest.py         what plan.json holds; ingest_notes.py names the notes in it
+checksums.py        the hashes of rows and steps
+shard_table.py      shards.npy and shards.jsonl
+exclusions.py       excluded.list
+row_block.py        some rows' arrays, as kernels take them
+payloads.py         checked reads of a shard's tokens, by range
+key_collisions.py   a guard for baked plans whose files shared a shard key
+"""

@@ -1,4 +1,4 @@
-"""The table of a plan's arrays. All that writes, opens, copies or checks a plan's files reads it.
+"""The table of a plan's arrays. Code that writes, opens, copies or checks a plan's files reads this table.
 
 An optional array is in a plan if plan.json lists its file. A reader refuses a plan that lists a file
 which is not in this table, so a new optional array needs no new format version.
@@ -18,6 +18,8 @@ from planfeed.formats.plan.shard_table import SHARD_ENTRY, SHARD_LINES
 
 @dataclass(frozen=True)
 class PlanArray:
+    """One array file of a plan. `length` gives its count of items from plan.json."""
+
     name: str
     dtype: np.dtype[Any]
     length: Callable[[Manifest], int]
@@ -68,8 +70,9 @@ ARRAYS = {
     )
 }
 
-# All that a plan can have beside its plan.json, and those that the planner writes and a bake copies.
+# Every file that plan.json can list.
 KNOWN_FILES = (*(array.file for array in ARRAYS.values()), SHARD_LINES)
+# The files that the planner writes, and that a bake copies.
 PLANNED_FILES = tuple(name for name in KNOWN_FILES if name != ARRAYS["baked"].file)
 
 
@@ -78,7 +81,7 @@ def arrays_of(manifest: Manifest) -> list[PlanArray]:
 
 
 def item_bytes(*names: str) -> int:
-    """What one more item adds to these arrays together."""
+    """The bytes that one more item in each of these arrays takes."""
     return sum(ARRAYS[name].item_bytes for name in names)
 
 

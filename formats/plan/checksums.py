@@ -17,10 +17,10 @@ FIRST_ROW, TARGETS, DIGEST, CHECKSUM = range(4)
 
 @helper
 def hash_row(samples: Array, positions: Array, shards: Array, first: int, last: int) -> tuple[int, int]:
-    """Two hashes of the row made of slices `first:last`.
+    """Hash the row made of slices `first:last`, and return `(what, where)`.
 
-    The first says what the row is: its source's name, and each slice's shard content, record and
-    range. The second says where this plan finds it, which no digest may depend on.
+    `what` covers the row's content: its source's name, and each slice's shard content, record and range.
+    `where` covers this plan's shard numbers and positions. Checksums include it, but digests must not.
     """
     what = shards[samples[first, SHARD]]["source_key"] if last > first else 0
     where = 0
@@ -33,7 +33,7 @@ def hash_row(samples: Array, positions: Array, shards: Array, first: int, last: 
 
 @helper
 def with_row(rows: int, what: int, shape_key: int) -> int:
-    """Add a row to the hash of a step's rows: a sum, so that dealing them out differently changes nothing."""
+    """Add a row to the hash of a step's rows. That is a sum, so the rows' order does not change it."""
     return int64(np.uint64(rows) + np.uint64(fold(shape_key, what)))
 
 

@@ -6,12 +6,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-import xxhash
-
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.common.parallel import in_parallel
-from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.arrays import ARRAYS, KNOWN_FILES, PlanArray, arrays_of
 from planfeed.formats.plan.exclusions import joined_exclusions
 from planfeed.formats.plan.manifest import FORMAT_VERSION, FolderPaths, Manifest
@@ -21,33 +19,34 @@ from planfeed.formats.shards.shard import PAYLOAD, SHARD_FILE, Shard, read_shard
 from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.checked_json import read_checked_json
 from planfeed.formats.storage.client import MissingError, NoBucketError
-from planfeed.formats.storage.digests import file_digest
+from planfeed.formats.storage.digests import file_digest, map_checked
 from planfeed.formats.storage.locations import (
     Location,
     first_present,
     joined,
     location,
-    retries_for,
+    size_if_present,
 )
 from planfeed.formats.storage.locations import PathLike as PathLike
 from planfeed.formats.storage.npy import NpyFile, map_file
 from planfeed.formats.storage.remote import Remote
-from planfeed.formats.storage.retry import CorruptError, rereading
+from planfeed.formats.storage.retry import CorruptError
 from planfeed.formats.storage.settings import Storage, storage_from
 
-# The columns of a baked plan's baked.npy, which has a line for each row. The last is the xor of the
-# others and of the row's checksum.
+# The columns of baked.npy, which has an item for each row: the row's first byte in its part, the hash of its
+# bytes, and the xor of those two with the row's checksum.
 PART_BYTE, TOKENS_HASH, BAKED_CHECKSUM = range(3)
 
 _REMEDY = "Copy the plan again, or make it again from its config."
 
 
 def part_name(part: int) -> str:
-    """A file of a baked plan's tokens."""
+    """The path of one file of tokens within a baked plan."""
     return f"tokens/{part:06}.bin"
 
 
 def read_manifest(path: PathLike | Remote, storage: Storage | Mapping[str, Any] | None = None) -> Manifest:
+    """Read and check the plan.json of the plan in the folder `path`."""
     folder = location(path, Path(), storage_from(storage))
     if isinstance(folder, Path) and not os.path.isfile(folder / "plan.json"):
         problem = "has no plan.json" if os.path.exists(folder) else "does not exist"
@@ -71,7 +70,7 @@ def _read_known_manifest(path: Location) -> Manifest:
 
 
 def read_exclusions(folder: Location, manifest: Manifest) -> Array:
-    """What a plan's stages leave out, as `exclusions.py` describes it. It needs no other array."""
+    """Read the records that a plan's stages exclude. This works even if the plan's *.npy were deleted."""
     if manifest.format_version == 1:
         return exclusions_in_lines(_checked_bytes(folder / SHARD_LINES, manifest).tobytes().splitlines())
     if ARRAYS["excluded"] in arrays_of(manifest):
@@ -80,9 +79,10 @@ def read_exclusions(folder: Location, manifest: Manifest) -> Array:
 
 
 class Plan:
-    """A plan's arrays. `store` and `data` say where those folders went, if they moved.
+    """An open plan. Give `store` or `data` if that folder has moved since the plan was made.
 
-    Those of a local plan are mapped. At a URL, naming one downloads it whole: `files` reads by range.
+    A local plan's arrays are mapped. At a URL, using an array such as `plan.samples` downloads all of it,
+    whereas `read` fetches only a range.
     """
 
     def __init__(
@@ -95,12 +95,11 @@ class Plan:
         self.storage = path.storage if isinstance(path, Remote) and storage is None else storage_from(storage)
         self.manifest = manifest = read_manifest(path, self.storage)
         self.path = location(path, Path(), self.storage).resolve()
-        self._told = [
-            None if told is None else location(told, Path.cwd(), self.storage) for told in (store, data)
-        ]
-        self.store_folders = candidates(self.path, manifest.store, self._told[0], self.storage)
-        self.data_folders = candidates(self.path, manifest.data, self._told[1], self.storage)
-        # The arrays that training reads. Those for audits are opened when they are named.
+        self._moved_store = None if store is None else location(store, Path.cwd(), self.storage)
+        self._moved_data = None if data is None else location(data, Path.cwd(), self.storage)
+        self.store_folders = candidates(self.path, manifest.store, self._moved_store, self.storage)
+        self.data_folders = candidates(self.path, manifest.data, self._moved_data, self.storage)
+        # The arrays that training reads. Those for audits are opened at their first use.
         self.files = {
             array.name: _npy_file(self.path, manifest, array)
             for array in arrays_of(manifest)
@@ -155,7 +154,12 @@ class Plan:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy opens the plan again, since pickling a map would copy all of it."""
-        return _reopen, (self.path, self._told, self.storage, digest_of(self.manifest.files))
+        return _reopen, (
+            self.path,
+            [self._moved_store, self._moved_data],
+            self.storage,
+            digest_of(self.manifest.files),
+        )
 
     def array(self, name: str) -> Array:
         if name not in self._arrays:
@@ -163,18 +167,20 @@ class Plan:
         return self._arrays[name]
 
     def read(self, name: str, first: int, last: int) -> Array:
-        """Some items of an array, unchecked."""
+        """Read items `first:last` of an array. Nothing checks their content."""
         return self._arrays[name][first:last] if name in self._arrays else self.files[name].read(first, last)
 
     def entries(self, numbers: Iterable[int] = ()) -> Array:
-        """The table of shards. At a URL, only the entries that were ever asked for are sure to be filled."""
+        """The table of shards. At a URL, an entry may be zeros until some call names it in `numbers`."""
         return self._table.entries(numbers)
 
     def shard(self, number: int) -> ShardLine:
         return self._table.line(number)
 
     def lines(self) -> list[ShardLine]:
-        return list(map(self.shard, range(len(self.entries(range(self.manifest.shards))))))
+        numbers = range(self.manifest.shards)
+        self.entries(numbers)  # At a URL, this fetches them in parallel.
+        return [self.shard(number) for number in numbers]
 
     def data_file(self, line: ShardLine) -> Location:
         return first_present([joined(root, line.file, self.storage) for root in self.data_folders])
@@ -188,14 +194,15 @@ class Plan:
         return first_present([Store(root).folder(line.key) for root in self.store_folders], SHARD_FILE)
 
     def described_shard(self, line: ShardLine) -> tuple[Location, Shard]:
-        """A shard's folder and description, if they are the planned ones. Its payload need not be there."""
+        """Find a shard's folder, and check that its shard.json is as planned. The payload may be absent."""
         folder = self.shard_folder(line)
         if not (folder / SHARD_FILE).is_file():
             raise PlanfeedError(
                 f"{folder / SHARD_FILE}, of the shard of {line.file}, is missing. If the store has moved, "
                 "give --store; otherwise plan again from the config."
             )
-        if (shard := read_shard(folder, needs_payload=False)).content != line.content:
+        shard = read_shard(folder, needs_payload=False)
+        if shard.content != line.content:
             raise PlanfeedError(
                 f"{folder / SHARD_FILE} describes other content than was planned for {line.file}."
             )
@@ -203,7 +210,7 @@ class Plan:
 
     @property
     def can_be_mapped(self) -> bool:
-        """Whether the plan is local, and reads its shards' own payloads, and all those are local too."""
+        """Whether the plan and all its shards' payloads are local, and the plan is not baked."""
         folders = {"store": self.store_folders, "data": self.data_folders}
         return (
             isinstance(self.path, Path)
@@ -215,21 +222,22 @@ class Plan:
         )
 
     def checked_payload(self, number: int, line: ShardLine | None = None) -> Location:
-        """A shard's payload, if it is there with the planned size. Give its `line` if that is at hand."""
+        """Find a shard's payload, and check its size. Passing its `line` saves decoding that again."""
         line = line or self.shard(number)
         entries = self.entries()
         size, first_byte, tokens, width = (
             entries[name].item(number) for name in ("size", "first_byte", "tokens", "width")
         )
         path = self.payload(line)
-        if (found := _size_of(path)) is None:
+        found = size_if_present(path)
+        if found is None:
             _refuse_payload(line, path, "is missing", is_missing=True)
         if found != size or not 0 <= first_byte <= size - tokens * width:
             _refuse_payload(line, path, f"has {found:,} bytes, and was planned with {size:,}")
         return path
 
     def damaged(self, *names: str) -> list[str]:
-        """Those of the named files that have changed. This reads them whole."""
+        """List the named files that do not match their digests. This reads them whole."""
         return _damaged(self.path, self.manifest, names)
 
     def refuse(self, symptom: str, *suspects: str) -> NoReturn:
@@ -237,7 +245,10 @@ class Plan:
         _refuse(self.path, self.manifest, symptom, *suspects)
 
     def _pin_files(self) -> None:
-        """A plan that is replaced loses its plan.json first, so if that is still ours, these are too."""
+        """Pin the version of each file at the URL, and check that they all belong to this plan.
+
+        Replacing a plan deletes its plan.json first. So if that is unchanged afterwards, the files are ours.
+        """
         stats = in_parallel(
             lambda path: path.stat(), [*(file.path for file in self.files.values()), self._table.lines_file]
         )
@@ -250,37 +261,26 @@ class Plan:
 
 
 def candidates(
-    plan: Location, place: FolderPaths, told: PathLike | Remote | None, storage: Storage
+    plan: Location, recorded: FolderPaths, moved: PathLike | Remote | None, storage: Storage
 ) -> list[Location]:
-    """Where a folder that a plan needs may be, the likeliest first."""
-    if told is not None:
-        return [location(told, Path.cwd(), storage)]
-    return list(dict.fromkeys(joined(plan, path, storage) for path in (place.relative, place.absolute)))
-
-
-def _size_of(path: Location) -> int | None:
-    """None if nothing has that name."""
-    if isinstance(path, Remote):
-        return path.stat().st_size if path.is_file() else None
-    try:
-        return os.path.getsize(path)
-    except (OSError, ValueError):
-        if not os.path.lexists(path):
-            return None
-        with explaining("read", path):
-            raise
+    """Where a plan's store or data may be: at `moved` if that is given, or else at a recorded path."""
+    if moved is not None:
+        return [location(moved, Path.cwd(), storage)]
+    return list(dict.fromkeys(joined(plan, path, storage) for path in (recorded.relative, recorded.absolute)))
 
 
 def _refuse_payload(line: ShardLine, path: Location, problem: str, *, is_missing: bool = False) -> NoReturn:
     if line.payload is None:
-        name, moved = f"{path}, the shard of {line.file},", "the store has moved, pass store= or --store"
+        name = f"{path}, the shard of {line.file},"
+        moved = "the store has moved, pass store= or --store"
         mend = f"delete {path.parent} and plan again"
     else:
-        name, moved = str(path), "the data has moved, pass data= or --data"
+        name = str(path)
+        moved = "the data has moved, pass data= or --data"
         mend = "put back the file that was planned"
     if not is_missing:
         raise PlanfeedError(f"{name} {problem}: {mend}.")
-    if line.payload is None and (path.parents[3].parent / "baked.npy").is_file():
+    if line.payload is None and (path.parents[3].parent / ARRAYS["baked"].file).is_file():
         mend = "use the baked plan around it, whose store has no payloads"
     raise PlanfeedError(f"{name} {problem}. If {moved}; otherwise {mend}.")
 
@@ -295,15 +295,9 @@ def _checked_array(folder: Location, manifest: Manifest, array: PlanArray) -> Ar
 
 
 def _checked_bytes(path: Location, manifest: Manifest) -> Array:
-    """All of a file of the plan, if it has the digest that plan.json gives."""
-
-    def read() -> Array:
-        data = map_file(path)
-        if xxhash.xxh3_128_hexdigest(data.data) != manifest.files[path.name]:
-            raise CorruptError(f"{path} is damaged: its content is not what was planned. {_REMEDY}")
-        return data
-
-    return rereading(read, retries_for(path))
+    """Map a file of the plan, after checking it against its digest in plan.json."""
+    complaint = f"{path} is damaged: its content is not what was planned. {_REMEDY}"
+    return map_checked(path, manifest.files[path.name], complaint)
 
 
 def _damaged(folder: Location, manifest: Manifest, names: Iterable[str]) -> list[str]:
@@ -311,13 +305,15 @@ def _damaged(folder: Location, manifest: Manifest, names: Iterable[str]) -> list
 
 
 def _refuse(folder: Location, manifest: Manifest, symptom: str, *suspects: str) -> NoReturn:
+    """Name the suspects that fail their digests. At a URL that would take a download, so name them all."""
     guilty = _damaged(folder, manifest, suspects) if isinstance(folder, Path) else []
     files = (" and " if guilty else " or ").join(str(folder / name) for name in guilty or suspects)
     raise CorruptError(f"Damage in {files}: {symptom}. {_REMEDY}")
 
 
-def _reopen(path: Location, told: list[Location | None], storage: Storage, files_digest: str) -> Plan:
-    plan = Plan(path, told[0], told[1], storage)
+def _reopen(path: Location, moved: list[Location | None], storage: Storage, files_digest: str) -> Plan:
+    store, data = moved
+    plan = Plan(path, store, data, storage)
     if digest_of(plan.manifest.files) != files_digest:
         raise PlanfeedError(f"{path} was replaced by another plan after it was opened. Open it again.")
     return plan

@@ -1,6 +1,6 @@
 """A plan's list of exclusions.
 
-It is int64 `[n, 3]`: the stage from which a record is left out, its shard, and its number or WHOLE_FILE.
+It is int64 `[n, 3]`: the first stage that leaves a record out, its shard, and its number or WHOLE_FILE.
 It is sorted by shard, then record, then stage.
 """
 
@@ -21,7 +21,7 @@ def exclusions_of(stages: Array | int, shard: int, records: Array) -> Array:
 
 
 def joined_exclusions(parts: Iterable[Array]) -> Array:
-    """One sorted list, without repeats."""
+    """Merge some lists into one that is sorted and has no repeats."""
     found = np.concatenate([np.zeros((0, 3), np.int64), *parts])
     found = found[np.lexsort((found[:, STAGE], found[:, RECORD], found[:, SHARD]))]
     is_new = np.ones(len(found), bool)

@@ -1,4 +1,4 @@
-"""Reading any part of a shard's payload, checked against the hashes of its pages."""
+"""Reading any range of a shard's payload, checked against the hashes of its pages."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -15,26 +15,30 @@ from planfeed.formats.storage.locations import Location, read_range, retries_for
 from planfeed.formats.storage.npy import NpyFile
 from planfeed.formats.storage.retry import CorruptError, rereading
 
-_HASHES_A_GROUP = 512  # A short read fetches its whole group, which spares its neighbours a request.
+_HASHES_A_GROUP = 512  # A short read fetches and keeps a whole group, so that reads nearby need no request.
 _MOST_GROUPS = 4096  # in memory, over all of a plan's payloads
 
 
 @dataclass(frozen=True)
 class PayloadFile:
+    """One shard's payload, and the hashes of its pages."""
+
     path: Location
     size: int
     pages: NpyFile | None  # None under `identity: index`: then nothing can be checked
-    key: int
+    key: int  # which each stored hash is xored with
     remedy: str
-    groups: Memo[Array]
+    groups: Memo[Array]  # groups of hashes that were read, shared by all payloads of a plan
 
     def read(self, start: int, end: int) -> memoryview:
-        first, last = start - start % PAGE_BYTES, min(end + -end % PAGE_BYTES, self.size)
+        """Read bytes `start:end`, by reading and checking the whole pages that hold them."""
+        first = start - start % PAGE_BYTES
+        last = min(end + -end % PAGE_BYTES, self.size)
 
         def attempt() -> bytes:
             data = read_range(self.path, first, last)
             if self.pages and len(wrong := self.wrong_pages(first, data)):
-                self.groups.clear()  # They came over the same network.
+                self.groups.clear()  # It may be the hashes that were damaged in transfer.
                 raise self.mismatch(first + wrong[0] * PAGE_BYTES)
             return data
 
@@ -50,13 +54,17 @@ class PayloadFile:
         )
 
     def wrong_pages(self, start: int, data: bytes) -> Array:
-        """Those of some whole pages, counted from `start`, that are not known to be as they were planned."""
+        """Check whole pages that begin at byte `start`, and return the indexes of those that fail.
+
+        Without hashes no page can be vouched for, so all fail.
+        """
         found = page_hashes(data) ^ self.key
         if self.pages is None:
             return np.arange(len(found))
         return np.flatnonzero(found != self._planned(self.pages, start // PAGE_BYTES, len(found)))
 
     def _planned(self, pages: NpyFile, first: int, count: int) -> Array:
+        """The stored hashes of some pages. A read of a quarter of a group or more bypasses the memo."""
         if not 0 < 4 * count < _HASHES_A_GROUP:
             return pages.read(first, first + count)
         skipped = first % _HASHES_A_GROUP
@@ -64,24 +72,29 @@ class PayloadFile:
         return np.concatenate([self._group(pages, start) for start in starts])[skipped : skipped + count]
 
     def _group(self, pages: NpyFile, start: int) -> Array:
-        """Kept by file, not by content: damage in one of two equal shards must be laid to that one."""
+        # The memo is by file, not by content, so that of two equal shards only a damaged one is blamed.
         read = partial(pages.read, start, min(start + _HASHES_A_GROUP, *pages.shape))
         return self.groups.get((pages.path, start), read)
 
 
 class Payloads:
-    """A plan's payloads, by the number of their shard. Each is looked for once. Any thread may ask."""
+    """A plan's payloads, by the number of their shard. Each is looked for once. It is thread-safe."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._files, self._groups = plan, Memo[PayloadFile](), Memo[Array](_MOST_GROUPS)
+        self._plan = plan
+        self._files = Memo[PayloadFile]()
+        self._groups = Memo[Array](_MOST_GROUPS)
 
     def file(self, shard: int) -> PayloadFile:
         return self._files.get(shard, partial(self._find, shard))
 
     def _find(self, shard: int) -> PayloadFile:
         plan = self._plan
-        path, line, size = plan.checked_payload(shard), plan.shard(shard), int(plan.entries()["size"][shard])
-        pages, remedy = None, "Put back the file that was planned."
+        path = plan.checked_payload(shard)
+        line = plan.shard(shard)
+        size = int(plan.entries()["size"][shard])
+        pages = None
+        remedy = "Put back the file that was planned."
         if line.hashed:
             folder = plan.shard_folder(line)
             pages = NpyFile(folder / PAGES, np.dtype("<i8"), (-(-size // PAGE_BYTES),), remedy_for(folder))

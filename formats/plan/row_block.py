@@ -19,6 +19,6 @@ class RowBlock(NamedTuple):
     shards: Array
     steps: Array
     key: int  # the plan's, which every checksum includes
-    first_row: int = 0  # in the plan, which checksums cover
+    first_row: int = 0  # Checksums cover a row's and a step's number in the whole plan.
     first_step: int = 0
     addresses: Array = NOT_GATHERED  # of each slice's bytes, if they were brought into memory beforehand

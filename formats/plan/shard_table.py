@@ -19,12 +19,17 @@ from planfeed.formats.storage.retry import rereading
 # One entry of shards.npy. The checksum covers the other fields and the shard's line in shards.jsonl.
 SHARD_ENTRY = np.dtype(
     [
-        (name, "<i8")
-        for name in (
-            *("source", "source_key", "content"),
-            *("tokens", "width", "masked", "first_byte", "size"),
-            *("line_start", "line_end", "checksum"),
-        )
+        ("source", "<i8"),  # the source's number
+        ("source_key", "<i8"),  # a hash of the source's name
+        ("content", "<i8"),  # a hash of the shard's content
+        ("tokens", "<i8"),
+        ("width", "<i8"),  # bytes a token
+        ("masked", "<i8"),  # whether the payload holds `~id` for a token that is no target
+        ("first_byte", "<i8"),  # of the tokens, in the payload's file
+        ("size", "<i8"),  # of the payload's file, in bytes
+        ("line_start", "<i8"),  # the byte range of the shard's line
+        ("line_end", "<i8"),
+        ("checksum", "<i8"),
     ]
 )
 
@@ -49,7 +54,8 @@ class ShardLine(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def decode(cls, line: bytes) -> Self:
-        head, is_cut, _ = line.partition(_EXCLUDED)  # They may be millions, and a rank needs none.
+        # A line of version 1 may list millions of exclusions. Training needs none, so they are not parsed.
+        head, is_cut, _ = line.partition(_EXCLUDED)
         return msgspec.convert(json.loads(head + b"}" if is_cut else line), cls)
 
     def encode(self) -> bytes:
@@ -68,26 +74,30 @@ def exclusions_in_lines(lines: Iterable[bytes]) -> Array:
 
 
 def entry_checksum(entry: Array, line: bytes) -> int:
+    """Hash an entry, but for its last field, with its line. The shift makes the result fit in an int64."""
     return xxhash.xxh3_64_intdigest(entry.tobytes()[:-8] + line) >> 1
 
 
 class ShardTable:
-    """Mapped, or at a URL read by range as shards are asked for."""
+    """A local table is mapped. One at a URL is read by range, in groups, as its shards are asked for."""
 
     def __init__(self, file: NpyFile, key: int, refuse: Callable[[str, str, str], NoReturn]) -> None:
         self._file = file
         self._key = key
         self._refuse = refuse
         self.lines_file = file.path.with_name(SHARD_LINES)
-        self._groups: dict[int, tuple[int, Array]] = {}  # the first byte and the text of those that were read
+        # For each group that was read from a URL: where its lines start in shards.jsonl, and their bytes.
+        self._groups: dict[int, tuple[int, Array]] = {}
         if isinstance(file.path, Remote):
             self._entries = np.zeros(file.shape, SHARD_ENTRY)  # Pages that stay zero take no memory.
         else:
-            self._entries, self._text = file.view(map_file(file.path)), map_file(self.lines_file)
+            self._entries = file.view(map_file(file.path))
+            self._text = map_file(self.lines_file)
 
     def entries(self, numbers: Iterable[int] = ()) -> Array:
-        """At a URL, only the entries that were ever asked for are sure to be filled."""
-        if isinstance(lines := self.lines_file, Remote):
+        """Return the whole table. At a URL, an entry may be zeros until some call names it in `numbers`."""
+        lines = self.lines_file
+        if isinstance(lines, Remote):
             groups = {number // _SHARDS_AT_ONCE for number in numbers}
             reads = [partial(self._read_group, lines, each) for each in groups if each not in self._groups]
             in_parallel(partial(rereading, retries=lines.storage.retries), reads)
@@ -101,7 +111,8 @@ class ShardTable:
     def _read_group(self, lines: Remote, group: int) -> None:
         first = group * _SHARDS_AT_ONCE
         entries = self._file.read(first, min(first + _SHARDS_AT_ONCE, len(self._entries)))
-        start, end = int(entries[0]["line_start"]), int(entries[-1]["line_end"])
+        start = int(entries[0]["line_start"])
+        end = int(entries[-1]["line_end"])
         is_inside = 0 <= start <= end <= lines.stat().st_size
         text = np.frombuffer(lines.read(start, end) if is_inside else b"", np.uint8)
         for number, entry in enumerate(entries, first):
