@@ -4,7 +4,6 @@ A task is small, and safe to repeat, since a shard appears whole or not at all. 
 templates and the keys of earlier shards reach the workers through the store, which they must share anyway.
 """
 
-import os
 import socket
 import threading
 from collections.abc import Sequence
@@ -17,9 +16,10 @@ from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from planfeed.formats.common.hashing import digest_of
-from planfeed.formats.common.stopping import heeding
+from planfeed.formats.common.stopping import stopping_on
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.store import Store
+from planfeed.formats.storage.locations import is_missing_locally
 from planfeed.planner.config.inputs import Input, Limits
 from planfeed.planner.discovery.listing import ListedFile
 from planfeed.planner.ingest.ingested_file import IngestedFile
@@ -115,10 +115,10 @@ def _share(ingest: Ingest, files: Sequence[ListedFile]) -> _TaskContext:
 def _run_task(context: _TaskContext, file: ListedFile, ingest_id: str) -> IngestedFile | PlanfeedError:
     """Ingest one file. An expected error is returned, not raised, so that no cluster logs or retries it."""
     try:
-        with one_thread_a_call, heeding(_stop_events.get(ingest_id, threading.Event())):
+        with one_thread_a_call, stopping_on(_stop_events.get(ingest_id, threading.Event())):
             with _loading:
                 ingest = _load(context)
-            if isinstance(file.path, Path) and not os.path.exists(file.path):
+            if is_missing_locally(file.path):
                 raise PlanfeedError(
                     f"{_worker()} does not see {file.path}. Put the data in a bucket, or on a file system "
                     "that all machines have at the same path."

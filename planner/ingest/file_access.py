@@ -18,7 +18,8 @@ from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import RecordFormat
 from planfeed.formats.shards.pages import PAGE_BYTES, hash_payload, page_hashes
 from planfeed.formats.shards.store import Store
-from planfeed.formats.storage.atomic import drafting, file_digest
+from planfeed.formats.storage.atomic import drafting
+from planfeed.formats.storage.digests import file_digest
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError, rereading

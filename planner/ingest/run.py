@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from planfeed.formats.common.stopping import raise_if_stopped
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan.kept_notes import KEPT_SHARD
+from planfeed.formats.plan.ingest_notes import KEPT_SHARD
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import DataFile, TokenFormat
 from planfeed.formats.shards.shard import bad_records
