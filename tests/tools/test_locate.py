@@ -15,7 +15,7 @@ from support import numbered, plan, plan_records, steps_of, tokens_in, write_jso
 from support.commands import ask, call
 from support.data_files import mds
 
-from planfeed.executor import view as scan
+from planfeed.executor import view
 from planfeed.tools.audit.locate import piles, whereabouts
 
 TEXTS = ['say "two", then', "1984", "absent"]
@@ -139,7 +139,7 @@ def use_small_pieces(monkeypatch, size):
         (piles, "PILE_SIZE"),
         (whereabouts, "PILE_SIZE"),
         (whereabouts, "_SKIPPED_AT_ONCE"),
-        (scan, "_SLICES_AT_ONCE"),
+        (view, "_SLICES_AT_ONCE"),
     ]:
         monkeypatch.setattr(module, name, size)
     monkeypatch.setattr(piles, "_READ_BYTES", 12 * size)

@@ -13,7 +13,7 @@ import yaml
 from support import numbered, plan, plan_records, steps_of, tokens_in, write_jsonl, write_tokens
 from support.commands import call
 
-from planfeed.executor import view as scan
+from planfeed.executor import view
 
 
 class Page(HTMLParser):
@@ -79,7 +79,7 @@ def lengths():
 
 @pytest.mark.parametrize("slices_at_once", [40, 1 << 19])
 def test_the_plots_show_what_a_loader_gives(lengths, monkeypatch, slices_at_once):
-    monkeypatch.setattr(scan, "_SLICES_AT_ONCE", slices_at_once)
+    monkeypatch.setattr(view, "_SLICES_AT_ONCE", slices_at_once)
     page, steps = report(), steps_of()
     tokens = [tokens_in(step) for step in steps]
     shares = [each.count(1) / len(each) for each in tokens]

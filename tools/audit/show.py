@@ -1,4 +1,4 @@
-"""`planfeed show`: what a step holds, read as training reads it."""
+"""What a step holds, read through a `Loader` as training reads it."""
 
 import bisect
 import itertools
@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from planfeed.executor import Batch
-from planfeed.executor.view import PlanView, Steps, as_dicts, loader_of
+from planfeed.executor.view import PlanView, StepBlock, as_dicts, loader_of
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.parallel import threaded_map
-from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.topology import Topology
 from planfeed.planner.tokenizer.saved import tokenizer_of
 from planfeed.tools.audit.runs import Runs, runs_of
 from planfeed.tools.named_plan import NamedPlan
 
-# A run is flagged if a pattern of up to this many tokens comes this often, over this many tokens.
-_LONGEST_PATTERN, _FEWEST_REPEATS, _SHORTEST_RUN = 32, 8, 32
-_ROWS_AHEAD = 16
+# Repetition is flagged if a short pattern comes many times in a row, over enough tokens.
+_LONGEST_PATTERN = 32
+_FEWEST_REPEATS = 8
+_SHORTEST_RUN = 32
+_ROWS_IN_FLIGHT = 16  # read at once, where each takes a request
 
 _Decode = Callable[[list[int]], str]
 
@@ -32,46 +32,48 @@ def show(
     mesh: dict[str, int] | None = None,
     tokenizer: str | None = None,
 ) -> dict[str, Any]:
-    """What `--json` prints. `rows` is an iterator, which reads each row when it is asked for."""
-    scan = PlanView(named.open(), mesh)
-    if rank is not None and rank >= (count := len(scan.topology.rank_list)):
-        raise PlanfeedError(f"There is no rank {rank}: the mesh has {count}. Give the job's, as --mesh dp=8.")
-    loader = loader_of(scan.plan, named.keywords, data_rank=0, data_parallel_size=1, micro_batch_size=1)
+    """What `planfeed show --json` prints. `rows` is an iterator, which reads rows as it goes."""
+    view = PlanView(named.open(), mesh)
+    data_rank = None if rank is None else view.data_rank_of(rank)
+    # With one rank and one row a batch, micro-step i is row i of the step.
+    loader = loader_of(view.plan, data_rank=0, data_parallel_size=1, micro_batch_size=1, **named.keywords)
     first = loader.batch(step)
-    known = tokenizer_of(scan.plan, tokenizer)
-    decode = known.load_decoder() if known else _as_numbers
-    steps = scan.step(step)
-    places = scan.row_places(steps, np.arange(steps.batch_size))
+    found_tokenizer = tokenizer_of(view.plan, tokenizer)
+    decode = found_tokenizer.load_decoder() if found_tokenizer else _as_numbers
+    block = view.step(step)
+    coordinates = view.row_coordinates(block, np.arange(block.batch_size))
     if rank is not None:
-        is_own = places["data_rank"] == Topology.from_mesh(scan.mesh, rank).data_rank
-        places = {name: column[is_own] for name, column in places.items()}
-        places["rank"][:] = rank
+        is_wanted = coordinates["data_rank"] == data_rank
+        coordinates = {name: column[is_wanted] for name, column in coordinates.items()}
+        coordinates["rank"][:] = rank
 
     def rows() -> Iterator[dict[str, Any]]:
-        lead = 1 if scan.plan.can_be_mapped else _ROWS_AHEAD
-        with threaded_map(lambda row: loader.batch(step, int(row)), places["row"], lead) as batches:
-            for place, batch in zip(as_dicts(places), batches, strict=True):
-                yield {**place, "slices": list(_slices(scan, steps, place["row"], batch, decode))}
+        threads = 1 if view.plan.can_be_mapped else _ROWS_IN_FLIGHT
+        with threaded_map(lambda row: loader.batch(step, int(row)), coordinates["row"], threads) as batches:
+            for where, batch in zip(as_dicts(coordinates), batches, strict=True):
+                yield {**where, "slices": list(_slices(view, block, where["row"], batch, decode))}
 
     return {"step": step, "stage": first.stage, "loss_tokens": first.loss_tokens, "rows": rows()}
 
 
 def _slices(
-    scan: PlanView, steps: Steps, row: int, batch: Batch, decode: _Decode
+    view: PlanView, block: StepBlock, row: int, batch: Batch, decode: _Decode
 ) -> Iterator[dict[str, Any]]:
-    layout = scan.plan.manifest.layout
-    numbers = np.arange(steps.boundaries[row], steps.boundaries[row + 1])
-    first_columns = scan.places(steps, numbers)["column"].tolist()
+    """Describe each slice of a row. `batch` holds that row alone."""
+    layout = view.plan.manifest.layout
+    numbers = np.arange(block.boundaries[row], block.boundaries[row + 1])
+    first_columns = view.slice_coordinates(block, numbers)["column"].tolist()
     for side, (number, column) in enumerate(zip(numbers, first_columns, strict=True)):
-        shard, record, start, end = steps.samples[number].tolist()
-        line = scan.plan.shard(shard)
+        shard, record, start, end = block.samples[number].tolist()
+        line = view.plan.shard(shard)
         found = {"source": line.source, "file": line.file, "record": record, "start": start, "end": end}
         if layout.fields:
             yield {**found, "fields": {each.name: _as_values(batch[each.name])[0] for each in layout.fields}}
             continue
         columns = slice(column, column + end - start)
         if layout.sides == 1:
-            ids, is_target = batch["input_ids"][0, columns], batch["labels"][0, columns] >= 0
+            ids = batch["input_ids"][0, columns]
+            is_target = batch["labels"][0, columns] >= 0
         else:  # An encoder-decoder's row is a context, and then a target.
             ids = batch["labels" if side else "input_ids"][0, columns]
             is_target = np.full(len(ids), bool(side))
@@ -81,20 +83,21 @@ def _slices(
 
 
 def _as_values(values: Array) -> Any:
-    """JSON has no NaN or infinity, so those become text."""
+    """An array as nested lists. JSON has no NaN or infinity, so those become text."""
     return np.where(np.isfinite(values), values.astype(object), values.astype(str)).tolist()
 
 
 def _as_text(ids: list[int], targets: Runs, decode: _Decode) -> dict[str, Any]:
-    # Pieces decoded apart lose spaces and break characters, so find each edge in the whole text.
+    """A slice's text, and the character ranges of its targets."""
+    # Decoding each range by itself would drop spaces and break characters, so prefixes are decoded.
     text = decode(ids)
-    places = (_shared_length(decode(ids[:edge]), text) for run in targets for edge in run)
-    edges = list(itertools.accumulate(places, max))
+    offsets = (_shared_length(decode(ids[:edge]), text) for run in targets for edge in run)
+    edges = list(itertools.accumulate(offsets, max))
     return {"text": text, "target_characters": list(zip(edges[::2], edges[1::2], strict=True))}
 
 
 def _shared_length(start: str, text: str) -> int:
-    """How many characters the two begin with alike."""
+    """The length of the common prefix of two texts."""
     return bisect.bisect_left(
         range(len(start)), True, key=lambda last: not text.startswith(start[: last + 1])
     )
@@ -105,6 +108,7 @@ def _as_numbers(ids: list[int]) -> str:
 
 
 def _repeats(ids: Array) -> list[dict[str, int]]:
+    """The ranges in which a pattern repeats, each with the shortest `period` that explains it."""
     runs: list[dict[str, int]] = []
     for period in range(1, min(_LONGEST_PATTERN, len(ids) // _FEWEST_REPEATS) + 1):
         edges = np.flatnonzero(np.diff(ids[period:] == ids[:-period], prepend=False, append=False))

@@ -156,7 +156,7 @@ class _Bake:
         plan, output = self.plan, self.output
         in_parallel(plan.array, list(plan.files))  # Those at a URL are downloaded, once.
         for steps in PlanView(plan):
-            self.show("rows", steps.slot.last_row, plan.manifest.rows)
+            self.show("rows", steps.rows.stop, plan.manifest.rows)
         KeyCollisionGuard(plan).check(plan.samples)
         what = self._describe(plan.manifest, self._glimpse)
         if self.is_finished and not force:

@@ -1,7 +1,6 @@
 """Options that several commands have."""
 
 import functools
-import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,8 +12,7 @@ from planfeed.formats.common.values import read_number
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.locations import location, url_scheme
 from planfeed.formats.storage.settings import Storage, storage_from
-from planfeed.formats.topology import DATA_DIMS
-from planfeed.tools.named_plan import NamedPlan
+from planfeed.tools.named_plan import NamedPlan, check_job_mesh
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -117,13 +115,11 @@ def _mesh(_context: click.Context, _option: click.Parameter, text: str | None) -
 
 
 def _job_mesh(context: click.Context, option: click.Parameter, text: str | None) -> dict[str, int] | None:
-    """There is no `dp_dims` here, so a mesh of other names would pass for one data rank."""
     mesh = _mesh(context, option, text)
-    if mesh and math.prod(mesh.values()) > 1 and not mesh.keys() & DATA_DIMS:
-        raise click.BadParameter(
-            f"no dimension is named {' or '.join(DATA_DIMS)}. Give those that split the data such names, "
-            "or add dp=1 if all ranks get the same rows."
-        )
+    try:
+        check_job_mesh(mesh or {})
+    except PlanfeedError as error:
+        raise click.BadParameter(str(error)) from None
     return mesh
 
 

@@ -33,16 +33,16 @@ def locate(
     tokenizer: str | None = None,
 ) -> Iterator[dict[str, Any]]:
     """What `--json` prints. The lists may not fit in memory, so they are iterators, to be read in turn."""
-    scan = PlanView(named.open(), mesh)
+    view = PlanView(named.open(), mesh)
     wanted: Wanted
     if file:
         asked: list[Query] = [file if record is None else f"{file}, record {record}"]
-        wanted = records_of(scan.plan, file, record)
+        wanted = records_of(view.plan, file, record)
     else:
         asked = [*texts, *(read_queries(queries, column) if queries else [])]
-        wanted = matches_of(scan.plan, asked, ngram, tokenizer)
+        wanted = matches_of(view.plan, asked, ngram, tokenizer)
     with tempfile.TemporaryDirectory(prefix="planfeed-") as scratch:
-        found = Whereabouts(scan, wanted, limit, Path(scratch))
+        found = Whereabouts(view, wanted, limit, Path(scratch))
         matches = wanted.count_by_query(len(asked))
         summaries = (
             {
@@ -57,5 +57,5 @@ def locate(
             "places": found.places(),
             "not_trained": found.not_trained(),
             "queries": summaries,
-            "notes": [_PLANNED_ONLY] if scan.plan.manifest.baked and not file else [],
+            "notes": [_PLANNED_ONLY] if view.plan.manifest.baked and not file else [],
         }

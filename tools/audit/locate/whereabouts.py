@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.executor.view import PlanView, Steps, as_dicts
+from planfeed.executor.view import PlanView, StepBlock, as_dicts
 from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.plan.checksums import END, RECORD, SHARD, START
 from planfeed.planner.explain.token_ranges import TokenRanges
@@ -24,31 +24,31 @@ _LINES_KEPT = 1 << 14
 class Whereabouts:
     """One pass over a plan. `places` makes it, and the rest holds once that has ended."""
 
-    def __init__(self, scan: PlanView, wanted: Wanted, limit: int | None, scratch: Path) -> None:
+    def __init__(self, view: PlanView, wanted: Wanted, limit: int | None, scratch: Path) -> None:
         self.counts = Counter[int]()  # of places, by query
         self.first_steps: dict[int, int] = {}  # by query
-        self._scan = scan
+        self._view = view
         self._wanted = wanted
         self._limit = limit
         self._trained = Piles(scratch / "trained")
         self._skipped = Piles(scratch / "skipped")
-        self._line = lru_cache(_LINES_KEPT)(scan.plan.shard)
-        self._is_wanted_shard = np.zeros(scan.plan.manifest.shards, bool)
+        self._line = lru_cache(_LINES_KEPT)(view.plan.shard)
+        self._is_wanted_shard = np.zeros(view.plan.manifest.shards, bool)
         self._is_wanted_shard[wanted.shards] = True
 
     def places(self) -> Iterator[dict[str, Any]]:
-        for steps in self._scan:
-            slices, numbers, starts, ends = self._overlaps(steps.samples)
+        for block in self._view:
+            slices, numbers, starts, ends = self._overlaps(block.samples)
             if not len(slices):
                 continue
             room = None if self._limit is None else max(0, self._limit - self.counts.total())
-            self._count(steps, slices, self._wanted[numbers].queries)
+            self._count(block, slices, self._wanted[numbers].queries)
             self._trained.add(numbers, starts, ends)
 
             slices, numbers, starts, ends = (each[:room] for each in (slices, numbers, starts, ends))
             ranges = self._wanted[numbers]
-            places = self._scan.places(steps, slices)
-            places["column"] += starts - steps.samples[slices, START]
+            places = self._view.slice_coordinates(block, slices)
+            places["column"] += starts - block.samples[slices, START]
             columns = {"query": ranges.queries, "key": ranges.keys, **places, "start": starts, "end": ends}
             for place in as_dicts(columns):
                 yield self._origin(place.pop("query"), place.pop("key")) | place
@@ -58,7 +58,7 @@ class Whereabouts:
         return itertools.islice(self._not_trained(), self._limit)
 
     def _not_trained(self) -> Iterator[dict[str, Any]]:
-        skipped = self._scan.plan.skipped
+        skipped = self._view.plan.skipped
         for first in range(0, len(skipped), _SKIPPED_AT_ONCE):
             _, numbers, starts, ends = self._overlaps(skipped[first : first + _SKIPPED_AT_ONCE])
             self._skipped.add(numbers, starts, ends)
@@ -75,7 +75,7 @@ class Whereabouts:
 
     @cached_property
     def _absence(self) -> Absence:
-        return Absence(self._scan.plan)
+        return Absence(self._view.plan)
 
     def _overlaps(self, samples: Array) -> tuple[Array, Array, Array, Array]:
         """Each slice and wanted range that share tokens, and the start and end of those tokens."""
@@ -90,11 +90,11 @@ class Whereabouts:
         shares = starts < ends
         return slices[shares], numbers[shares], starts[shares], ends[shares]
 
-    def _count(self, steps: Steps, slices: Array, queries: Array) -> None:
+    def _count(self, block: StepBlock, slices: Array, queries: Array) -> None:
         distinct, firsts, counts = np.unique(queries, return_index=True, return_counts=True)
-        rows = np.searchsorted(steps.boundaries, slices[firsts], side="right") - 1
+        rows = block.rows_of(slices[firsts])
         for query, row, count in zip(distinct.tolist(), rows.tolist(), counts.tolist(), strict=True):
-            self.first_steps.setdefault(query, steps.slot.step + row // steps.batch_size)
+            self.first_steps.setdefault(query, block.first_step + row // block.batch_size)
             self.counts[query] += count
 
     def _gaps(self, pile: int) -> tuple[Array, Array, Array, Array]:

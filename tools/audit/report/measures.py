@@ -1,28 +1,30 @@
 """What the report plots, gathered from a plan in bounded memory."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from planfeed.executor.view import PlanView, Steps
+from planfeed.executor.view import PlanView, StepBlock
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.parallel import threaded_map
 from planfeed.formats.plan.checksums import END, SHARD, START
 from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.formats.shards.shard import read_index
 
 _PERIODS = 200
 _RECORDS_AT_ONCE = 1 << 20
-_INDEXES_AHEAD = 8
+_READING_THREADS = 8
 
-# Four classes to a doubling. Class i holds the lengths in (LENGTH_EDGES[i], LENGTH_EDGES[i + 1]], so a
-# power of two ends its class.
+# Four bins to a doubling. Bin i holds the lengths in (LENGTH_EDGES[i], LENGTH_EDGES[i + 1]], so a
+# power of two ends its bin.
 LENGTH_EDGES = np.unique(np.append(0, (2 ** (np.arange(4 * 62) / 4)).astype(np.int64)))
 
 
 class Lengths:
-    """How many records or slices, by source, are in each class of length. Empty ones are left out."""
+    """For each source, a histogram of the lengths of its records or slices. Empty ones are left out."""
 
     def __init__(self, sources: int) -> None:
         self.counts = np.zeros((sources, len(LENGTH_EDGES) - 1))
@@ -38,61 +40,70 @@ class Lengths:
 
 
 @dataclass(frozen=True)
-class Course:
-    """Sums over periods: runs of steps, none of which spans two stages."""
+class Timeline:
+    """Figures for each period of a run. A period is some consecutive steps of one stage."""
 
     edges: Array  # [periods + 1], in steps
     tokens: Array  # [periods, sources]
-    positions: Array
-    cost: Array  # of the mean rank
-    wait: Array  # the cost of each micro-step's costliest rank
-    worst_padding: Array  # these two are of a period's worst step
-    worst_imbalance: Array
-    slices: Lengths
+    positions: Array  # tokens and padding together
+    mean_cost: Array  # the attention cost of the mean rank, summed over micro-steps
+    max_cost: Array  # that of the costliest rank of each micro-step, for which the others wait
+    worst_padding: Array  # of any one step
+    worst_imbalance: Array  # of any one step
+    slices: Lengths  # over the whole run
 
 
-def follow(scan: PlanView) -> Course:
-    manifest = scan.plan.manifest
-    longest = -(-manifest.steps // _PERIODS)
-    cuts = (
-        stage.first_step + np.linspace(0, stage.steps, -(-stage.steps // longest) + 1, dtype=np.int64)
-        for stage in manifest.stages
-    )
-    edges = np.unique(np.concatenate(list(cuts)))
-    tokens, slices = np.zeros((len(edges) - 1, len(manifest.sources))), Lengths(len(manifest.sources))
-    positions, cost, wait, worst_padding, worst_imbalance = np.zeros((5, len(tokens)))
-    for steps in scan:
-        sources = scan.plan.entries()["source"][steps.samples[:, SHARD]]
-        lengths = (steps.samples[:, END] - steps.samples[:, START]).astype(np.int64)
-        rows = np.repeat(np.arange(steps.slot.rows), np.diff(steps.boundaries))
-        count = steps.slot.rows // steps.batch_size
-        periods = np.searchsorted(edges, steps.slot.step + np.arange(count), side="right") - 1
+def measure_timeline(view: PlanView) -> Timeline:
+    """Read every step of a plan, and sum it into its period."""
+    manifest = view.plan.manifest
+    edges = _period_edges(manifest)
+    num_sources = len(manifest.sources)
+    tokens = np.zeros((len(edges) - 1, num_sources))
+    slices = Lengths(num_sources)
+    positions, mean_cost, max_cost, worst_padding, worst_imbalance = np.zeros((5, len(tokens)))
+    for block in view:
+        num_rows = len(block.rows)
+        num_steps = num_rows // block.batch_size
+        periods = np.searchsorted(edges, block.first_step + np.arange(num_steps), side="right") - 1  # by step
+        # Each slice's source and length, and its row and step in the block.
+        sources = view.plan.entries()["source"][block.samples[:, SHARD]]
+        lengths = (block.samples[:, END] - block.samples[:, START]).astype(np.int64)
+        rows = np.repeat(np.arange(num_rows), np.diff(block.boundaries))
+        steps = rows // block.batch_size
         slices.add(sources, lengths)
-        cells = periods[rows // steps.batch_size] * tokens.shape[1] + sources
-        np.add.at(tokens.ravel(), cells, lengths.astype(float))
+        np.add.at(tokens.ravel(), periods[steps] * num_sources + sources, lengths.astype(float))
 
-        room = steps.batch_size * steps.slot.stage.seq_len * manifest.layout.sides
-        np.add.at(positions, periods, room)
-        np.maximum.at(
-            worst_padding, periods, 1 - np.bincount(rows // steps.batch_size, lengths, count) / room
-        )
+        positions_per_step = block.batch_size * block.stage.seq_len * manifest.layout.sides
+        np.add.at(positions, periods, positions_per_step)
+        np.maximum.at(worst_padding, periods, 1 - np.bincount(steps, lengths, num_steps) / positions_per_step)
 
-        costs = _rank_costs(scan, steps, np.bincount(rows, lengths.astype(float) ** 2, steps.slot.rows))
-        means, waits = costs.mean(axis=1).sum(axis=1), costs.max(axis=1).sum(axis=1)
-        np.add.at(cost, periods, means)
-        np.add.at(wait, periods, waits)
-        np.maximum.at(worst_imbalance, periods, ratio(waits, means))
-    return Course(edges, tokens, positions, cost, wait, worst_padding, worst_imbalance, slices)
+        costs = _rank_costs(view, block, np.bincount(rows, lengths.astype(float) ** 2, num_rows))
+        means = costs.mean(axis=1).sum(axis=1)
+        maxima = costs.max(axis=1).sum(axis=1)
+        np.add.at(mean_cost, periods, means)
+        np.add.at(max_cost, periods, maxima)
+        np.maximum.at(worst_imbalance, periods, ratio(maxima, means))
+    return Timeline(edges, tokens, positions, mean_cost, max_cost, worst_padding, worst_imbalance, slices)
+
+
+def _period_edges(manifest: Manifest) -> Array:
+    """Cut each stage evenly, into about `_PERIODS` periods in all."""
+    most_steps = -(-manifest.steps // _PERIODS)
+    edges_by_stage = [
+        stage.first_step + np.linspace(0, stage.steps, -(-stage.steps // most_steps) + 1, dtype=np.int64)
+        for stage in manifest.stages
+    ]
+    return np.unique(np.concatenate(edges_by_stage))
 
 
 def record_lengths(plan: Plan) -> Lengths | None:
-    """The lengths of all records in the plan's files, unless the store lacks a shard."""
+    """The lengths of all records in the plan's files, or None if the store lacks a shard."""
     lengths = Lengths(len(plan.manifest.sources))
 
     def offsets_of(line: ShardLine) -> Array | None:
         return read_index(*plan.described_shard(line)).offsets if plan.shard_folder(line).exists() else None
 
-    with threaded_map(offsets_of, plan.lines(), _INDEXES_AHEAD) as indexes:
+    with threaded_map(offsets_of, plan.lines(), _READING_THREADS) as indexes:
         for source, offsets in zip(plan.entries()["source"], indexes, strict=True):
             if offsets is None:
                 return None
@@ -103,13 +114,14 @@ def record_lengths(plan: Plan) -> Lengths | None:
 
 
 def ratio(parts: Array, wholes: Array) -> Array:
-    """`parts / wholes`, and 0 where the whole is nothing."""
+    """`parts / wholes`, and 0 where the whole is 0."""
     return np.asarray(parts / np.where(wholes > 0, wholes, np.inf))
 
 
-def _rank_costs(scan: PlanView, steps: Steps, row_costs: Array) -> Array:
-    """As [steps, data ranks, micro-steps]. Ranks that do not divide a step get empty rows."""
-    deal, ranks = scan.schedule.deal(steps.slot.step), scan.schedule.ranks
-    spare = ranks * deal.micro_steps * deal.micro_batch_size - steps.batch_size
-    padded = np.pad(row_costs.reshape(-1, steps.batch_size), [(0, 0), (0, spare)])
-    return np.asarray(padded.reshape(-1, ranks, deal.micro_steps, deal.micro_batch_size).sum(axis=3))
+def _rank_costs(view: PlanView, block: StepBlock, row_costs: Array) -> Array:
+    """Sum rows' costs into `[steps, data ranks, micro-steps]`. An uneven step is padded with empty rows."""
+    split = view.split(block.first_step)
+    shape = view.data_ranks, split.micro_steps, split.micro_batch_size
+    empty_rows = math.prod(shape) - block.batch_size
+    padded = np.pad(row_costs.reshape(-1, block.batch_size), [(0, 0), (0, empty_rows)])
+    return np.asarray(padded.reshape(-1, *shape).sum(axis=3))

@@ -1,4 +1,4 @@
-"""`planfeed report`: a plan on one page, which needs no other file and runs no script."""
+"""The report's sections, and the page that holds them. It needs no other file and runs no script."""
 
 from collections.abc import Callable, Iterator
 from xml.etree.ElementTree import Element, tostring
@@ -23,10 +23,17 @@ from planfeed.tools.audit.report.drawing import (
     tag,
     ticks,
 )
-from planfeed.tools.audit.report.measures import LENGTH_EDGES, Course, Lengths, follow, ratio, record_lengths
+from planfeed.tools.audit.report.measures import (
+    LENGTH_EDGES,
+    Lengths,
+    Timeline,
+    measure_timeline,
+    ratio,
+    record_lengths,
+)
 from planfeed.tools.outputs import Kind, outside_of, starts_with, writing
 
-_OPENING = b"<!DOCTYPE html>\n<!-- A planfeed report. -->\n"
+_PREAMBLE = b"<!DOCTYPE html>\n<!-- A planfeed report. -->\n"
 _MOST_LENGTH_TICKS = 14
 _NO_STORE = (
     "The store lacks this plan's shards, so these lengths are those of the planned slices, not of whole "
@@ -36,30 +43,32 @@ _NO_STORE = (
 
 def write_report(plan: Plan, output: str, *, mesh: dict[str, int] | None, force: bool) -> list[str]:
     """Write the page, and return notes on what it could not show. An earlier report needs no `force`."""
-    scan = PlanView(plan, mesh)
+    view = PlanView(plan, mesh)
     target = outside_of(plan, output)
-    with writing(target, Kind("a web page", _is_page), force=force or starts_with(target, _OPENING)) as path:
-        course = follow(scan)
+    with writing(target, Kind("a web page", _is_page), force=force or starts_with(target, _PREAMBLE)) as path:
+        timeline = measure_timeline(view)
         has_tokens = not plan.manifest.layout.fields
         records = record_lengths(plan) if has_tokens else None
-        path.write_bytes(_OPENING + tostring(_page(scan, course, records), "unicode", method="html").encode())
+        path.write_bytes(
+            _PREAMBLE + tostring(_page(view, timeline, records), "unicode", method="html").encode()
+        )
     return [_NO_STORE] if has_tokens and records is None else []
 
 
 def _is_page(path: Location) -> bool:
-    return path.suffix.lower() in (".html", ".htm") or starts_with(path, _OPENING)
+    return path.suffix.lower() in (".html", ".htm") or starts_with(path, _PREAMBLE)
 
 
-def _page(scan: PlanView, course: Course, records: Lengths | None) -> Element:
-    manifest = scan.plan.manifest
-    colours = _colours(manifest, course)
+def _page(view: PlanView, timeline: Timeline, records: Lengths | None) -> Element:
+    manifest = view.plan.manifest
+    colours = _colours(manifest, timeline)
     sections = {
-        "Mix over steps": _mix(manifest, course, colours),
+        "Mix over steps": _mix(manifest, timeline, colours),
         "Stages": [table("stages", info.STAGE_HEADER, map(info.stage_cells, manifest.stages))],
         "Epochs": _epochs(manifest, colours),
-        "Record lengths": _lengths(manifest, course, records, colours),
-        "Padding": _padding(manifest, course),
-        "Imbalance": _imbalance(scan, course),
+        "Record lengths": _lengths(manifest, timeline, records, colours),
+        "Padding": _padding(manifest, timeline),
+        "Imbalance": _imbalance(view, timeline),
         "Token account": _account(manifest),
     }
     style = tag("style")
@@ -73,7 +82,7 @@ def _page(scan: PlanView, course: Course, records: Lengths | None) -> Element:
             http_equiv="Content-Security-Policy",
             content="default-src 'none'; style-src 'unsafe-inline'",
         ),
-        tag("title", f"{scan.plan.path.name} - planfeed report"),
+        tag("title", f"{view.plan.path.name} - planfeed report"),
         style,
     )
     figures = {
@@ -82,13 +91,13 @@ def _page(scan: PlanView, course: Course, records: Lengths | None) -> Element:
         _unit(manifest): f"{manifest.tokens:,}",
         **({} if manifest.layout.fields else {"targets": f"{manifest.targets / manifest.tokens:.1%}"}),
         "sources": f"{len(manifest.sources):,}",
-        "padding": f"{1 - course.tokens.sum() / course.positions.sum():.2%}",
+        "padding": f"{1 - timeline.tokens.sum() / timeline.positions.sum():.2%}",
     }
-    if scan.schedule.ranks > 1:
-        figures["imbalance"] = f"{course.wait.sum() / course.cost.sum():.3f}"
+    if view.data_ranks > 1:
+        figures["imbalance"] = f"{timeline.max_cost.sum() / timeline.mean_cost.sum():.3f}"
     body = tag(
         "body",
-        tag("h1", scan.plan.path.name),
+        tag("h1", view.plan.path.name),
         tag("p", "Fingerprint ", tag("code", manifest.fingerprint)),
         tag("dl", *(tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())),
         *(tag("section", tag("h2", title), *parts) for title, parts in sections.items()),
@@ -104,37 +113,42 @@ def _percent(share: float) -> str:
     return f"{100 * share:.4g}%"
 
 
-def _colours(manifest: Manifest, course: Course) -> list[str]:
-    """A CSS class for each source. The colours go to those that count most in some stage."""
-    firsts = np.searchsorted(course.edges, [stage.first_step for stage in manifest.stages if stage.steps])
-    by_stage = np.add.reduceat(course.tokens, firsts)
+def _colours(manifest: Manifest, timeline: Timeline) -> list[str]:
+    """A CSS class for each source. Colours go to the sources with the largest share of any one stage."""
+    firsts = np.searchsorted(timeline.edges, [stage.first_step for stage in manifest.stages if stage.steps])
+    by_stage = np.add.reduceat(timeline.tokens, firsts)
     peaks = ratio(by_stage, by_stage.sum(axis=1, keepdims=True)).max(axis=0)
     chosen = sorted(np.argsort(-peaks, kind="stable")[:NUM_COLOURS].tolist())
     return [f"c{chosen.index(number)}" if number in chosen else "rest" for number in range(len(peaks))]
 
 
-def _over_steps(manifest: Manifest, course: Course, y: Ticks, height: int) -> Plot:
+def _over_steps(manifest: Manifest, timeline: Timeline, y: Ticks, height: int) -> Plot:
     marks = [(stage.first_step, stage.name) for stage in manifest.stages if stage.steps]
-    return Plot(course.edges, ticks(0, manifest.steps, short, 1), "step", y, marks, height)
+    return Plot(timeline.edges, ticks(0, manifest.steps, short, 1), "step", y, marks, height)
 
 
-def _mix(manifest: Manifest, course: Course, colours: list[str]) -> Iterator[Element]:
-    shares = ratio(course.tokens, course.tokens.sum(axis=1, keepdims=True))
-    longest = np.diff(course.edges).max()
+def _mix(manifest: Manifest, timeline: Timeline, colours: list[str]) -> Iterator[Element]:
+    shares = ratio(timeline.tokens, timeline.tokens.sum(axis=1, keepdims=True))
+    longest = np.diff(timeline.edges).max()
     grain = f", over up to {longest:,} steps at a time" if longest > 1 else ""
     yield tag("p", f"Each source's share of the {_unit(manifest)}{grain}. Dashed lines begin stages.")
     names = dict(sorted(zip(colours, manifest.sources, strict=True)))
     if colours.count("rest") > 1:
         names["rest"] = f"{colours.count('rest'):,} other sources"
-    plot = _over_steps(manifest, course, ticks(0, 1, _percent, 0.01), 320)
+    plot = _over_steps(manifest, timeline, ticks(0, 1, _percent, 0.01), 320)
     bands = [shares[:, np.array(colours) == css].sum(axis=1) for css in names]
     tops = np.cumsum([np.zeros(len(shares)), *bands], axis=0)
     yield plot.draw("Mix over steps", map(plot.band, tops[:-1], tops[1:], names, names.values()))
     yield legend(names.items())
     rows: list[list[Element | str]] = [
-        [name, f"{total / manifest.tokens:.2%}", f"{own.max():.2%}", spark(course.edges, own, css, name)]
-        for name, total, own, css in zip(
-            manifest.sources, course.tokens.sum(0), shares.T, colours, strict=True
+        [
+            name,
+            f"{total / manifest.tokens:.2%}",
+            f"{by_period.max():.2%}",
+            spark(timeline.edges, by_period, css, name),
+        ]
+        for name, total, by_period, css in zip(
+            manifest.sources, timeline.tokens.sum(0), shares.T, colours, strict=True
         )
     ]
     yield table("mix", ["source", "share", "at its peak", "over steps, scaled to its peak"], rows)
@@ -153,7 +167,7 @@ def _epochs(manifest: Manifest, colours: list[str]) -> Iterator[Element]:
 
 
 def _lengths(
-    manifest: Manifest, course: Course, records: Lengths | None, colours: list[str]
+    manifest: Manifest, timeline: Timeline, records: Lengths | None, colours: list[str]
 ) -> Iterator[Element]:
     if manifest.layout.fields:
         shapes = ", ".join(f"{each.name} {each.dtype}{list(each.shape)}" for each in manifest.layout.fields)
@@ -167,15 +181,17 @@ def _lengths(
         )
     else:
         yield tag("p", tag("strong", _NO_STORE))
-    yield from _histograms(manifest, records or course.slices, "records" if records else "slices", colours)
+    yield from _histograms(manifest, records or timeline.slices, "records" if records else "slices", colours)
 
 
 def _histograms(manifest: Manifest, lengths: Lengths, noun: str, colours: list[str]) -> Iterator[Element]:
     seq_lens = sorted({stage.seq_len for stage in manifest.stages})
-    first, end = _classes_shown(lengths, seq_lens)
+    first, end = _bins_shown(lengths, seq_lens)
     edges = np.log2(np.maximum(LENGTH_EDGES[first : end + 1], 0.5))  # The edge at 0 has no logarithm.
-    counts, tokens = lengths.counts[:, first:end], lengths.tokens[:, first:end]
-    by_count, by_tokens = counts.sum(axis=0) / counts.sum(), tokens.sum(axis=0) / tokens.sum()
+    counts = lengths.counts[:, first:end]
+    tokens = lengths.tokens[:, first:end]
+    by_count = counts.sum(axis=0) / counts.sum()
+    by_tokens = tokens.sum(axis=0) / tokens.sum()
     powers = range(0, int(edges[-1]) + 1, 1 + int(edges[-1] - edges[0]) // _MOST_LENGTH_TICKS)
     plot = Plot(
         edges,
@@ -190,54 +206,54 @@ def _histograms(manifest: Manifest, lengths: Lengths, noun: str, colours: list[s
     yield legend(names.items())
     means = ratio(tokens.sum(axis=1), counts.sum(axis=1))
     rows: list[list[Element | str]] = [
-        [name, f"{own.sum():,.0f}", f"{mean:,.1f}", f"{longest:,}", spark(edges, own, css, name)]
-        for name, own, mean, longest, css in zip(
+        [name, f"{by_bin.sum():,.0f}", f"{mean:,.1f}", f"{longest:,}", spark(edges, by_bin, css, name)]
+        for name, by_bin, mean, longest, css in zip(
             manifest.sources, counts, means, lengths.longest, colours, strict=True
         )
     ]
     yield table("lengths", ["source", noun, "mean", "longest", f"{noun}, on the axis above"], rows)
 
 
-def _classes_shown(lengths: Lengths, seq_lens: list[int]) -> tuple[int, int]:
-    """The range of classes that holds every length and every `seq_len`, with a margin on both sides."""
+def _bins_shown(lengths: Lengths, seq_lens: list[int]) -> tuple[int, int]:
+    """The range of bins that holds every length and every `seq_len`, with a margin on both sides."""
     shortest = int(np.flatnonzero(lengths.counts.any(axis=0))[0])
     first = min(max(0, shortest - 1), int(np.searchsorted(LENGTH_EDGES, seq_lens[0])) - 1)
     return first, int(np.searchsorted(LENGTH_EDGES, 2 * max(seq_lens[-1], int(lengths.longest.max()))))
 
 
-def _padding(manifest: Manifest, course: Course) -> Iterator[Element]:
+def _padding(manifest: Manifest, timeline: Timeline) -> Iterator[Element]:
     what = "rows that are empty" if manifest.layout.fields else "positions that hold no token"
     yield tag("p", f"The share of {what}.")
-    padding = 1 - course.tokens.sum(axis=1) / course.positions
-    yield from _trend(manifest, course, "Padding", 0, padding, course.worst_padding, _percent)
+    padding = 1 - timeline.tokens.sum(axis=1) / timeline.positions
+    yield from _trend(manifest, timeline, "Padding", 0, padding, timeline.worst_padding, _percent)
 
 
-def _imbalance(scan: PlanView, course: Course) -> Iterator[Element]:
-    manifest = scan.plan.manifest
-    if scan.schedule.ranks == 1:
+def _imbalance(view: PlanView, timeline: Timeline) -> Iterator[Element]:
+    manifest = view.plan.manifest
+    if view.data_ranks == 1:
         yield tag(
             "p", "With one data rank, none waits for another. To see a mesh, give one such as --mesh dp=8."
         )
         return
-    mesh = info.mesh_text(scan.mesh)
-    planned = manifest.imbalance if scan.mesh == manifest.mesh else None
+    mesh = info.mesh_text(view.mesh)
+    planned = manifest.imbalance if view.mesh == manifest.mesh else None
     before = f" Before balancing it was {planned.before:.3f}." if planned else ""
     yield tag("p", f"The attention cost of the costliest rank over that of the mean one, on {mesh}.{before}")
-    means = ratio(course.wait, course.cost)
-    yield from _trend(manifest, course, "Imbalance", 1, means, course.worst_imbalance, "{:.4g}".format)
+    means = ratio(timeline.max_cost, timeline.mean_cost)
+    yield from _trend(manifest, timeline, "Imbalance", 1, means, timeline.worst_imbalance, "{:.4g}".format)
 
 
 def _trend(
     manifest: Manifest,
-    course: Course,
+    timeline: Timeline,
     title: str,
     ideal: float,
     means: Array,
     worst: Array,
     label: Callable[[float], str],
 ) -> Iterator[Element]:
-    """A mean over steps, with the worst step behind it: a mean alone would hide a spike."""
-    plot = _over_steps(manifest, course, ticks(ideal, worst.max(), label, 0.001), 220)
+    """Plot each period's mean over its worst step, since a mean alone would hide a spike."""
+    plot = _over_steps(manifest, timeline, ticks(ideal, worst.max(), label, 0.001), 220)
     names = {"c0": "mean", "c0 pale": f"worst step, at most {label(worst.max())}"}
     band = plot.band(np.full(len(worst), ideal), worst, "c0 pale", names["c0 pale"])
     yield plot.draw(f"{title} over steps", [band, plot.line(means, "c0", "mean")])

@@ -23,8 +23,9 @@ def command(named: NamedPlan, deep: bool, trace: Path | None, earlier: tuple[str
     """Check a plan's digests and structure, and that all its shards are there. Exit 1 on damage."""
     if earlier and trace is None:
         raise click.UsageError("--earlier goes with --trace.")
+    earlier_plans = [named.with_folder(each) for each in earlier]
     with progress_bars() as progress:
-        verdict = verify(named, deep=deep, trace=trace, earlier=earlier, progress=progress)
+        verdict = verify(named, deep=deep, trace=trace, earlier=earlier_plans, progress=progress)
     if as_json:
         print_json(verdict.as_json())
         return int(bool(verdict.faults))
