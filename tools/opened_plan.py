@@ -9,12 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from planfeed.formats.common.values import whole_number
 from planfeed.formats.errors import PlanfeedError, brief
 from planfeed.formats.plan.directory import read_manifest
 from planfeed.formats.storage.locations import PathLike, check_path, location
 from planfeed.formats.storage.retry import CorruptError
 from planfeed.formats.storage.settings import Storage, storage_from
-from planfeed.formats.topology import whole_number
 from planfeed.tools.audit.diff import diff
 from planfeed.tools.audit.export import slices_table
 from planfeed.tools.audit.info import info
