@@ -1,9 +1,8 @@
-"""A corpus: all that planning starts from. It comes from ingest, a lock or an earlier plan."""
+"""A corpus is all that planning starts from. This module makes one by ingest, or from a lock."""
 
 import dataclasses
 import itertools
 import os
-from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -26,16 +25,16 @@ from planfeed.formats.storage.settings import Storage
 from planfeed.planner.config.run import Config, parse_config
 from planfeed.planner.config.yaml_file import read_config_file
 from planfeed.planner.corpus.exclude import list_exclusions
+from planfeed.planner.corpus.from_lock import read_lock
 from planfeed.planner.corpus.holdout import evaluation_config
 from planfeed.planner.corpus.layout import find_layout
-from planfeed.planner.corpus.lock import read_lock
 from planfeed.planner.corpus.past import Past, resolve_inputs, with_listing_version
 from planfeed.planner.corpus.recorded_settings import config_from, recorded_settings
 from planfeed.planner.discovery.datasets import check_record_count, facts_of
 from planfeed.planner.discovery.listing import check_inputs, inputs_of, list_files
 from planfeed.planner.discovery.paths import local_path
 from planfeed.planner.ingest.cluster import ingest_on
-from planfeed.planner.ingest.ingested_file import CUT_BY_DEFAULT, IngestedFile
+from planfeed.planner.ingest.ingested_file import CUT_BY_DEFAULT, IngestedFile, files_by_input
 from planfeed.planner.ingest.resources import load_resources
 from planfeed.planner.ingest.run import Ingest, Progress, ingest_files
 from planfeed.planner.ingest.shard_keys import EarlierShards
@@ -45,13 +44,13 @@ from planfeed.planner.tokenizer.saved import save_tokenizer
 
 @dataclass(frozen=True)
 class Corpus:
-    config: Config
+    config: Config  # resolved, and for an evaluation plan that plan's own
     settings: dict[str, Any]  # as plan.json records them
     layout: Layout
     store: Store
     ingested_files: list[IngestedFile]
     exclusions: Array
-    tokenizer: Tokenizer | None = None
+    tokenizer: Tokenizer | None = None  # loaded only by ingest
 
 
 def load_config(config: PathLike | Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[Config, Path]:
@@ -81,37 +80,39 @@ def ingest_corpus(
     executor: Executor | None = None,
     past: Past | None = None,
 ) -> Corpus:
-    """Inputs that are as they were in `past` keep their files and shards, even if ingest was corrected."""
+    """List and ingest a config's files.
+
+    Inputs that are as they were in `past` keep their files and shards, even if ingest was corrected since.
+    """
     past = past or {}
     if workers is None:
         workers = 1 if executor else usable_cores()
     check_inputs(config)
     store = store_of(config, base)
     config, listing_versions = resolve_inputs(config, base, store, past)
-    files, resources = list_files(config, base), load_resources(config, base)
+    files = list_files(config, base)
+    resources = load_resources(config, base)
     if resources.tokenizer:
         save_tokenizer(resources.tokenizer, store)
     store.sweep()
-    earlier = {place: EarlierShards(store, each.shards) for place, each in past.items()}
+    earlier = {key: EarlierShards(store, old.shards) for key, old in past.items()}
     ingest = Ingest(store, resources, config.limits, workers, rehash, earlier)
-    ingested_files = (
-        ingest_on(executor, ingest, files, progress) if executor else ingest_files(ingest, files, progress)
-    )
+    if executor:
+        ingested_files = ingest_on(executor, ingest, files, progress)
+    else:
+        ingested_files = ingest_files(ingest, files, progress)
     ingested_files = _check_splits(config, ingested_files)
     ingested_files = [
-        with_listing_version(each, listing_versions[each.source, each.input]) for each in ingested_files
+        with_listing_version(file, listing_versions[file.source, file.input]) for file in ingested_files
     ]
-    corpus = _corpus(
-        config, base, ingested_files, resources.tokenizer.facts if resources.tokenizer else None, holdout
-    )
+    tokenizer_facts = resources.tokenizer.facts if resources.tokenizer else None
+    corpus = _assemble(config, base, ingested_files, tokenizer_facts, holdout)
     return dataclasses.replace(corpus, tokenizer=resources.tokenizer)
 
 
 def _check_splits(config: Config, ingested_files: list[IngestedFile]) -> list[IngestedFile]:
     """Check each data set's records against its card's count, and add the split's notes to its first file."""
-    of_input = defaultdict(list)
-    for file in ingested_files:
-        of_input[file.source, file.input].append(file)
+    of_input = files_by_input(ingested_files)
     checked = []
     for source, number, key_path, settings in inputs_of(config):
         files = of_input[source, number]
@@ -121,13 +122,13 @@ def _check_splits(config: Config, ingested_files: list[IngestedFile]) -> list[In
 
 
 def locked_corpus(config: Config, base: Path, lock: Path, *, holdout: str | None) -> Corpus:
-    """From a lock and the store. No data file is read, listed or looked at."""
+    """The corpus of a config, from its lock and the store. No data file is read, listed or looked at."""
     check_inputs(config)
     config, ingested_files, tokenizer = read_lock(lock, config, base, store_of(config, base))
-    return _corpus(config, base, ingested_files, tokenizer, holdout)
+    return _assemble(config, base, ingested_files, tokenizer, holdout)
 
 
-def _corpus(
+def _assemble(
     config: Config,
     base: Path,
     ingested_files: list[IngestedFile],
@@ -137,28 +138,28 @@ def _corpus(
     if holdout is not None:
         config = evaluation_config(config, holdout)
     _check_record_lengths(config, ingested_files)
-    exclusions, layout = (
-        list_exclusions(config, base, ingested_files),
-        find_layout(config, tokenizer, ingested_files),
-    )
+    exclusions = list_exclusions(config, base, ingested_files)
+    layout = find_layout(config, tokenizer, ingested_files)
     settings = recorded_settings(config, tokenizer, layout, holdout, ingested_files, exclusions)
     return Corpus(config, settings, layout, store_of(config, base), ingested_files, exclusions)
 
 
 def _check_record_lengths(config: Config, ingested_files: list[IngestedFile]) -> None:
-    for each, stage in itertools.product(ingested_files, config.stages):
-        is_mixed = stage.mix is None or stage.mix.get(each.source)
-        if CUT_BY_DEFAULT in each.shard.notes and is_mixed and stage.seq_len > DEFAULT_RECORD_LENGTH:
+    """Refuse rows that are longer than the records into which a flat token file is cut by default."""
+    for file, stage in itertools.product(ingested_files, config.stages):
+        is_mixed = stage.mix is None or stage.mix.get(file.source)
+        if CUT_BY_DEFAULT in file.shard.notes and is_mixed and stage.seq_len > DEFAULT_RECORD_LENGTH:
             raise PlanfeedError(
-                f"{each.path} is cut into records of {DEFAULT_RECORD_LENGTH:,} tokens, so one could not fill "
+                f"{file.path} is cut into records of {DEFAULT_RECORD_LENGTH:,} tokens, so one could not fill "
                 f"a row of {stage.seq_len:,}. Set `record_length`, or `separator`. A run in flight keeps "
                 f"its past with `record_length: {DEFAULT_RECORD_LENGTH}`."
             )
 
 
 def recall_corpus(folder: Location, store_folder: PathLike | None, storage: Storage) -> Corpus:
-    """From a plan's plan.json, shards.jsonl and exclusions, and the store. No data file is read."""
-    manifest, table = read_manifest(folder), folder / SHARD_LINES
+    """The corpus of a plan, from its plan.json, shards.jsonl and exclusions, and the store."""
+    manifest = read_manifest(folder)
+    table = folder / SHARD_LINES
     if manifest.imported:
         raise PlanfeedError(f"{folder} has an imported order, which no settings describe. Import it again.")
     if file_digest(table) != manifest.files[table.name]:
@@ -166,23 +167,25 @@ def recall_corpus(folder: Location, store_folder: PathLike | None, storage: Stor
     lines = list(map(ShardLine.decode, table.read_bytes().splitlines()))
     stores = [Store(root) for root in candidates(folder, manifest.store, store_folder, storage)]
     store = next((each for each in stores if each.has(lines[0].key)), stores[0])
+    # The data folder is the first candidate that has one of the plan's files.
     roots = candidates(folder, manifest.data, None, storage)
     name = next((line.file for line in lines if not url_scheme(line.file)), "")
     files = [joined(root, name, storage) for root in roots]
     data = roots[files.index(first_present(files))]
 
-    def member(line: ShardLine) -> IngestedFile:
-        path, payload = (joined(data, each, storage) for each in (line.file, line.payload or line.file))
-        return _recall_member(line, store.folder(line.key), path, payload)
+    def recall_file(line: ShardLine) -> IngestedFile:
+        path = joined(data, line.file, storage)
+        payload = joined(data, line.payload or line.file, storage)
+        return _recall_file(line, store.folder(line.key), path, payload)
 
-    ingested_files = in_parallel(member, lines)
+    ingested_files = in_parallel(recall_file, lines)
     exclusions = read_exclusions(folder, manifest)
     return Corpus(
         config_from(manifest.settings), manifest.settings, manifest.layout, store, ingested_files, exclusions
     )
 
 
-def _recall_member(line: ShardLine, folder: Location, path: Location, payload: Location) -> IngestedFile:
+def _recall_file(line: ShardLine, folder: Location, path: Location, payload: Location) -> IngestedFile:
     if not (folder / SHARD_FILE).is_file():
         raise PlanfeedError(
             f"{folder}, the shard of {line.file}, is missing. If the store has moved, give --store; "

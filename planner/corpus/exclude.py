@@ -1,4 +1,4 @@
-"""The files and records that stages leave out."""
+"""The files and records that stages exclude: from the config's entries to arrays, and looking them up."""
 
 import posixpath
 from collections import defaultdict
@@ -27,6 +27,7 @@ from planfeed.planner.discovery.paths import KnownFiles, without_secrets
 from planfeed.planner.ingest.ingested_file import IngestedFile, data_folder_of
 
 _HASHED_AT_ONCE = 1 << 14  # records
+_RECORD_BITS = 33  # of a key: room for any record's number, and for WHOLE_FILE
 
 
 def list_exclusions(config: Config, base: Path, shards: Sequence[IngestedFile]) -> Array:
@@ -42,15 +43,16 @@ def list_exclusions(config: Config, base: Path, shards: Sequence[IngestedFile]) 
 def _records_by_shard(
     stage: Stage, stage_number: int, files: "_NamedFiles", shards: Sequence[IngestedFile]
 ) -> dict[int, list[int]]:
+    """The records that one stage's `exclude` names, by the number of their shard."""
     found: dict[int, list[int]] = defaultdict(list)
     for entry_number, entry in enumerate(stage.exclude):
-        place = f"stages[{stage_number}].exclude[{entry_number}]"
+        key_path = f"stages[{stage_number}].exclude[{entry_number}]"
         records = entry.records or [WHOLE_FILE]
-        for shard in files.shards_of(entry.file, place):
+        for shard in files.shards_of(entry.file, key_path):
             count = shards[shard].shard.records
             if max(records) >= count:
                 raise PlanfeedError(
-                    f"{place}: {shards[shard].path} has no record {max(records)}. "
+                    f"{key_path}: {shards[shard].path} has no record {max(records)}. "
                     f"It has {count:,}, numbered from 0."
                 )
             found[shard] += records
@@ -66,35 +68,37 @@ class _NamedFiles:
         self._storage = storage
         self._found: dict[str, list[int]] = {}  # A file may be named once for each of its records.
 
-    def shards_of(self, name: str, place: str) -> list[int]:
+    def shards_of(self, name: str, key_path: str) -> list[int]:
         if name not in self._found:
-            self._found[name] = self._known.owners(self._from_config(name)) or self._as_printed(name, place)
+            self._found[name] = self._known.owners(self._from_config(name)) or self._as_printed(
+                name, key_path
+            )
         return self._found[name]
 
     def _from_config(self, name: str) -> Location:
         return location(name, self._base, self._storage)
 
-    def _as_printed(self, name: str, place: str) -> list[int]:
+    def _as_printed(self, name: str, key_path: str) -> list[int]:
         """The shards of a path that an audit printed, which starts at its plan's data folder.
 
-        That folder moves up when a config gains data, so the end of a path will do if it fits one file.
+        That folder moves up when a config gains data, so the end of a path is enough if only one file has it.
         """
-        namesakes = self._by_file_name.get(posixpath.basename(name), {})
-        if name in namesakes:
-            return namesakes[name]
+        same_name = self._by_file_name.get(posixpath.basename(name), {})
+        if name in same_name:
+            return same_name[name]
         fitting = [
             path
-            for path, numbers in namesakes.items()
+            for path, numbers in same_name.items()
             if str(self._shards[numbers[0]].path).endswith(f"/{name}")
         ]
-        if not fitting or self._from_config(name).is_file():  # Another file must not pass for this one.
+        if not fitting or self._from_config(name).is_file():  # Then the user meant a file that is unused.
             raise PlanfeedError(
-                f"{place}: no source reads {without_secrets(name)}: no file matches it. Give its path from "
-                f"{self._base}, or as `planfeed show` prints it."
+                f"{key_path}: no source reads {without_secrets(name)}: no file matches it. Give its path "
+                f"from {self._base}, or as `planfeed show` prints it."
             )
         if len(fitting) > 1:
-            raise PlanfeedError(f"{place}: {name} could be several files. {choices(name, fitting)}")
-        return namesakes[fitting[0]]
+            raise PlanfeedError(f"{key_path}: {name} could be several files. {choices(name, fitting)}")
+        return same_name[fitting[0]]
 
     @cached_property
     def _known(self) -> KnownFiles:
@@ -113,17 +117,18 @@ class _NamedFiles:
 def describe_exclusions(
     exclusions: Array, stages: int, shards: Sequence[IngestedFile]
 ) -> Iterator[str | None]:
-    """For each stage, the counts and a digest of what it adds to the list, as plan.json records them."""
+    """For each stage, the counts and a digest of the exclusions that it adds, as plan.json records them."""
     contents, content_numbers = np.unique([each.shard.content for each in shards], return_inverse=True)
-    for own in _groups(exclusions, exclusions[:, STAGE], stages):
-        if not len(own):
+    for group in _groups(exclusions, exclusions[:, STAGE], stages):
+        if not len(group):
             yield None
             continue
-        numbers, records = content_numbers[own[:, SHARD]], own[:, RECORD]
+        numbers = content_numbers[group[:, SHARD]]
+        records = group[:, RECORD]
         order = np.lexsort((records, numbers))
         digest = _digest_of_pairs(contents, numbers[order], records[order])
         files = int((records == WHOLE_FILE).sum())
-        yield f"{files} files and {len(own) - files} records ({digest[:8]})"
+        yield f"{files} files and {len(group) - files} records ({digest[:8]})"
 
 
 def _digest_of_pairs(contents: Array, numbers: Array, records: Array) -> str:
@@ -145,9 +150,10 @@ class Excluded:
     keys: Array  # from `_keys`, sorted: each file and record that any stage excludes
     first_stages: Array  # the first stage that excludes each of them
     stage: int = 0
-    count: int = 0  # of those that this stage or an earlier one excludes
+    count: int = 0  # of the keys that this stage or an earlier one excludes
 
     def covers(self, slices: Array) -> Array:
+        """For each slice, whether its record or its whole file is excluded."""
         shards = slices["shard"].astype(np.int64)
         return np.asarray(self._has(_keys(shards, WHOLE_FILE)) | self._has(_keys(shards, slices["record"])))
 
@@ -162,7 +168,9 @@ class Excluded:
 def excluded_by_source(config: Config, exclusions: Array, source_of_shard: Array) -> list[Iterator[Excluded]]:
     """For each of the config's sources, what is left out of it in one stage after another."""
     sources = source_of_shard[exclusions[:, SHARD]]
-    return [_by_stage(own, len(config.stages)) for own in _groups(exclusions, sources, len(config.sources))]
+    return [
+        _by_stage(group, len(config.stages)) for group in _groups(exclusions, sources, len(config.sources))
+    ]
 
 
 def _by_stage(exclusions: Array, stages: int) -> Iterator[Excluded]:
@@ -174,11 +182,11 @@ def _by_stage(exclusions: Array, stages: int) -> Iterator[Excluded]:
 
 def _keys(shards: Array, records: Array | int) -> Array:
     """One integer for each record. A shard's WHOLE_FILE comes just before its record 0."""
-    return np.asarray((shards << 33) + records)
+    return np.asarray((shards << _RECORD_BITS) + records)
 
 
 def _groups(items: Array, numbers: Array, count: int) -> Iterator[Array]:
-    """The items of each number below `count`, in their order."""
+    """Split `items` into `count` groups by their `numbers`, keeping their order within a group."""
     order = np.argsort(numbers, kind="stable")
-    for own in np.split(order, np.searchsorted(numbers[order], np.arange(1, count))):
-        yield items[own]
+    for group in np.split(order, np.searchsorted(numbers[order], np.arange(1, count))):
+        yield items[group]

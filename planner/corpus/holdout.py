@@ -10,10 +10,13 @@ from planfeed.planner.config.schema import exact
 
 
 def part_of(config: Config, name: str | None) -> tuple[Fraction, Fraction]:
-    """Each holdout takes the next range of [0, 1), in the order listed. Training has the rest."""
+    """The range of [0, 1) that selects the records of a held-out part, or for None those of training.
+
+    Each part takes the next range, in the order listed. Training has the rest.
+    """
     start = Fraction(0)
-    for each, share in config.holdout.items():
-        if each == name:
+    for part, share in config.holdout.items():
+        if part == name:
             return start, start + exact(share)
         start += exact(share)
     if name is not None:
@@ -22,7 +25,7 @@ def part_of(config: Config, name: str | None) -> tuple[Fraction, Fraction]:
 
 
 def evaluation_config(config: Config, name: str) -> Config:
-    """Once through every source, in order, in the shape of the first stage."""
+    """The config of an evaluation plan: one unshuffled epoch, with the first stage's rows and batches."""
     first = config.stages[0]
     stage = Stage(
         name=name,
@@ -44,7 +47,7 @@ def evaluation_config(config: Config, name: str) -> Config:
 
 
 def without_empty_sources(config: Config, sizes: dict[str, int], name: str) -> Config:
-    """An evaluation config that mixes by size: a small source may have no record in the holdout."""
+    """An evaluation config with `sizes` as its weights. A source with no held-out record gets weight 0."""
     if not any(sizes.values()):
         raise PlanfeedError(f"holdout.{name}: no record falls in it. Give it a larger share.")
     return replace(config, stages=[replace(config.stages[0], mix=dict(sizes))])

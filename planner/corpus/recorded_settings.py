@@ -16,7 +16,10 @@ from planfeed.planner.discovery.paths import without_secrets
 from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.tokenizer.load import TokenizerFacts
 
-AFTER_INGEST = ("min_tokens", "too_long", "repeat", "choose")
+# The keys of an input that the steps after ingest read.
+_AFTER_INGEST = ("min_tokens", "too_long", "repeat", "choose")
+# The keys of an input that change no shard.
+NOT_IN_SHARDS = (*_AFTER_INGEST, "on_error")
 
 
 def recorded_settings(
@@ -24,7 +27,7 @@ def recorded_settings(
     tokenizer: TokenizerFacts | None,
     layout: Layout,
     holdout: str | None,
-    shards: Sequence[IngestedFile],
+    files: Sequence[IngestedFile],
     exclusions: Array,
 ) -> dict[str, Any]:
     settings: dict[str, Any] = as_json(_without_files(config))
@@ -33,18 +36,19 @@ def recorded_settings(
         "pad_id": layout.pad_id,
         "tokenizer_digest": tokenizer and tokenizer.digest,
         "tokenizer_revision": tokenizer and tokenizer.revision,
-        "holdout": list(map(list, config.holdout.items())),  # Their order counts.
+        "holdout": list(map(list, config.holdout.items())),  # A list, because the parts' order matters.
         "holdout_used": holdout,
     }
     for source in settings["sources"].values():
-        for each in source["inputs"]:
-            del each["files"]
-            each |= {key: without_secrets(each[key]) for key in ("manifest", "dataset") if each[key]}
-    for member in shards:
-        if member.listing_version:
-            recorded = settings["sources"][member.source]["inputs"][member.input]
-            recorded["listing_version"] = member.listing_version
-    descriptions = describe_exclusions(exclusions, len(config.stages), shards)
+        for recorded in source["inputs"]:
+            del recorded["files"]
+            for key in "manifest", "dataset":
+                recorded[key] = recorded[key] and without_secrets(recorded[key])
+    for file in files:
+        if file.listing_version:
+            recorded = settings["sources"][file.source]["inputs"][file.input]
+            recorded["listing_version"] = file.listing_version
+    descriptions = describe_exclusions(exclusions, len(config.stages), files)
     for stage, name, excluded in zip(settings["stages"], config.stage_names, descriptions, strict=True):
         stage |= {"name": name, "exclude": excluded}
     return settings
@@ -59,7 +63,7 @@ def config_from(settings: dict[str, Any]) -> Config:
         name: {
             **source,
             "inputs": [
-                {"files": "-", **{key: each[key] for key in AFTER_INGEST}} for each in source["inputs"]
+                {"files": "-", **{key: each[key] for key in _AFTER_INGEST}} for each in source["inputs"]
             ],
         }
         for name, source in settings["sources"].items()
@@ -78,6 +82,7 @@ def _as_word(constant: str) -> str:
 
 
 def _without_files(config: Config) -> Config:
+    """The config without its lists of files and exclusions, and without its storage's secrets."""
     replace = msgspec.structs.replace
     sources = {
         name: replace(source, inputs=[replace(each, files=[]) for each in source.inputs])

@@ -1,5 +1,6 @@
-"""A shard, as one of a plan's."""
+"""The result of ingest for one data file: its shard, and which input it belongs to."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,6 +9,7 @@ import msgspec
 from planfeed.formats.readers.base import DEFAULT_RECORD_LENGTH
 from planfeed.formats.shards.shard import Shard
 from planfeed.formats.storage.locations import Location
+from planfeed.planner.config.run import InputKey
 
 CUT_BY_DEFAULT = f"files_cut_into_records_of_{DEFAULT_RECORD_LENGTH}_tokens"  # one of a shard's notes
 
@@ -15,17 +17,24 @@ CUT_BY_DEFAULT = f"files_cut_into_records_of_{DEFAULT_RECORD_LENGTH}_tokens"  # 
 @dataclass(frozen=True)
 class IngestedFile:
     source: str
-    input: int
+    input: int  # its number in the source
     path: Location  # of its data file
-    parts: list[Location]  # All that file's parts. The last holds the records.
-    key: str
-    folder: Location
+    parts: list[Location]  # All parts of the data file. The last holds the records.
+    key: str  # of its shard
+    folder: Location  # of its shard
     shard: Shard
     listing_version: int | None = None  # of the rules that chose the file, if it is a data set's
 
     def with_notes(self, notes: Mapping[str, int]) -> "IngestedFile":
         shard = msgspec.structs.replace(self.shard, notes={**self.shard.notes, **notes})
         return replace(self, shard=shard)
+
+
+def files_by_input(files: Sequence[IngestedFile]) -> dict[InputKey, list[IngestedFile]]:
+    found = defaultdict(list)
+    for file in files:
+        found[file.source, file.input].append(file)
+    return found
 
 
 def data_folder_of(files: Sequence[IngestedFile]) -> Location:

@@ -1,0 +1,127 @@
+"""Reading a lock in place of ingest: it is checked against the config and the store, and no data is read."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from planfeed.formats.common.hashing import digest_of
+from planfeed.formats.common.parallel import in_parallel
+from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.plan.ingest_notes import KEPT_SHARD
+from planfeed.formats.readers import FORMATS
+from planfeed.formats.shards.shard import bad_records, read_shard
+from planfeed.formats.shards.store import Store
+from planfeed.formats.storage.locations import Location
+from planfeed.formats.storage.remote import Remote
+from planfeed.formats.storage.retry import CorruptError
+from planfeed.planner.config.inputs import Input
+from planfeed.planner.config.run import Config
+from planfeed.planner.corpus.lock_file import (
+    LockedFile,
+    LockedInput,
+    load_lock,
+    location_in_lock,
+    match_inputs,
+)
+from planfeed.planner.corpus.lock_settings import (
+    Asked,
+    asked_of_config,
+    asked_of_inputs,
+    describe_changes,
+    lacks_imports,
+    uris_of,
+)
+from planfeed.planner.corpus.past import with_listing_version
+from planfeed.planner.corpus.setting_changes import is_same_setting
+from planfeed.planner.discovery.listing import inputs_of, with_inputs
+from planfeed.planner.discovery.paths import without_secrets
+from planfeed.planner.ingest.ingested_file import IngestedFile
+from planfeed.planner.ingest.record_files import bad_record_error
+from planfeed.planner.ingest.versions import with_versions
+from planfeed.planner.tokenizer.load import TokenizerFacts
+
+_REMEDY = "Run `planfeed ingest` on the config"
+_MOST_SHOWN = 50  # problems of one input
+
+
+def read_lock(
+    path: Path, config: Config, base: Path, store: Store
+) -> tuple[Config, list[IngestedFile], TokenizerFacts | None]:
+    """What ingest would give: the resolved config, its files and its tokenizer. One error lists all gaps."""
+    if not os.path.lexists(path):
+        raise PlanfeedError(f"{path} does not exist. {_REMEDY}, which writes it.")
+    lock = load_lock(path, f"{_REMEDY}.")
+    problems = list(describe_changes("", lock.asked, asked_of_config(config, base)))
+    asked_inputs = asked_of_inputs(config, base)
+    matched = match_inputs(lock, asked_inputs)
+    by_settings = {digest_of(locked.asked.settings): locked for locked in lock.inputs}
+    locate = partial(location_in_lock, base=base, storage=config.storage)
+    inputs = []
+    ingested_files = []
+    for source, number, key_path, settings in inputs_of(config):
+        asked = asked_inputs[source, number]
+        locked = matched.get((source, number))
+        if not (locked and is_same_setting(locked.asked.settings, asked.settings)):
+            locked = by_settings.get(digest_of(asked.settings), locked)  # The input may be listed twice.
+        if locked is None:
+            names = ", ".join(map(without_secrets, uris_of(settings)[:_MOST_SHOWN]))
+            problems.append(f"{key_path}: this input ({names}) is not in the lock.")
+            continue
+        input_problems = list(describe_changes(f"{key_path}.", locked.asked, asked))
+        for found in in_parallel(partial(_find_shard, source, number, settings, locate, store), locked.files):
+            if isinstance(found, str):
+                input_problems.append(f"{key_path}: {found}")
+            else:
+                ingested_files.append(_with_notes_on_age(found, locked, asked))
+        problems += input_problems[:_MOST_SHOWN]
+        if len(input_problems) > _MOST_SHOWN:
+            problems.append(f"{key_path}: and {len(input_problems) - _MOST_SHOWN:,} more.")
+        inputs.append(replace(settings, **locked.resolved))
+    if problems:
+        raise PlanfeedError(
+            f"{path} and the store {store.root} do not hold what the config needs. {_REMEDY}. Missing or out "
+            "of date:" + "".join(f"\n  {problem}" for problem in problems)
+        )
+    return with_inputs(config, inputs), ingested_files, lock.tokenizer
+
+
+def _with_notes_on_age(file: IngestedFile, locked: LockedInput, asked: Asked) -> IngestedFile:
+    """Note if older code made the file's shard, or older rules chose the file."""
+    shard = file.shard
+    is_current = with_versions(shard.recipe, in_place=shard.payload.in_place) == shard.recipe
+    if not is_current or lacks_imports(locked.asked, asked):
+        file = file.with_notes({KEPT_SHARD: 1})
+    return with_listing_version(file, locked.listing_version) if "dataset" in asked.settings else file
+
+
+def _find_shard(
+    source: str,
+    number: int,
+    settings: Input,
+    locate: Callable[[str], Location],
+    store: Store,
+    file: LockedFile,
+) -> IngestedFile | str:
+    """A locked file with its shard from the store, or a message that says what is wrong with the shard."""
+    parts = [locate(part.uri) for part in file.parts]
+    path = parts[FORMATS[file.format].named_by]
+    folder = store.folder(file.key)
+    try:
+        shard = read_shard(folder, needs_payload=False)
+        if shard.content != file.content:
+            return f"{folder} holds other content than was locked for {path}."
+        if absent := [name for name in shard.digests if not (folder / name).is_file()]:
+            return f"the shard of {path} lacks {' and '.join(absent)}. Delete {folder}."
+        bad = next(bad_records(folder, shard), None) if settings.on_error == "fail" else None
+    except PlanfeedError as error:
+        if isinstance(error.__cause__ or error, FileNotFoundError):
+            return f"the shard of {path} is missing: {folder}"
+        if isinstance(folder, Remote) and not isinstance(error, CorruptError):
+            raise  # A refused login or a lost network would be reported again for every file.
+        return str(error)
+    if bad:
+        return str(bad_record_error(path, bad))
+    return IngestedFile(source, number, path, parts, file.key, folder, replace(shard, notes=file.notes))
