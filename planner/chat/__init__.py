@@ -1,1 +1,18 @@
-"""Conversations and examples become tokens with a mask of targets."""
+"""Turns a conversation or a fine-tuning example into tokens and a loss mask. Start with template.py.
+
+A conversation passes through these modules:
+
+    conversations     checks the stored messages, and gives them OpenAI's keys
+    template          applies a chat template, by means of the next two
+    render            runs the Jinja, and records which message each part of the text was written for
+    response_spans    finds the character ranges of the responses
+    char_to_token     turns character ranges into token ranges
+    loss_mask         adds BOS and EOS, and chooses the targets
+
+Before that, once for each template:
+
+    chat_tokenizer    takes the special tokens and the templates from a tokenizer
+    template_files    chooses the template's source
+    probe_inputs      learns which forms of message the template accepts
+    probe_delimiters  learns what the template writes around a response
+"""

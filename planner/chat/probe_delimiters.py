@@ -1,4 +1,23 @@
-"""What a chat template writes around a response, learned by rendering trial conversations."""
+r"""Learns what a chat template writes around a response, by rendering probe conversations.
+
+The main probe has two questions and two answers, whose contents are sentinel words. With A1 and A2 for the
+answers' words, the template below writes this for the assistant's two messages:
+
+    <assistant>A1<end>\n
+    <assistant>A2<end>\n
+
+The stop is the text that follows both words, without white space at its end. The rest is the trailer.
+The header is the generation prompt, or else what stands before A1.
+
+>>> from planfeed.planner.chat.render import compile_template
+>>> template = compile_template("{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>\n{% endfor %}")
+>>> text_only = MessageFormat(takes_text=True, takes_parts=False)
+>>> found = probe_delimiters(lambda messages, _: template({"messages": messages}), text_only, eos_token=None)
+>>> found.headers.usual, found.stop, found.trailers
+(('<assistant>',), '<end>', ('\n', '\n'))
+
+Further probes learn the header after a tool's result, and at the very start of a conversation.
+"""
 
 import re
 from contextlib import suppress
@@ -7,52 +26,63 @@ from typing import NamedTuple
 from planfeed.formats.errors import RecordError
 from planfeed.planner.chat.conversations import Message
 from planfeed.planner.chat.probe_inputs import (
-    ANSWERED,
-    ANSWERED_AGAIN,
+    ANSWER,
     ARGUMENT,
-    ASKED,
-    ASKED_AGAIN,
+    QUESTION,
     RESULT,
+    SECOND_ANSWER,
+    SECOND_QUESTION,
     SYSTEM,
-    Dialect,
+    MessageFormat,
     Render,
-    say,
-    trial_calls,
+    make_message,
+    tool_exchange,
 )
 from planfeed.planner.chat.render import Rendering
-from planfeed.planner.chat.response_spans import NEXT_TAG, TAG, Frame, Headers, written_for_responses
+from planfeed.planner.chat.response_spans import NEXT_TAG, TAG, Delimiters, Headers, untrimmed_responses
 
-_ATOM = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
-_QUESTION, _ANSWER = say("user", ASKED), say("assistant", ANSWERED)
-# Headers are learned from an answer before another question, since the last may get empty reasoning.
-_ANSWER_AND_MORE = [_ANSWER, say("user", ASKED_AGAIN), say("assistant", ANSWERED_AGAIN)]
-_CHAT = [_QUESTION, *_ANSWER_AND_MORE]
+_WORD_OR_TAG = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
+_QUESTION_MESSAGE = make_message("user", QUESTION)
+_ANSWER_MESSAGE = make_message("assistant", ANSWER)
+# Headers are learned from an answer that is not the last, since some templates give the last an empty
+# reasoning block.
+_ANSWER_AND_MORE = [
+    _ANSWER_MESSAGE,
+    make_message("user", SECOND_QUESTION),
+    make_message("assistant", SECOND_ANSWER),
+]
+_CHAT = [_QUESTION_MESSAGE, *_ANSWER_AND_MORE]
 
 
 class _Around(NamedTuple):
-    """The response that holds a word: where it starts, and its text before and after the word."""
+    """The response that holds a sentinel word: its start, and its text before and after the word."""
 
     start: int
     before: str
     after: str
 
 
-class _Trials:
-    def __init__(self, render: Render, dialect: Dialect) -> None:
-        self._render, self._dialect = render, dialect
+class _Prober:
+    """Renders probe conversations with one template, and finds the responses in them."""
+
+    def __init__(self, render: Render, message_format: MessageFormat) -> None:
+        self._render = render
+        self._message_format = message_format
         self.chat = self.run(_CHAT)
         self.is_tagged = any(passage.is_tagged for passage in self.chat.passages)
-        call, result = trial_calls({"word": ARGUMENT})
-        self.use_of_tool = [_QUESTION, call if dialect.takes_calls else say("assistant", ARGUMENT), result]
+        call, result = tool_exchange({"word": ARGUMENT})
+        if not message_format.takes_calls:
+            call = make_message("assistant", ARGUMENT)
+        self.tool_chat = [_QUESTION_MESSAGE, call, result]
 
     def run(self, messages: list[Message], prompt: bool = False) -> Rendering:
-        return self._render([self._dialect.translate(message) for message in messages], prompt)
+        return self._render([self._message_format.convert(message) for message in messages], prompt)
 
-    def responses_in(self, rendering: Rendering) -> str:
-        return "".join(rendering.text[start:end] for start, end in self._spans(rendering))
+    def response_text(self, rendering: Rendering) -> str:
+        return "".join(rendering.text[start:end] for start, end in self._ranges(rendering))
 
     def around(self, word: str, rendering: Rendering) -> _Around:
-        for start, end in self._spans(rendering):
+        for start, end in self._ranges(rendering):
             before, found, after = rendering.text[start:end].partition(word)
             if found:
                 return _Around(start, before, after)
@@ -61,85 +91,100 @@ class _Trials:
         where = "in its {% generation %} tags" if self.is_tagged else "straight from a loop over the messages"
         raise RecordError(f"it does not write the assistant's messages {where}")
 
-    def _spans(self, rendering: Rendering) -> list[tuple[int, int]]:
-        return [span for spans in written_for_responses(rendering, self.is_tagged) for span in spans]
+    def _ranges(self, rendering: Rendering) -> list[tuple[int, int]]:
+        return [each for ranges in untrimmed_responses(rendering, self.is_tagged) for each in ranges]
 
 
-def learn_frame(render: Render, dialect: Dialect, eos_token: str | None) -> Frame:
-    """Raises `RecordError` with the reason if the template's responses cannot be found."""
-    trials = _Trials(render, dialect)
-    last = trials.around(ANSWERED_AGAIN, trials.chat).after
-    tags_only_last = trials.is_tagged and ANSWERED not in trials.responses_in(trials.chat)
-    earlier = last if tags_only_last else trials.around(ANSWERED, trials.chat).after
-    stop = _common(earlier, last).rstrip()
+def probe_delimiters(render: Render, message_format: MessageFormat, eos_token: str | None) -> Delimiters:
+    """The template's delimiters. Raises `RecordError` with the reason if its responses cannot be found."""
+    prober = _Prober(render, message_format)
+    after_last = prober.around(SECOND_ANSWER, prober.chat).after
+    tags_only_last = prober.is_tagged and ANSWER not in prober.response_text(prober.chat)
+    after_earlier = after_last if tags_only_last else prober.around(ANSWER, prober.chat).after
+    stop = _common_prefix(after_earlier, after_last).rstrip()
     if eos_token and eos_token in stop:
         stop = stop[: stop.index(eos_token) + len(eos_token)]
-    if not trials.is_tagged and _mixes_messages(trials):
+    if not prober.is_tagged and _mixes_messages(prober):
         raise RecordError("it writes other messages as part of the assistant's")
-    return Frame(
-        headers=None if trials.is_tagged else _learn_headers(trials),
+    tag_after_loop = NEXT_TAG.match(prober.chat.text.rpartition(SECOND_ANSWER)[2])
+    return Delimiters(
+        headers=None if prober.is_tagged else _probe_headers(prober),
         stop=stop,
-        trailers=(earlier[len(stop) :], last[len(stop) :]) if stop else (),
-        closes_earlier=bool(earlier.strip()),
-        closes_last=bool(last.strip()),
-        has_stop=bool(last.strip() or NEXT_TAG.match(trials.chat.text.rpartition(ANSWERED_AGAIN)[2])),
-        mixes_tools=not trials.is_tagged and _mixes_tools(trials),
+        trailers=(after_earlier[len(stop) :], after_last[len(stop) :]) if stop else (),
+        closes_earlier=bool(after_earlier.strip()),
+        closes_last=bool(after_last.strip()),
+        has_stop=bool(after_last.strip() or tag_after_loop),
+        mixes_tools=not prober.is_tagged and _mixes_tools(prober),
     )
 
 
-def _mixes_messages(trials: _Trials) -> bool:
-    own = trials.responses_in(trials.chat)
+def _mixes_messages(prober: _Prober) -> bool:
+    """Whether a question or the system prompt is written as part of a response."""
+    responses = prober.response_text(prober.chat)
     with suppress(RecordError):  # It may refuse a system prompt.
-        own += trials.responses_in(trials.run([say("system", SYSTEM), *_CHAT]))
-    return any(word in own for word in (SYSTEM, ASKED, ASKED_AGAIN))
+        responses += prober.response_text(prober.run([make_message("system", SYSTEM), *_CHAT]))
+    return any(word in responses for word in (SYSTEM, QUESTION, SECOND_QUESTION))
 
 
-def _mixes_tools(trials: _Trials) -> bool:
+def _mixes_tools(prober: _Prober) -> bool:
+    """Whether a tool's result is written as part of a response, or the call outside every response."""
     try:
-        own = trials.responses_in(trials.run([*trials.use_of_tool, _ANSWER]))
+        responses = prober.response_text(prober.run([*prober.tool_chat, _ANSWER_MESSAGE]))
     except RecordError:  # A template that refuses tools will say so for each record.
         return False
-    return RESULT in own or ARGUMENT not in own
+    return RESULT in responses or ARGUMENT not in responses
 
 
-def _learn_headers(trials: _Trials) -> Headers:
-    """A template that refuses one of the trials will also refuse each record of that kind."""
-    usual = after_tool = at_start = _headers_after(trials, [_QUESTION], ASKED)
+def _probe_headers(prober: _Prober) -> Headers:
+    """The headers for each context. If the template refuses a probe, the usual headers stand in.
+
+    That is safe, since the template will also refuse each record that has such a context.
+    """
+    usual = after_tool = at_start = _headers_after(prober, [_QUESTION_MESSAGE], QUESTION)
     with suppress(RecordError):
-        found = _headers_after(trials, trials.use_of_tool, RESULT) + usual
-        after_tool = tuple(sorted(found, key=lambda header: not header))  # An empty one always fits.
+        found = _headers_after(prober, prober.tool_chat, RESULT) + usual
+        # An empty header matches anything, so it must come last.
+        after_tool = tuple(sorted(found, key=lambda header: not header))
     with suppress(RecordError):
-        opening = _plain_header(trials, trials.run(_ANSWER_AND_MORE))
-        plain = _plain_header(trials, trials.chat)
-        preamble = opening.removesuffix(plain)
+        opening = _plain_header(prober, prober.run(_ANSWER_AND_MORE))
+        plain = _plain_header(prober, prober.chat)
+        preamble = opening.removesuffix(plain)  # such as BOS or a default system prompt
         at_start = tuple(preamble + header for header in usual) if opening.endswith(plain) else (opening,)
     return Headers(usual, after_tool, at_start)
 
 
-def _headers_after(trials: _Trials, history: list[Message], word: str) -> tuple[str, ...]:
-    """What may open a response to a history that ends in a word, the generation prompt first."""
-    rendering = trials.run([*history, *_ANSWER_AND_MORE])
-    plain = _plain_header(trials, rendering)
-    between = rendering.text[: trials.around(ANSWERED, rendering).start].rpartition(word)[2]
-    prompted = trials.run(history, prompt=True).text.rpartition(word)[2]
-    has_prompt = trials.run([_QUESTION], prompt=True).text != trials.run([_QUESTION]).text
+def _headers_after(prober: _Prober, history: list[Message], word: str) -> tuple[str, ...]:
+    """The headers that may open a response to `history`, whose last message holds the sentinel `word`.
+
+    In order of preference: the generation prompt, the header in a finished conversation, and the start that
+    those two share. They differ where, for example, only the generation prompt opens a <think> block.
+    """
+    rendering = prober.run([*history, *_ANSWER_AND_MORE])
+    plain = _plain_header(prober, rendering)
+    # What follows `word`: up to the assistant's message, and up to the end of the generation prompt.
+    between = rendering.text[: prober.around(ANSWER, rendering).start].rpartition(word)[2]
+    prompted = prober.run(history, prompt=True).text.rpartition(word)[2]
+    has_prompt = prober.run([_QUESTION_MESSAGE], prompt=True).text != prober.run([_QUESTION_MESSAGE]).text
     if not (has_prompt and (prompted.startswith(between) or between.startswith(prompted))):
         return (plain,)
     prompt = prompted[len(between) :]
-    shared = _common(prompt, plain)
+    shared = _common_prefix(prompt, plain)
     return (prompt, plain, shared) if shared else (prompt, plain)
 
 
-def _plain_header(trials: _Trials, rendering: Rendering) -> str:
-    """What the first answer's own turn writes before it. The model writes a mere space itself."""
-    before = trials.around(ANSWERED, rendering).before
+def _plain_header(prober: _Prober, rendering: Rendering) -> str:
+    """What the template writes for the first answer before its content.
+
+    White space alone is no header: the model writes that itself, as part of its first token.
+    """
+    before = prober.around(ANSWER, rendering).before
     return before if before.strip() else ""
 
 
-def _common(one: str, other: str) -> str:
-    """What two texts start with, in whole words and tags."""
+def _common_prefix(one: str, other: str) -> str:
+    """The longest start that two texts share, in whole words and tags."""
     length = 0
-    for first, second in zip(_ATOM.findall(one), _ATOM.findall(other), strict=False):
+    for first, second in zip(_WORD_OR_TAG.findall(one), _WORD_OR_TAG.findall(other), strict=False):
         if first != second:
             break
         length += len(first)

@@ -1,7 +1,19 @@
-"""The forms of message that a chat template takes, learned by rendering trial conversations.
+"""Learns which forms of message a chat template accepts, by rendering probe conversations.
 
-Templates differ in the forms of content and of tool calls that they understand, and most write
-something wrong, or nothing, for the others. They raise no error, so we look at what they write.
+Content may be text or a list of parts, and a tool call's arguments may be an object or JSON text. Given a
+form that they do not expect, most templates write something wrong and raise no error. So each form is
+rendered with sentinel words as its content, and the output is searched for them.
+
+For example, this template prints `content` directly. Given a list of parts, it writes Python's spelling of
+the list, `[{'type': 'text', 'text': ...}]`. The probe sees `'text'` there, and so parts will be joined:
+
+>>> from planfeed.planner.chat.render import compile_template
+>>> template = compile_template("{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}")
+>>> accepted = probe_message_format(lambda messages, _: template({"messages": messages}))
+>>> accepted.takes_text, accepted.takes_parts, accepted.takes_calls
+(True, False, False)
+>>> accepted.convert({"role": "user", "content": [{"type": "text", "text": "Hi"}]})
+{'role': 'user', 'content': 'Hi'}
 """
 
 import json
@@ -17,30 +29,33 @@ Render = Callable[[Sequence[Message], bool], Rendering]
 
 
 @dataclass(frozen=True)
-class Dialect:
-    takes_text: bool
-    takes_parts: bool
-    takes_object_arguments: bool = False
-    takes_text_arguments: bool = False
-    needs_content: bool = False  # beside tool calls, or it loses them or their stop token
-    drops_calls: bool = False  # all but one of a message's
+class MessageFormat:
+    """The forms of message that a template writes correctly."""
+
+    takes_text: bool  # content as a string
+    takes_parts: bool  # content as a list of text parts
+    takes_object_arguments: bool = False  # a tool call's arguments as a dict
+    takes_text_arguments: bool = False  # a tool call's arguments as JSON text
+    needs_content: bool = False  # Without `content` beside them, it omits tool calls or their stop token.
+    drops_calls: bool = False  # It writes only one of a message's tool calls.
 
     @property
     def takes_calls(self) -> bool:
         return self.takes_object_arguments or self.takes_text_arguments
 
-    def translate(self, message: Message) -> Message:
-        """The message as it is, if the template takes that, or else in a form that it takes."""
+    def convert(self, message: Message) -> Message:
+        """The message in a form that the template accepts. It is changed only where it must be."""
         if self.takes_text and is_plain(message):
             return message
         message = dict(message)
-        if (text := message.pop("call_as_text", None)) is not None and not self.takes_calls:
-            message["content"] = text
+        call_as_text = message.pop("call_as_text", None)
+        if call_as_text is not None and not self.takes_calls:
+            message["content"] = call_as_text
             message.pop("tool_calls", None)
         if "tool_calls" in message:
             if len(message["tool_calls"]) > 1 and self.drops_calls:
                 raise RecordError("has several tool calls, and the chat template would not write them all")
-            message["tool_calls"] = list(map(self._call, message["tool_calls"]))
+            message["tool_calls"] = list(map(self._convert_call, message["tool_calls"]))
             if self.needs_content:
                 message.setdefault("content", "")
         if isinstance(message.get("content"), list):
@@ -50,11 +65,11 @@ class Dialect:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 
-    def _call(self, call: Message) -> Message:
+    def _convert_call(self, call: Message) -> Message:
         if not self.takes_calls:
             raise RecordError("has tool calls, which the chat template does not write")
         function = call.get("function", call)
-        arguments = function.get("arguments", function.get("parameters", {}))  # Llama's name for them
+        arguments = function.get("arguments", function.get("parameters", {}))  # Llama says `parameters`.
         if isinstance(arguments, str) and not self.takes_text_arguments:
             try:
                 arguments = json.loads(arguments or "{}")
@@ -66,8 +81,10 @@ class Dialect:
         return outer | {"function": function | {"arguments": arguments}}
 
 
-# Words that no template holds, and that survive a change of case.
-SYSTEM, ASKED, ANSWERED, ASKED_AGAIN, ANSWERED_AGAIN, ARGUMENT, RESULT = (f"7304{n}9158" for n in range(7))
+# Sentinel words for probes. They are digits, so no template contains them or changes their case.
+SYSTEM, QUESTION, ANSWER, SECOND_QUESTION, SECOND_ANSWER, ARGUMENT, RESULT = (
+    f"7304{n}9158" for n in range(7)
+)
 TOOL_NAME = "look_up"
 TOOLS = [
     {
@@ -85,62 +102,77 @@ TOOLS = [
 ]
 
 
-def say(role: str, content: object) -> Message:
+def make_message(role: str, content: object) -> Message:
     return {"role": role, "content": content}
 
 
-def trial_calls(*arguments: object) -> list[Message]:
-    """A message that calls a tool with each of some arguments, and the results."""
+def tool_exchange(*arguments: object) -> list[Message]:
+    """An assistant's message with one tool call for each of `arguments`, and then a result for each call."""
     calls = [
         {"id": f"c{number:08}", "type": "function", "function": {"name": TOOL_NAME, "arguments": given}}
         for number, given in enumerate(arguments)
     ]
-    results = [say("tool", RESULT) | {"name": TOOL_NAME, "tool_call_id": call["id"]} for call in calls]
+    results = [
+        make_message("tool", RESULT) | {"name": TOOL_NAME, "tool_call_id": call["id"]} for call in calls
+    ]
     return [{"role": "assistant", "tool_calls": calls}, *results]
 
 
-def learn_dialect(render: Render) -> Dialect:
-    def writes(content: Callable[[str], object]) -> bool:
-        text = _written(render, [say("user", content(ASKED)), say("assistant", content(ANSWERED))])
-        return ASKED in text and ANSWERED in text and "'text'" not in text and '"text"' not in text
+def probe_message_format(render: Render) -> MessageFormat:
+    """Probe the forms of content, and then those of tool calls."""
+
+    def writes(as_content: Callable[[str], object]) -> bool:
+        messages = [make_message("user", as_content(QUESTION)), make_message("assistant", as_content(ANSWER))]
+        text = _text_or_empty(render, messages)
+        shows_raw_parts = "'text'" in text or '"text"' in text
+        return QUESTION in text and ANSWER in text and not shows_raw_parts
 
     takes_parts = writes(lambda text: [{"type": "text", "text": text}])
-    return _learn_calls(render, Dialect(takes_text=writes(str) or not takes_parts, takes_parts=takes_parts))
+    takes_text = writes(str) or not takes_parts  # Text is the default if neither works.
+    return _probe_tool_calls(render, MessageFormat(takes_text, takes_parts))
 
 
-def _learn_calls(render: Render, plain: Dialect) -> Dialect:
-    def with_calls(dialect: Dialect, *arguments: object) -> str:
-        messages = [say("user", ASKED), *trial_calls(*arguments), say("assistant", ANSWERED)]
-        return _written(render, [dialect.translate(message) for message in messages])
+def _probe_tool_calls(render: Render, content_only: MessageFormat) -> MessageFormat:
+    """Add to `content_only` the forms of tool call that the template accepts, if any."""
 
-    def writes_call(dialect: Dialect, arguments: object) -> bool:
-        text = with_calls(dialect, arguments)
+    def with_calls(message_format: MessageFormat, *arguments: object) -> str:
+        messages = [
+            make_message("user", QUESTION),
+            *tool_exchange(*arguments),
+            make_message("assistant", ANSWER),
+        ]
+        return _text_or_empty(render, [message_format.convert(message) for message in messages])
+
+    def writes_call(message_format: MessageFormat, arguments: object) -> bool:
+        text = with_calls(message_format, arguments)
         # The faults to look for are JSON that is encoded twice, and Python's own spelling of a dict.
         return ARGUMENT in text and f'\\"{ARGUMENT}' not in text and "{'word'" not in text
 
-    def merit(dialect: Dialect) -> tuple[bool, int]:
-        """Whether a call is written, and how often the stop with which the last response ends."""
+    def score(message_format: MessageFormat) -> tuple[bool, int]:
+        """Whether the call is written, and how many stops are. A lower count shows that one is missing."""
         for arguments in as_object, as_text:
-            if writes_call(dialect, arguments):
-                text = with_calls(dialect, arguments)
-                stop = text.partition(ANSWERED)[2].strip()
+            if writes_call(message_format, arguments):
+                text = with_calls(message_format, arguments)
+                stop = text.partition(ANSWER)[2].strip()
                 return True, text.count(stop) if stop else 0
         return False, 0
 
-    as_object, as_text = {"word": ARGUMENT}, json.dumps({"word": ARGUMENT})
-    bare = replace(plain, takes_object_arguments=True, takes_text_arguments=True)  # changes no call
-    found = max(bare, replace(bare, needs_content=True), key=merit)  # The first wins a tie.
+    as_object = {"word": ARGUMENT}
+    as_text = json.dumps(as_object)
+    # A format that accepts both kinds of arguments passes each probe to the template unconverted.
+    permissive = replace(content_only, takes_object_arguments=True, takes_text_arguments=True)
+    found = max(permissive, replace(permissive, needs_content=True), key=score)  # The first wins a tie.
     found = replace(
         found,
         takes_object_arguments=writes_call(found, as_object),
         takes_text_arguments=writes_call(found, as_text),
     )
     if not found.takes_calls:
-        return plain
+        return content_only
     return replace(found, drops_calls=with_calls(found, as_object, as_object).count(ARGUMENT) == 1)
 
 
-def _written(render: Render, messages: list[Message]) -> str:
+def _text_or_empty(render: Render, messages: list[Message]) -> str:
     try:
         return render(messages, False).text
     except RecordError:

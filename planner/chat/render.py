@@ -1,7 +1,8 @@
-"""Runs a chat template as transformers does, and tells which message each part of the text is for.
+"""Runs a chat template as transformers does, and records which message each part of the text was written for.
 
-The template's loops over messages are made to write marks. A mark is an empty string, so it changes no
-text and no decision, and one rendering gives all the boundaries of a conversation of any length.
+The parsed template is changed so that each loop writes a marker at the start of every iteration and after
+its end, as does each {% generation %} tag. A marker is an empty string with attributes, so it changes neither
+the text nor the template's decisions. One rendering thus gives the boundaries of all messages.
 """
 
 import json
@@ -19,19 +20,19 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-_TODAY = datetime(2025, 1, 1)  # as `strftime_now` tells it, so that the tokens are the same on any day
+_TODAY = datetime(2025, 1, 1)  # `strftime_now` is fixed, so that the tokens are the same on any day.
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class Passage(NamedTuple):
-    """Characters [start, end) of a rendering."""
+    """The characters [start, end) of a rendering, which lie between two markers."""
 
     start: int
     end: int
-    visit: int  # the same for all that one turn of a loop wrote; 0 outside loops over messages
-    is_assistant: bool  # the loop was at a message of the assistant
-    is_tagged: bool  # written inside {% generation %}
-    within: int  # the visit of the loop around this one
+    iteration: int  # numbers the iterations of all loops over messages, from 1; 0 outside such loops
+    is_assistant: bool  # whether that iteration was at a message of the assistant
+    is_tagged: bool  # whether it was written inside {% generation %}
+    outer_iteration: int  # of the loop over messages that encloses this one, or 0
 
 
 class Rendering(NamedTuple):
@@ -40,40 +41,43 @@ class Rendering(NamedTuple):
 
 
 def compile_template(source: str) -> Callable[[Mapping[str, Any]], Rendering]:
-    """A function from a template's variables to its text. Both raise what Jinja raises."""
+    """A function from the template's variables to its rendering. Jinja's exceptions pass through both."""
     sandbox = _Sandbox()
-    tree = _MarkLoops().visit(sandbox.parse(source))
+    tree = _AddLoopMarkers().visit(sandbox.parse(source))
     template = sandbox.from_string(tree.set_environment(sandbox))
-    return lambda variables: _read_marks(template.generate(variables), _Roles(variables))
+    return lambda variables: _read_markers(template.generate(variables), _MessageFinder(variables))
 
 
-class _Mark(str):
-    """The loop at `depth` has come to some `items`, or has ended; or `tags` more tags are open."""
+class _Marker(str):
+    """An empty string that tells where a loop iteration or a {% generation %} tag starts or ends."""
 
-    items: Sequence[Any]
-    depth: int
-    tags: int
+    items: Sequence[Any]  # the values of the loop's variables; none at the loop's end
+    depth: int  # of the loop, from 1; 0 for a tag
+    tags: int  # +1 where a tag opens, and -1 where it closes
 
     def __new__(cls, items: Sequence[Any] = (), depth: int = 0, tags: int = 0) -> Self:
-        mark = super().__new__(cls)
-        mark.items, mark.depth, mark.tags = items, depth, tags
-        return mark
+        marker = super().__new__(cls)
+        marker.items = items
+        marker.depth = depth
+        marker.tags = tags
+        return marker
 
     def __str__(self) -> Self:
-        return self
+        return self  # Jinja calls `str` on each output, which would drop the attributes.
 
 
-class _Roles:
-    """Tells messages from data that has a `role` too, as the argument of a tool call may.
+class _MessageFinder:
+    """Tells messages from other dicts that have a `role`, as the arguments of a tool call may.
 
-    A template may copy messages or make its own, so all that is not known to be data is a message.
+    A template may copy messages or build new ones, so such a dict counts as a message unless it was given
+    to the template as something else.
     """
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._variables = variables
         self._messages = set(map(id, variables["messages"]))
 
-    def among(self, items: Sequence[Any]) -> object:
+    def role_among(self, items: Sequence[Any]) -> object:
         """The role of the first item that is a message, or None."""
         for item in items:
             if type(item) is dict and "role" in item and not self._is_data(item):
@@ -81,14 +85,16 @@ class _Roles:
         return None
 
     def _is_data(self, item: object) -> bool:
-        return id(item) not in self._messages and id(item) in self._given
+        return id(item) not in self._messages and id(item) in self._given_dicts
 
     @cached_property
-    def _given(self) -> set[int]:
+    def _given_dicts(self) -> set[int]:
         """The ids of all dicts in the variables, at any depth."""
-        found, waiting = set(), list(self._variables.values())
+        found = set()
+        waiting = list(self._variables.values())
         while waiting:
-            if isinstance(value := waiting.pop(), dict):
+            value = waiting.pop()
+            if isinstance(value, dict):
                 found.add(id(value))
                 waiting += value.values()
             elif isinstance(value, list):
@@ -96,57 +102,65 @@ class _Roles:
         return found
 
 
-def _read_marks(written: Iterable[str], roles: _Roles) -> Rendering:
+def _read_markers(written: Iterable[str], finder: _MessageFinder) -> Rendering:
+    """Join a template's output, and cut it into passages at the markers."""
     chunks: list[str] = []
     passages: list[Passage] = []
-    # The depth, visit and is_assistant of each open loop that is at a message. Two stand for "in no loop".
+    # The open loops that are at a message, as (depth, iteration, is_assistant), innermost last.
+    # Two entries stand for "no loop", so that there is always a current and an outer one.
     loops = [(0, 0, False)] * 2
-    start = end = visits = tags = 0
-    for chunk in (*written, _Mark()):
-        if not isinstance(chunk, _Mark):
+    start = end = iterations = open_tags = 0
+    for chunk in (*written, _Marker()):
+        if not isinstance(chunk, _Marker):
             chunks.append(chunk)
             end += len(chunk)
             continue
         if end > start:
-            _, visit, is_assistant = loops[-1]
-            passages.append(Passage(start, end, visit, is_assistant, tags > 0, loops[-2][1]))
+            _, iteration, is_assistant = loops[-1]
+            _, outer_iteration, _ = loops[-2]
+            passages.append(Passage(start, end, iteration, is_assistant, open_tags > 0, outer_iteration))
             start = end
-        tags += chunk.tags
-        while chunk.depth and loops[-1][0] >= chunk.depth:
+        open_tags += chunk.tags
+        while chunk.depth and loops[-1][0] >= chunk.depth:  # That loop's previous iteration is over.
             loops.pop()
-        if (role := roles.among(chunk.items)) is not None:
-            visits += 1
-            loops.append((chunk.depth, visits, role == "assistant"))
+        role = finder.role_among(chunk.items)
+        if role is not None:
+            iterations += 1
+            loops.append((chunk.depth, iterations, role == "assistant"))
     return Rendering("".join(chunks), passages)
 
 
-@jinja2.pass_context  # or Jinja would fold constant marks into the text beside them
-def _mark(context: object, items: list[Any], depth: int, tags: int) -> _Mark:
-    return _Mark(items, depth, tags)
+@jinja2.pass_context  # Otherwise Jinja would fold a constant marker into the text beside it.
+def _make_marker(context: object, items: list[Any], depth: int, tags: int) -> _Marker:
+    return _Marker(items, depth, tags)
 
 
-def _write_mark(items: list[nodes.Expr], depth: int, tags: int = 0) -> nodes.Output:
+def _marker_node(items: list[nodes.Expr], depth: int, tags: int = 0) -> nodes.Output:
+    """A template statement that writes a marker."""
     arguments = [nodes.Const(depth), nodes.Const(tags)]
-    return nodes.Output([nodes.Filter(nodes.List(items), "planfeed mark", arguments, [], None, None)])
+    return nodes.Output([nodes.Filter(nodes.List(items), "planfeed marker", arguments, [], None, None)])
 
 
-class _MarkLoops(NodeTransformer):
+class _AddLoopMarkers(NodeTransformer):
+    """Makes each `for` loop write a marker at the start of every iteration, and one after the loop."""
+
     depth = 0
 
     def visit_For(self, loop: nodes.For) -> list[nodes.Node]:
         self.depth += 1
+        depth = self.depth
         self.generic_visit(loop)
-        depth, self.depth = self.depth, self.depth - 1
+        self.depth -= 1
         names = [name.name for name in (loop.target, *loop.target.find_all(nodes.Name)) if _is_name(name)]
         items: list[nodes.Expr] = [nodes.Name(name, "load") for name in names]
-        # A loop over numbers is at the message that it looks up: `messages[i]`.
+        # A loop over indices is at the message that its body looks up, as in `messages[i]`.
         for lookup in (found for node in loop.body for found in node.find_all(nodes.Getitem)):
             if _is_name(lookup.node) and _is_name(lookup.arg) and lookup.arg.name in names:
                 is_possible = nodes.And(_test(lookup.node, "defined"), _test(lookup.node, "sequence"))
                 items.append(nodes.CondExpr(is_possible, lookup, nodes.Const(None)))
                 break
-        loop.body.insert(0, _write_mark(items, depth))
-        return [loop, _write_mark([], depth)]
+        loop.body.insert(0, _marker_node(items, depth))
+        return [loop, _marker_node([], depth)]
 
 
 def _is_name(node: nodes.Node) -> TypeGuard[nodes.Name]:
@@ -158,16 +172,18 @@ def _test(value: nodes.Expr, name: str) -> nodes.Test:
 
 
 class _GenerationTag(Extension):
+    """transformers' {% generation %} tag, which here writes a marker before and after its body."""
+
     tags = {"generation"}
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.Scope([_write_mark([], 0, +1), *body, _write_mark([], 0, -1)]).set_lineno(line)
+        return nodes.Scope([_marker_node([], 0, +1), *body, _marker_node([], 0, -1)]).set_lineno(line)
 
 
 class _Namespace(Namespace):
-    """Has no private names, through which a template could reach Python's own."""
+    """Jinja's `namespace` without private names, through which a template could reach Python's internals."""
 
     def __init__(self, /, *pairs: Any, **values: Any) -> None:
         super().__init__()
@@ -181,7 +197,7 @@ class _Namespace(Namespace):
 
 
 class _Dict:
-    """Makes dicts without being the type, whose methods would change one."""
+    """Stands in for `dict`. With the type itself, a template could change data: `dict.clear(message)`."""
 
     fromkeys = staticmethod(dict.fromkeys)
 
@@ -192,13 +208,14 @@ class _Dict:
 class _Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-        self.filters |= {"tojson": _to_json, "planfeed mark": _mark}
+        self.filters |= {"tojson": _to_json, "planfeed marker": _make_marker}
         self.globals |= {"raise_exception": _raise, "dict": _Dict(), "namespace": _Namespace}
         self.globals["strftime_now"] = lambda pattern: _TODAY.strftime(pattern)
         del self.filters["random"], self.globals["lipsum"]  # They would give other tokens each time.
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:  # `message.role`, with no exception
+        # A fast path for `message.role`, for which Jinja would first raise and catch an AttributeError.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
 
@@ -210,6 +227,7 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
+    """`tojson` as transformers defines it. Jinja's own sorts keys and escapes HTML."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -1,4 +1,4 @@
-"""A chat template makes a conversation into text, with the places of its responses."""
+"""Applies a chat template: a conversation becomes text, with the character ranges of its responses."""
 
 import json
 import re
@@ -13,39 +13,55 @@ import jinja2
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError, RecordError
 from planfeed.planner.chat.conversations import Conversation, Message, text_of
-from planfeed.planner.chat.probe_delimiters import learn_frame
-from planfeed.planner.chat.probe_inputs import ASKED, SYSTEM, TOOL_NAME, TOOLS, Dialect, learn_dialect, say
+from planfeed.planner.chat.probe_delimiters import probe_delimiters
+from planfeed.planner.chat.probe_inputs import (
+    QUESTION,
+    SYSTEM,
+    TOOL_NAME,
+    TOOLS,
+    MessageFormat,
+    make_message,
+    probe_message_format,
+)
 from planfeed.planner.chat.render import Rendering, compile_template
-from planfeed.planner.chat.response_spans import Frame, Response
+from planfeed.planner.chat.response_spans import Delimiters, Response
 
 _RESERVED = ("messages", "add_generation_prompt")
-_GLANCE = 64  # characters by which a message is known in the text
-# Content that shows whether a message is written: digits, which no template changes, ending in its turn.
-_STAND_IN, _STAND_INS = "7304{:09}", re.compile(r"(?=(7304\d{9}))")
+_PREFIX_LENGTH = 64  # A message is searched for in the text by this many of its first characters.
+# A sentinel to stand in for a message's content: digits, which no template changes, ending in its turn.
+_SENTINEL = "7304{:09}"
+_ANY_SENTINEL = re.compile(r"(?=(7304\d{9}))")
 
 
 @dataclass(frozen=True)
 class Chat:
+    """A rendered conversation."""
+
     text: str
     responses: list[Response]  # in characters
     ends_in_response: bool
-    left_out: dict[str, int]  # how many of each thing the template does not write
+    left_out: dict[str, int]  # counts of what the template did not write, by kind
 
 
 @dataclass(frozen=True)
-class _Manner:
-    """All that trials show of a template. It may differ when there are tools."""
+class _Behavior:
+    """What the probes have learned of a template. It is learned twice: with tools, and without."""
 
-    dialect: Dialect
-    frame: Frame
+    message_format: MessageFormat
+    delimiters: Delimiters
     writes_tools: bool
 
 
 class ChatTemplate:
-    """Raises `PlanfeedError` at once if the template cannot be run or its responses cannot be found."""
+    """A compiled and probed template.
+
+    `sources` are the Jinja for conversations without tools and with them, and `name` is for messages.
+    Raises `PlanfeedError` at once if the template cannot be run or its responses cannot be found.
+    """
 
     def __init__(self, name: str, sources: tuple[str, str], variables: Mapping[str, Any]) -> None:
-        self.digest = digest_of(sources, json.dumps(variables))  # `tojson` shows the order of keys.
+        # As JSON text the variables keep the order of their keys, which `tojson` would write.
+        self.digest = digest_of(sources, json.dumps(variables))
         self._variables = {"tools": None, "documents": None, **variables}
         if taken := [key for key in _RESERVED if key in variables]:
             raise PlanfeedError(f"template_kwargs.{taken[0]}: planfeed sets this itself. Leave it out.")
@@ -55,45 +71,48 @@ class ChatTemplate:
             raise PlanfeedError(f"{name}, line {error.lineno}: not valid Jinja: {error.message}") from error
         self._plain, self._with_tools = (compiled[source] for source in sources)
         try:
-            self._manner = self._learn(None)
+            self._behavior = self._probe(None)
         except RecordError as error:
             raise PlanfeedError(
                 f"The responses cannot be found in what {name} writes for a simple conversation: {error}. "
                 "Set `chat_template` to one that loops over `messages`, or that has {% generation %} tags "
                 "around each response, outside any macro."
             ) from None
-        self._tool_manner: _Manner | str  # or why there is none
+        self._tool_behavior: _Behavior | str  # a string says why conversations with tools are refused
         try:
-            self._tool_manner = self._learn(TOOLS)
+            self._tool_behavior = self._probe(TOOLS)
         except RecordError as error:
-            self._tool_manner = f"it has tools, and the responses cannot be found with tools: {error}"
+            self._tool_behavior = f"it has tools, and the responses cannot be found with tools: {error}"
 
     @property
     def has_stop(self) -> bool:
-        return self._manner.frame.has_stop
+        return self._behavior.delimiters.has_stop
 
     def apply(self, conversation: Conversation) -> Chat:
-        """Raises `RecordError` if the template does not take this conversation."""
-        manner = self._tool_manner if conversation.tools else self._manner
-        if isinstance(manner, str):
-            raise RecordError(manner)
+        """Render a conversation and find its responses. Raises `RecordError` if the template refuses it."""
+        behavior = self._tool_behavior if conversation.tools else self._behavior
+        if isinstance(behavior, str):
+            raise RecordError(behavior)
         messages: list[Message] = []
-        try:
-            messages.extend(map(manner.dialect.translate, conversation.messages))
-        except RecordError as error:
-            raise RecordError(f"turn {len(messages)} {error}") from None
+        for turn, message in enumerate(conversation.messages):
+            try:
+                messages.append(behavior.message_format.convert(message))
+            except RecordError as error:
+                raise RecordError(f"turn {turn} {error}") from None
         try:
             rendering = self._render(conversation.tools, messages)
         except RecordError as error:
-            raise RecordError(
-                f"at turn {self._first_refused(conversation.tools, messages, error)}, {error}"
-            ) from None
-        responses, last = manner.frame.find(rendering, messages), messages[-1]
+            turn = self._first_refused(conversation.tools, messages, error)
+            raise RecordError(f"at turn {turn}, {error}") from None
+        responses = behavior.delimiters.find_responses(rendering, messages)
+        last = messages[-1]
         ends_in_response = bool(responses) and last["role"] == "assistant" and last.get("weight") != 0
         left_out = {
-            "messages": self._left_out(rendering.text, conversation.tools, messages, manner.dialect),
-            "lists_of_tools": int(bool(conversation.tools) and not manner.writes_tools),
-            "final_reasonings": int(ends_in_response and _loses_reasoning(rendering.text, last)),
+            "messages": self._count_left_out(
+                rendering.text, conversation.tools, messages, behavior.message_format
+            ),
+            "lists_of_tools": int(bool(conversation.tools) and not behavior.writes_tools),
+            "final_reasonings": int(ends_in_response and _omits_reasoning(rendering.text, last)),
         }
         return Chat(rendering.text, responses, ends_in_response, left_out)
 
@@ -104,16 +123,18 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and may fail in any way.
             raise RecordError(f"the chat template says: {str(error).rstrip('.')}") from None
 
-    def _learn(self, tools: object) -> _Manner:
-        question, system = say("user", ASKED), say("system", SYSTEM)
+    def _probe(self, tools: object) -> _Behavior:
+        question = make_message("user", QUESTION)
+        system = make_message("system", SYSTEM)
         insists_on_system = not self._takes(tools, [question]) and self._takes(tools, [system, question])
 
         def render(messages: Sequence[Message], prompt: bool) -> Rendering:
             return self._render(tools, [system, *messages] if insists_on_system else messages, prompt)
 
-        dialect = learn_dialect(render)
-        frame = learn_frame(render, dialect, self._variables.get("eos_token"))
-        return _Manner(dialect, frame, TOOL_NAME in render([dialect.translate(question)], True).text)
+        message_format = probe_message_format(render)
+        delimiters = probe_delimiters(render, message_format, self._variables.get("eos_token"))
+        writes_tools = TOOL_NAME in render([message_format.convert(question)], True).text
+        return _Behavior(message_format, delimiters, writes_tools)
 
     def _takes(self, tools: object, messages: list[Message]) -> bool:
         try:
@@ -123,7 +144,7 @@ class ChatTemplate:
         return True
 
     def _first_refused(self, tools: object, messages: list[Message], error: RecordError) -> int:
-        """The turn with which the start of a conversation begins to give an error."""
+        """The first turn at which the conversation, if it ended there, would give this error."""
 
         def is_refused(turn: int) -> bool:
             try:
@@ -134,27 +155,36 @@ class ChatTemplate:
 
         return bisect_left(range(len(messages) - 1), True, key=is_refused)
 
-    def _left_out(self, text: str, tools: object, messages: list[Message], dialect: Dialect) -> int:
-        """How many messages have content that the template does not write, in any form."""
-        doubtful, cursor = {}, 0
+    def _count_left_out(
+        self, text: str, tools: object, messages: list[Message], message_format: MessageFormat
+    ) -> int:
+        """Count the messages whose content the template does not write in any form.
+
+        Content that is not found in `text` may only have been escaped or moved. So it is replaced by a
+        sentinel, and the conversation is rendered again to see whether the sentinel is written.
+        """
+        doubtful = {}  # a sentinel for each turn that was not found
+        cursor = 0
         for turn, message in enumerate(messages):
-            found = text.find(text_of(message).rpartition("</think>")[2].strip()[:_GLANCE], cursor)
-            if found < 0:  # It may only be escaped or moved, so see whether other content would show.
-                doubtful[turn] = _STAND_IN.format(turn)
-            elif message["role"] != "system":
+            after_reasoning = text_of(message).rpartition("</think>")[2]
+            found = text.find(after_reasoning.strip()[:_PREFIX_LENGTH], cursor)
+            if found < 0:
+                doubtful[turn] = _SENTINEL.format(turn)
+            elif message["role"] != "system":  # Some templates move it to the last question.
                 cursor = found
         if not doubtful:
             return 0
         changed = [
-            dialect.translate(message | {"content": doubtful[turn]}) if turn in doubtful else message
+            message_format.convert(message | {"content": doubtful[turn]}) if turn in doubtful else message
             for turn, message in enumerate(messages)
         ]
         with suppress(RecordError):
-            shown = _STAND_INS.findall(self._render(tools, changed).text)
+            shown = _ANY_SENTINEL.findall(self._render(tools, changed).text)
             return len(set(doubtful.values()).difference(shown))
-        return 0  # The template reads that content, or it would not have minded.
+        return 0  # The template refused a sentinel, so it does read that content.
 
 
-def _loses_reasoning(text: str, message: Message) -> bool:
+def _omits_reasoning(text: str, message: Message) -> bool:
+    """Whether a message has reasoning, under its own key or in <think> tags, that `text` lacks."""
     inline = text_of(message).rpartition("</think>")[0].replace("<think>", "")
-    return str(message.get("reasoning_content", inline)).strip()[:_GLANCE] not in text
+    return str(message.get("reasoning_content", inline)).strip()[:_PREFIX_LENGTH] not in text
