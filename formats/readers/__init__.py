@@ -3,7 +3,7 @@
 from planfeed.formats.readers import csv_tsv, json_array, jsonl, mds, text, zstf
 from planfeed.formats.readers.base import RecordFormat, TokenFormat
 from planfeed.formats.readers.columnar import arrow, parquet
-from planfeed.formats.readers.streams import COMPRESSED
+from planfeed.formats.readers.compression import COMPRESSED
 from planfeed.formats.readers.tokens import datatrove, flat, megatron
 from planfeed.formats.storage.locations import Location
 

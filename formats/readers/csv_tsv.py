@@ -14,9 +14,9 @@ from typing import Any
 from planfeed.formats.errors import PlanfeedError, RecordError, brief
 from planfeed.formats.plan.ingest_notes import JOINED_ROWS
 from planfeed.formats.readers.base import DataFile, Kind, RecordFormat
+from planfeed.formats.readers.compression import lines, utf8
 from planfeed.formats.readers.jsonl import JsonSyntaxError, parse_json
 from planfeed.formats.readers.record_codec import Codec, Found, as_text, object_format
-from planfeed.formats.readers.streams import lines, utf8
 
 _DELIMITERS = ",\t;|"
 _WORDS = {

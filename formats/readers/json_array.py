@@ -15,8 +15,8 @@ from planfeed.formats.common.jit import kernel
 from planfeed.formats.errors import PlanfeedError, RecordError, brief, choices
 from planfeed.formats.readers import jsonl
 from planfeed.formats.readers.base import Column, DataFile
+from planfeed.formats.readers.compression import peek, utf8
 from planfeed.formats.readers.record_codec import Codec, Found, object_format, value_at
-from planfeed.formats.readers.streams import peek, utf8
 
 _HEAD_BYTES = 1 << 16  # in which the first record must start
 _SPANS_LINES = re.compile(rb"\s*(\[|\{[ \t\r]*\n)")

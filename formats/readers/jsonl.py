@@ -17,8 +17,8 @@ from planfeed.formats.common.intrinsics import int64
 from planfeed.formats.common.jit import kernel
 from planfeed.formats.errors import RecordError, brief
 from planfeed.formats.readers.base import Column, DataFile
+from planfeed.formats.readers.compression import lines, utf8
 from planfeed.formats.readers.record_codec import Codec, Found, not_utf8, object_format
-from planfeed.formats.readers.streams import lines, utf8
 
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _MESSAGE_KEYS = ({"role", "content"}, {"from", "value"})  # OpenAI's and ShareGPT's

@@ -18,8 +18,8 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, RecordError, explaining
 from planfeed.formats.readers import jsonl
 from planfeed.formats.readers.base import DataFile, Declared, Schema
+from planfeed.formats.readers.compression import COMPRESSED, Cursor, decompressed
 from planfeed.formats.readers.record_codec import Codec, Found, as_text, object_format
-from planfeed.formats.readers.streams import COMPRESSED, Cursor, decompressed
 from planfeed.formats.storage.locations import Location
 
 # An array's dtype byte is its bits, plus 0 if it is unsigned, 1 if signed and 2 if float.

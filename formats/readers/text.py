@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from planfeed.formats.readers.base import DataFile
+from planfeed.formats.readers.compression import lines, utf8
 from planfeed.formats.readers.record_codec import Codec, Found, as_text, object_format
-from planfeed.formats.readers.streams import lines, utf8
 
 
 def _whole(file: DataFile) -> Iterator[Found]:

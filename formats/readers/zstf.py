@@ -10,8 +10,8 @@ import zstandard
 
 from planfeed.formats.errors import RecordError
 from planfeed.formats.readers.base import DataFile
+from planfeed.formats.readers.compression import LARGEST_WINDOW, Cursor, decompressed, zstd_blocks
 from planfeed.formats.readers.record_codec import Codec, Found, object_format
-from planfeed.formats.readers.streams import LARGEST_WINDOW, Cursor, decompressed, zstd_blocks
 
 _split_map = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode
 _ERRORS = (ValueError, TypeError, OverflowError, msgspec.MsgspecError, RecursionError)

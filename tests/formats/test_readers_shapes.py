@@ -84,7 +84,7 @@ def test_a_store_that_found_no_good_record_in_a_file_does_not_keep_it_from_being
     plain = write.jsonl("b.jsonl", [{"text": "three"}])
     with monkeypatch.context() as earlier:  # as the first release read them
         earlier.setattr("planfeed.formats.readers.columnar.arrow_columns._AS_TEXT", [])
-        earlier.setattr("planfeed.formats.readers.streams._LZ4_MAGIC", b"unknown")
+        earlier.setattr("planfeed.formats.readers.compression._LZ4_MAGIC", b"unknown")
         earlier.setattr("planfeed.planner.ingest.run.SECOND_TRY", {})
         assert read([binary, plain], on_error="skip") == ["three"]
         assert read([packed, plain], format="jsonl", on_error="skip") == ["three"]

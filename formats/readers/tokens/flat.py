@@ -19,7 +19,7 @@ from numpy.lib import format as npy_format
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, brief, explaining
 from planfeed.formats.readers.base import DEFAULT_RECORD_LENGTH, DataFile, TokenFormat, TokenLayout
-from planfeed.formats.readers.streams import COMPRESSED, lines, utf8
+from planfeed.formats.readers.compression import COMPRESSED, lines, utf8
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError, rereading

@@ -13,8 +13,8 @@ from planfeed.formats.errors import PlanfeedError, RecordError, brief, choices, 
 from planfeed.formats.readers import FORMATS, detect
 from planfeed.formats.readers.base import DataFile, Kind, Options, RecordFormat, TokenFormat
 from planfeed.formats.readers.columnar.arrow_columns import plain_values
+from planfeed.formats.readers.compression import utf8
 from planfeed.formats.readers.jsonl import json_lines, parse_json
-from planfeed.formats.readers.streams import utf8
 from planfeed.formats.readers.tokens.flat import read_tokens
 from planfeed.formats.shards.shard import MAX_TOKEN_ID
 from planfeed.planner.config.inputs import Limits
