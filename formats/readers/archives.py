@@ -20,7 +20,7 @@ _BOUNDED_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)  # `zipfile` expan
 _ENCRYPTED = 1  # a bit of a member's flags
 
 
-def zip_blocks(file: DataFile, raw: BinaryIO) -> Iterator[bytes]:
+def zip_chunks(file: DataFile, raw: BinaryIO) -> Iterator[bytes]:
     """The content of a zip archive's only file."""
     try:
         with zipfile.ZipFile(raw) as archive, archive.open(_only_member(file, archive)) as member:

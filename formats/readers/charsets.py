@@ -35,10 +35,10 @@ def check_encoding(name: str) -> None:
         )
 
 
-def in_utf8(file: DataFile, head: bytes, blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """The blocks of a file that begins with `head`. UTF-8 is not checked here, but record by record."""
+def in_utf8(file: DataFile, head: bytes, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """The chunks of a file that begins with `head`. UTF-8 is not checked here, but record by record."""
     encoding = _given_encoding(file, head) or _wide_encoding(head) or "utf-8"
-    return blocks if encoding.startswith("utf-8") else _transcoded(file, blocks, encoding)
+    return chunks if encoding.startswith("utf-8") else _transcoded(file, chunks, encoding)
 
 
 def _given_encoding(file: DataFile, head: bytes) -> str | None:
@@ -64,9 +64,9 @@ def _first_match(signs: dict[bytes, str], head: bytes) -> str | None:
     return next((name for sign, name in signs.items() if re.match(sign, head)), None)
 
 
-def _transcoded(file: DataFile, blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+def _transcoded(file: DataFile, chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
     try:
-        yield from (text.encode() for text in codecs.iterdecode(blocks, encoding))
+        yield from (text.encode() for text in codecs.iterdecode(chunks, encoding))
     except UnicodeError as error:
         problem = undecodable(error) if isinstance(error, UnicodeDecodeError) else error
         raise PlanfeedError(

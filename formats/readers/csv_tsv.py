@@ -14,9 +14,9 @@ from typing import Any
 from planfeed.formats.errors import PlanfeedError, RecordError, brief
 from planfeed.formats.plan.ingest_notes import JOINED_ROWS
 from planfeed.formats.readers.base import DataFile, Kind, RecordFormat
-from planfeed.formats.readers.compression import lines, utf8
 from planfeed.formats.readers.jsonl import JsonSyntaxError, parse_json
 from planfeed.formats.readers.record_codec import Codec, Found, as_text, object_format
+from planfeed.formats.readers.text_stream import numbered_lines, utf8_chunks
 
 _DELIMITERS = ",\t;|"
 _WORDS = {
@@ -55,7 +55,9 @@ _PARSER = _own_csv_parser()
 
 def _rows(file: DataFile, usual: str) -> Iterator[Found]:
     """The header, and then each record, as lists of cells."""
-    numbered: _Lines = itertools.islice(lines(file, utf8(file)), (file.options.header_line or 1) - 1, None)
+    numbered: _Lines = itertools.islice(
+        numbered_lines(file, utf8_chunks(file)), (file.options.header_line or 1) - 1, None
+    )
     header, numbered = _from_first_text(numbered)
     delimiter = file.options.delimiter
     if said := _EXCEL_FIRST_LINE.fullmatch(header):

@@ -15,8 +15,8 @@ from planfeed.formats.common.jit import kernel
 from planfeed.formats.errors import PlanfeedError, RecordError, brief, choices
 from planfeed.formats.readers import jsonl
 from planfeed.formats.readers.base import Column, DataFile
-from planfeed.formats.readers.compression import peek, utf8
 from planfeed.formats.readers.record_codec import Codec, Found, object_format, value_at
+from planfeed.formats.readers.text_stream import peek, read_whole, utf8_chunks
 
 _HEAD_BYTES = 1 << 16  # in which the first record must start
 _SPANS_LINES = re.compile(rb"\s*(\[|\{[ \t\r]*\n)")
@@ -24,7 +24,7 @@ _SPANS_LINES = re.compile(rb"\s*(\[|\{[ \t\r]*\n)")
 _QUOTE, _BACKSLASH, _COMMA_BYTE, _OPEN_ARRAY, _CLOSE_ARRAY, _OPEN_OBJECT, _CLOSE_OBJECT = b'"\\,[]{}'
 _SPACE, _LF, _CR, _TAB = b" \n\r\t"
 
-# What the scanner remembers between blocks. _FIRST_LINE is the open record's, or 0 outside one.
+# What the scanner remembers between chunks. _FIRST_LINE is the open record's, or 0 outside one.
 _IS_ARRAY, _DEPTH, _IN_STRING, _ESCAPED, _LINE, _FIRST_LINE, _EXPECTS = _STATE = range(7)
 # What it expects outside a record.
 _START, _FIRST_VALUE, _VALUE, _COMMA, _NOTHING = range(5)
@@ -49,17 +49,14 @@ def _start(file: DataFile) -> tuple[Iterator[Found], Codec]:
 
     if file.options.records_key:
         return _under_key(file, file.options.records_key), jsonl.CODEC
-    head, blocks = peek(utf8(file), _HEAD_BYTES)
+    head, chunks = peek(utf8_chunks(file), _HEAD_BYTES)
     if not _SPANS_LINES.match(head):
-        return jsonl.json_lines(file, blocks), jsonl.CODEC
-    return _values(file, blocks), dataclasses.replace(jsonl.CODEC, open=open_record, texts=texts)
+        return jsonl.json_lines(file, chunks), jsonl.CODEC
+    return _values(file, chunks), dataclasses.replace(jsonl.CODEC, open=open_record, texts=texts)
 
 
 def _under_key(file: DataFile, key: str) -> Iterator[Found]:
-    text = bytearray()
-    for block in utf8(file):
-        file.admit(len(text) + len(block), "the file, which `records_key` reads whole,")
-        text += block
+    text = read_whole(file, "the file, which `records_key` reads whole,")
     try:
         values = jsonl.split_object(msgspec.Raw(text))
         array = value_at(values, key, jsonl.CODEC)
@@ -71,24 +68,24 @@ def _under_key(file: DataFile, key: str) -> Iterator[Found]:
     if view[0] != _OPEN_ARRAY:
         found = brief(str(view[:100], errors="replace"))
         raise PlanfeedError(f"{file.path}: {key!r} holds {found}, and `records_key` must name a list.")
-    blocks = (bytes(view[at : at + file.chunk_bytes]) for at in range(0, len(view), file.chunk_bytes))
+    chunks = (bytes(view[at : at + file.chunk_bytes]) for at in range(0, len(view), file.chunk_bytes))
     file.hold("the whole file", len(text))
-    for (record, _), size, _ in _values(file, blocks):  # Its lines count from the array, and would mislead.
+    for (record, _), size, _ in _values(file, chunks):  # Its lines count from the array, and would mislead.
         yield record, size, None
 
 
-def _values(file: DataFile, blocks: Iterator[bytes]) -> Iterator[Found]:
+def _values(file: DataFile, chunks: Iterator[bytes]) -> Iterator[Found]:
     state = np.zeros(len(_STATE), np.int64)
     state[_LINE] = 1
     pieces: list[bytes] = []  # of a record that has not ended
     size = 0
-    for block in blocks:
-        spans = np.empty((len(block) // 2 + 2, 3), np.int64)  # A record takes two bytes at least.
-        count, start, is_sound = _scan(np.frombuffer(block, np.uint8), state, spans)
+    for chunk in chunks:
+        spans = np.empty((len(chunk) // 2 + 2, 3), np.int64)  # A record takes two bytes at least.
+        count, start, is_sound = _scan(np.frombuffer(chunk, np.uint8), state, spans)
         for first, last, line in spans[:count].tolist():
             if size + last - first > file.max_record_bytes:
                 raise file.too_large(f"the record at line {line}", "max_record_bytes")
-            record, pieces, size = b"".join([*pieces, block[first:last]]), [], 0
+            record, pieces, size = b"".join([*pieces, chunk[first:last]]), [], 0
             yield (record, line), len(record), line
         if not is_sound:
             problem = _SURPRISES[state[_EXPECTS]]
@@ -96,8 +93,8 @@ def _values(file: DataFile, blocks: Iterator[bytes]) -> Iterator[Found]:
                 f"{file.path}, line {state[_LINE]}: it is not valid JSON: {problem}. Mend it."
             )
         if state[_FIRST_LINE]:
-            pieces.append(block[start:])
-            size += len(block) - start
+            pieces.append(chunk[start:])
+            size += len(chunk) - start
         file.admit(size, f"the record at line {state[_FIRST_LINE]}")
     if state[_FIRST_LINE]:
         raise file.damaged(f"the record at line {state[_FIRST_LINE]} does not end")
@@ -107,7 +104,7 @@ def _values(file: DataFile, blocks: Iterator[bytes]) -> Iterator[Found]:
 
 @kernel
 def _scan(text: Array, state: Array, spans: Array) -> tuple[int, int, bool]:
-    """Write the start, end and line of each record that ends in this block.
+    """Write the start, end and line of each record that ends in this chunk.
 
     Returns their count, where the unfinished one starts, and whether all between them was in order.
     """

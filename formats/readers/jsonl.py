@@ -17,8 +17,8 @@ from planfeed.formats.common.intrinsics import int64
 from planfeed.formats.common.jit import kernel
 from planfeed.formats.errors import RecordError, brief
 from planfeed.formats.readers.base import Column, DataFile
-from planfeed.formats.readers.compression import lines, utf8
 from planfeed.formats.readers.record_codec import Codec, Found, not_utf8, object_format
+from planfeed.formats.readers.text_stream import numbered_lines, utf8_chunks
 
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _MESSAGE_KEYS = ({"role", "content"}, {"from", "value"})  # OpenAI's and ShareGPT's
@@ -33,8 +33,12 @@ class JsonSyntaxError(RecordError):
     pass
 
 
-def json_lines(file: DataFile, blocks: Iterator[bytes]) -> Iterator[Found]:
-    return ((line, len(line), number) for number, line in lines(file, blocks) if line and not line.isspace())
+def json_lines(file: DataFile, chunks: Iterator[bytes]) -> Iterator[Found]:
+    return (
+        (line, len(line), number)
+        for number, line in numbered_lines(file, chunks)
+        if line and not line.isspace()
+    )
 
 
 def parse_json(data: bytes | msgspec.Raw) -> Any:
@@ -162,5 +166,7 @@ def _parse_integer_lists(text: Array, numbers: Array, ends: Array) -> bool:
 
 CODEC = Codec(_open_line, lambda value, _: parse_json(value), inner_object, _integer_lists, text_columns)
 FORMAT = object_format(
-    lambda file: (json_lines(file, utf8(file)), CODEC), suffixes=(".jsonl", ".ndjson"), options=("encoding",)
+    lambda file: (json_lines(file, utf8_chunks(file)), CODEC),
+    suffixes=(".jsonl", ".ndjson"),
+    options=("encoding",),
 )

@@ -18,7 +18,7 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, RecordError, explaining
 from planfeed.formats.readers import jsonl
 from planfeed.formats.readers.base import DataFile, Declared, Schema
-from planfeed.formats.readers.compression import COMPRESSED, Cursor, decompressed
+from planfeed.formats.readers.compression import COMPRESSED, ByteReader, decompressed
 from planfeed.formats.readers.record_codec import Codec, Found, as_text, object_format
 from planfeed.formats.storage.locations import Location
 
@@ -91,19 +91,19 @@ def _declared(index: Location, shard: _Shard) -> Declared:
     return Declared(path, shard.samples, stored.bytes, hashes=stored.hashes, schema=shard.schema())
 
 
-def _read_header(file: DataFile, cursor: Cursor) -> tuple[Array, Schema]:
+def _read_header(file: DataFile, reader: ByteReader) -> tuple[Array, Schema]:
     """The size of each sample, and the columns."""
-    count = int.from_bytes(cursor.take(4, "its header"), "little")
-    first = int.from_bytes(cursor.take(4, "its header"), "little")
+    count = int.from_bytes(reader.take(4, "its header"), "little")
+    first = int.from_bytes(reader.take(4, "its header"), "little")
     json_bytes = first - 4 * (count + 2)
     if not 0 <= json_bytes <= _LARGEST_HEADER:
         raise file.damaged(f"it counts {count:,} samples, which do not start at byte {first:,}")
     file.hold("its offsets", 3 * 8 * count)  # as int64: the ends, their copy in `diff`, and the sizes
-    ends = np.frombuffer(cursor.take(4 * count, "its offsets"), "<u4").astype(np.int64)
+    ends = np.frombuffer(reader.take(4 * count, "its offsets"), "<u4").astype(np.int64)
     sizes = np.diff(ends, prepend=first)
     if (sizes < 0).any():
         raise file.damaged("its samples are out of order")
-    described = cursor.take(json_bytes, "its header")
+    described = reader.take(json_bytes, "its header")
     try:
         return sizes, file.options.schema or msgspec.json.decode(described, type=_Columns).schema()
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
@@ -112,8 +112,8 @@ def _read_header(file: DataFile, cursor: Cursor) -> tuple[Array, Schema]:
 
 def _start(file: DataFile) -> tuple[Iterator[Found], Codec]:
     # The count of a plain shard can spell a compressor's magic.
-    cursor = Cursor(file, decompressed(file, is_plain=file.path.suffix.lower() not in COMPRESSED))
-    sizes, schema = _read_header(file, cursor)
+    reader = ByteReader(file, decompressed(file, is_plain=file.path.suffix.lower() not in COMPRESSED))
+    sizes, schema = _read_header(file, reader)
     varying = struct.Struct(f"<{sum(size is None for _, _, size in schema)}I")
     if file.options.dtype:  # Older sets hold tokens as bare bytes.
         typed = f"ndarray:{file.options.dtype}:-1"
@@ -122,8 +122,8 @@ def _start(file: DataFile) -> tuple[Iterator[Found], Codec]:
     def samples() -> Iterator[Found]:
         for number, size in enumerate(map(int, sizes)):
             file.admit(size, f"record {number}")
-            yield (number, cursor.take(size, f"record {number}")), size, None
-        if not cursor.at_end():
+            yield (number, reader.take(size, f"record {number}")), size, None
+        if not reader.at_end():
             raise file.damaged("other bytes follow its last sample")
 
     def open_sample(sample: tuple[int, bytes]) -> dict[str, _Value]:

@@ -3,21 +3,18 @@
 from collections.abc import Iterator
 
 from planfeed.formats.readers.base import DataFile
-from planfeed.formats.readers.compression import lines, utf8
 from planfeed.formats.readers.record_codec import Codec, Found, as_text, object_format
+from planfeed.formats.readers.text_stream import numbered_lines, read_whole, utf8_chunks
 
 
 def _whole(file: DataFile) -> Iterator[Found]:
-    text = bytearray()
-    for block in utf8(file):
-        file.admit(len(text) + len(block), "the file, which is one record unless `records` says otherwise,")
-        text += block
+    text = read_whole(file, "the file, which is one record unless `records` says otherwise,")
     if text:
         yield text.replace(b"\r\n", b"\n"), len(text), 1
 
 
 def _lines(file: DataFile) -> Iterator[Found]:
-    for number, line in lines(file, utf8(file)):
+    for number, line in numbered_lines(file, utf8_chunks(file)):
         if line.strip():
             yield line.removesuffix(b"\r"), len(line), number
 

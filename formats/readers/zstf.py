@@ -10,7 +10,7 @@ import zstandard
 
 from planfeed.formats.errors import RecordError
 from planfeed.formats.readers.base import DataFile
-from planfeed.formats.readers.compression import LARGEST_WINDOW, Cursor, decompressed, zstd_blocks
+from planfeed.formats.readers.compression import LARGEST_WINDOW, ByteReader, decompressed, zstd_blocks
 from planfeed.formats.readers.record_codec import Codec, Found, object_format
 
 _split_map = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode
@@ -18,18 +18,18 @@ _ERRORS = (ValueError, TypeError, OverflowError, msgspec.MsgspecError, Recursion
 
 
 def _records(file: DataFile) -> Iterator[Found]:
-    cursor, file_size = Cursor(file, decompressed(file, is_plain=True)), file.path.stat().st_size
+    reader, file_size = ByteReader(file, decompressed(file, is_plain=True)), file.path.stat().st_size
     context = zstandard.ZstdDecompressor(max_window_size=LARGEST_WINDOW)
     for number in itertools.count():
-        if cursor.at_end():
+        if reader.at_end():
             return
         what = f"record {number}"
-        size = int.from_bytes(cursor.take(8, what), "big")
+        size = int.from_bytes(reader.take(8, what), "big")
         if not 0 < size <= file_size:
             raise file.damaged(f"{what} claims {size:,} of its {file_size:,} bytes")
         file.admit(size - size // 128 - 64, what)  # A frame can be a little larger than its content.
         try:
-            record = _expand(file, context, cursor.take(size, what), what)
+            record = _expand(file, context, reader.take(size, what), what)
         except (zstandard.ZstdError, EOFError) as error:
             raise file.damaged(f"{what} is not one whole zstd frame ({error})") from error
         yield record, 2 * len(record), None  # A byte makes as many Python objects as two of JSON.

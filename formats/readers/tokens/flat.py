@@ -19,7 +19,8 @@ from numpy.lib import format as npy_format
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, brief, explaining
 from planfeed.formats.readers.base import DEFAULT_RECORD_LENGTH, DataFile, TokenFormat, TokenLayout
-from planfeed.formats.readers.compression import COMPRESSED, lines, utf8
+from planfeed.formats.readers.compression import COMPRESSED
+from planfeed.formats.readers.text_stream import numbered_lines, utf8_chunks
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError, rereading
@@ -163,7 +164,7 @@ def _separated(file: DataFile, layout: TokenLayout) -> Iterator[Array]:
 
 def _listed(sidecar: DataFile, layout: TokenLayout) -> Iterator[Array]:
     lengths, last = [], 0
-    for number, line in lines(sidecar, utf8(sidecar)):
+    for number, line in numbered_lines(sidecar, utf8_chunks(sidecar)):
         if not line.strip():
             continue
         bounds = [int(cell) for cell in line.strip().split(b",", 2)[:2] if cell.isdigit() and len(cell) < 19]

@@ -13,8 +13,8 @@ from planfeed.formats.errors import PlanfeedError, RecordError, brief, choices, 
 from planfeed.formats.readers import FORMATS, detect
 from planfeed.formats.readers.base import DataFile, Kind, Options, RecordFormat, TokenFormat
 from planfeed.formats.readers.columnar.arrow_columns import plain_values
-from planfeed.formats.readers.compression import utf8
 from planfeed.formats.readers.jsonl import json_lines, parse_json
+from planfeed.formats.readers.text_stream import utf8_chunks
 from planfeed.formats.readers.tokens.flat import read_tokens
 from planfeed.formats.shards.shard import MAX_TOKEN_ID
 from planfeed.planner.config.inputs import Limits
@@ -101,7 +101,7 @@ def _column_queries(file: DataFile, reader: RecordFormat, column: str, kind: Kin
 
 def _json_line_queries(file: DataFile, reader: RecordFormat) -> Iterator[Query]:
     """Unlike a column, these lines may differ: one has `text`, one `tokens`, and one is a bare string."""
-    for line, _, number in json_lines(file, utf8(file)):
+    for line, _, number in json_lines(file, utf8_chunks(file)):
         try:
             value = parse_json(line)
         except RecordError as error:
@@ -121,7 +121,7 @@ def _bare_json_list(file: DataFile, reader: RecordFormat) -> list[Query]:
     if reader.columns(file):
         return []
     try:
-        values = parse_json(b"".join(utf8(file)))
+        values = parse_json(b"".join(utf8_chunks(file)))
     except RecordError:
         return []
     is_bare = isinstance(values, list) and all(_as_query(each) is not None for each in values)
