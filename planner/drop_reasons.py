@@ -1,24 +1,85 @@
-"""The reasons for which tokens are left out. A table of losses is int64 `[reason, (tokens, records)]`."""
+"""The rules that leave tokens out of a plan, in the order in which the planner applies them.
+
+The planner counts by this list, and explain/why_not_trained.py explains by it. To add a rule, list it
+here, and call `count_drop` with it in the file that its phase names.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.jit import helper
 
-REASONS = (
-    *("bad", "empty", "preprocess", "min_tokens", "holdout", "no_targets"),
-    *("not_drawn", "exclude", "too_long", "skip_steps", "truncated"),  # All but the last are dropped.
+
+class Phase(Enum):
+    """The parts of planning that drop tokens, in order."""
+
+    INGEST = auto()  # ingest/, which leaves an empty record in the shard's index
+    CATALOG = auto()  # catalog/record_filter.py
+    DRAW = auto()  # steps/order.py
+    EXCLUDE = auto()  # steps/source_stream.py
+    PACK = auto()  # steps/pack.py
+    SKIP = auto()  # steps/run.py
+
+
+@dataclass(frozen=True)
+class DropRule:
+    name: str  # in plan.json and in audits
+    phase: Phase
+    explanation: str  # why a token is in no step, as `locate` says it
+    is_unasked: bool  # The data causes the drop, so it counts toward `checks.max_dropped`.
+
+
+DROP_RULES: list[DropRule] = []
+
+
+def _rule(name: str, phase: Phase, explanation: str, *, is_unasked: bool = False) -> int:
+    """List a rule, and return its number, by which kernels know it."""
+    DROP_RULES.append(DropRule(name, phase, explanation, is_unasked))
+    return len(DROP_RULES) - 1
+
+
+BAD = _rule("bad", Phase.INGEST, "on_error skipped the record")
+EMPTY = _rule("empty", Phase.INGEST, "the record is empty")
+PREPROCESS = _rule("preprocess", Phase.INGEST, "`preprocess` left the record out, or gave it no tokens")
+MIN_TOKENS = _rule("min_tokens", Phase.CATALOG, "the record is shorter than min_tokens", is_unasked=True)
+HOLDOUT = _rule("holdout", Phase.CATALOG, "it belongs to another part of the holdout")
+# Packing applies this rule again to the records that it truncates.
+NO_TARGETS = _rule(
+    "no_targets", Phase.CATALOG, "the record has no target, or none within seq_len", is_unasked=True
 )
-BAD, EMPTY, PREPROCESS, MIN_TOKENS, HOLDOUT, NO_TARGETS = range(6)
-NOT_DRAWN, EXCLUDE, TOO_LONG, SKIP_STEPS, TRUNCATED = range(6, len(REASONS))
+NOT_DRAWN = _rule(
+    "not_drawn", Phase.DRAW, "`repeat` or `choose` did not draw the record, or the run ends before its turn"
+)
+EXCLUDE = _rule("exclude", Phase.EXCLUDE, "stage {stage} excludes it before its turn")
+TOO_LONG = _rule(
+    "too_long", Phase.PACK, "the record is longer than seq_len, and too_long drops it", is_unasked=True
+)
+# The only rule that keeps a part of the record. An account reports it apart from the others.
+TRUNCATED = _rule(
+    "truncated", Phase.PACK, "it lies beyond seq_len, where the record is truncated", is_unasked=True
+)
+SKIP_STEPS = _rule("skip_steps", Phase.SKIP, "its step is in skip_steps")
+
+# The columns of a table of drops, which has a row for each rule.
+TOKENS = 0
+RECORDS = 1
+
+
+def rules_of(*phases: Phase) -> list[int]:
+    """The numbers of the rules that these phases apply."""
+    return [number for number, rule in enumerate(DROP_RULES) if rule.phase in phases]
 
 
 def no_drops() -> Array:
-    return np.zeros((len(REASONS), 2), np.int64)
+    """An empty table of drops."""
+    return np.zeros((len(DROP_RULES), 2), np.int64)
 
 
 @helper
-def count_drop(drops: Array, reason: int, tokens: int) -> None:
-    """Count tokens of one record."""
-    drops[reason, 0] += tokens
-    drops[reason, 1] += 1
+def count_drop(drops: Array, rule: int, tokens: int) -> None:
+    """Count one record, and the tokens of it that a rule drops."""
+    drops[rule, TOKENS] += tokens
+    drops[rule, RECORDS] += 1

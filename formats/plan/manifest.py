@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from planfeed.formats.common.hashing import key_of
+from planfeed.formats.common.hashing import digest_of, key_of
 from planfeed.formats.shards.shard import FIELD_DTYPES
 
 FORMAT_VERSION = 2
@@ -72,22 +72,38 @@ class FieldShape(msgspec.Struct, frozen=True):
 
 
 class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a plan's rows hold.
+
+    `kind` picks the planner's object for the layout (planner/layouts.py) and the executor's collator. All
+    other code asks the methods below.
+    """
+
     kind: Literal["decoder_only", "encoder_decoder", "fields"]
     pad_id: int = 0
-    eos_id: int = 0  # these two, for an encoder-decoder
+    # Only an encoder-decoder has these two.
+    eos_id: int = 0
     decoder_start_id: int = 0
     fields: list[FieldShape] = []
 
     def shape_key(self, seq_len: int, align: int) -> int:
-        """Names the settings that shape a stage's batches. Defaults are left out, so more can be added."""
+        """A hash of the settings that shape a stage's batches. It omits defaults, so more can be added."""
         return key_of(
             {"seq_len": seq_len, **msgspec.to_builtins(self), **({"align": align} if align > 1 else {})}
         )
 
     @property
+    def is_packed(self) -> bool:
+        """Whether a row is one array of tokens, in which its slices lie side by side."""
+        return self.kind == "decoder_only"
+
+    @property
     def sides(self) -> int:
-        """A row has this many times `seq_len` positions."""
+        """How many arrays of `seq_len` positions a row has: a context and a target, or just one."""
         return 2 if self.kind == "encoder_decoder" else 1
+
+    def row_positions(self, seq_len: int) -> int:
+        """The most tokens that a row can hold."""
+        return self.sides * seq_len
 
 
 class FolderPaths(msgspec.Struct, frozen=True):
@@ -151,6 +167,17 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def deal(self) -> str:
         """Names the rows and their order, alike in every format version. Traces record it."""
         return self.unkeyed_checksums or self.files["checksums.npy"]
+
+    @property
+    def identity(self) -> str:
+        """Text that is equal for two plans just if they give every rank the same batches.
+
+        It does not depend on the format version, on baking, or on where a plan finds its data. An
+        unfinished bake records it, so its wording is fixed.
+        """
+        arrays = [self.files["boundaries.npy"], self.files["samples.npy"], self.deal]
+        assignment = digest_of(arrays, self.mesh, msgspec.to_builtins(self.stages))
+        return f"plan {self.fingerprint}, dealt as {assignment}"
 
     @property
     def unhashed_files(self) -> int:

@@ -1,1 +1,7 @@
-"""The catalog: one list of all the records that may be trained on. Start with build.py."""
+"""The catalog: one list of all the records that may be trained on, made from the shards' indexes alone.
+
+- build.py (read it first) makes the catalog, and sizes an epoch of each source.
+- record_filter.py decides which records go in.
+- shard_rules.py holds what later phases must know of each shard: `too_long`, and where its targets are.
+- scratch_array.py keeps the catalog's arrays on disk.
+"""

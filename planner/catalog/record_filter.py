@@ -1,17 +1,21 @@
-"""Which of an input's records may be trained on, from their shards' indexes alone."""
+"""The drop rules of the catalog phase: which of an input's records may be trained on.
+
+The filter reads only the shards' indexes. `_first_rule_broken` has the rules themselves.
+"""
 
 import math
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from planfeed.formats.common.arrays import Array, read_only
 from planfeed.formats.common.hashing import fold, key_of
-from planfeed.formats.common.jit import helper, int64, lean_kernel, scale
-from planfeed.formats.plan.manifest import Layout
+from planfeed.formats.common.intrinsics import scale
+from planfeed.formats.common.jit import helper, lean_kernel
 from planfeed.formats.shards.shard import Index, Shard
+from planfeed.planner.catalog.shard_rules import SPLIT, count_targets
 from planfeed.planner.config.inputs import Input
 from planfeed.planner.drop_reasons import (
     BAD,
@@ -20,94 +24,141 @@ from planfeed.planner.drop_reasons import (
     MIN_TOKENS,
     NO_TARGETS,
     PREPROCESS,
+    RECORDS,
+    TOKENS,
     count_drop,
     no_drops,
 )
 from planfeed.planner.slices import SLICE
 
-_POLICIES = ("split", "truncate", "drop", "error")
-SPLIT, TRUNCATE, DROP, ERROR = range(4)
+KEPT = -1  # the verdict on a record that passes. Any other is the number of a drop rule.
+LONG_RECORD = 1 << 14  # Longer records are rare enough to be counted by size, for the bound on memory.
 
-# What packing must know of a shard. Its runs of targets are `spans[first_span:last_span]`.
-# `lead` is 1 where a slice's first token is no target, because nothing in the slice predicts it.
-RULE = np.dtype([(name, "i8") for name in ("too_long", "lead", "masked", "first_span", "last_span")])
+# The note in which a shard counts the records that each of these rules dropped at ingest.
+INGEST_NOTES = {BAD: "bad_records", PREPROCESS: "records_that_preprocess_leaves_out"}
 
-LONG_RECORD = 1 << 14  # Longer ones are rare enough to be counted by size, for the bound on memory.
-
-_AT_ONCE = 1 << 16
+_RECORDS_AT_ONCE = 1 << 16
 _HASH_RANGE = 1 << 60
+_NO_LENGTH = 1 << 60  # longer than any record
 
 
-def rule_for(shard: Shard, options: Input, layout: Layout) -> Array:
-    """A table of one rule, for the shard's own spans."""
-    policy = _POLICIES.index(options.too_long or ("truncate" if shard.masked else "split"))
-    return np.array([(policy, layout.kind == "decoder_only", shard.masked, 0, shard.spans)], RULE)
+class _Criteria(NamedTuple):
+    """What a record of one shard must meet."""
+
+    min_tokens: int
+    # A record is in the wanted part of the holdout if its hash under this key is in `low_hash:high_hash`.
+    holdout_key: int
+    low_hash: int
+    high_hash: int
+    # The tokens at the start and at the end of each record that belong to other parts of the holdout.
+    held_head: int
+    held_tail: int
 
 
 class RecordFilter:
-    """Counts what it has passed, and what it has not. `is_lone` says that the input has one record."""
+    """Filters the records of one input, shard by shard, and keeps totals of what it keeps and drops.
 
-    def __init__(self, options: Input, part: tuple[Fraction, Fraction], *, is_lone: bool) -> None:
-        self.options, self.drops = options, no_drops()
-        self.records = self.tokens = self.longest = self.longest_split = 0
-        self.shortest = _HASH_RANGE
-        self.long_split = np.zeros(64, np.int64)  # long records that may be split, by their lengths' bits
-        self._part, self._is_lone = part, is_lone
+    `part` is the range in [0, 1) that the holdout leaves to this plan.
+    """
 
-    def sift(
-        self, shard: Shard, index: Index, rule: Array, number: int, records: range | None = None
+    def __init__(self, options: Input, part: tuple[Fraction, Fraction], *, is_single_record: bool) -> None:
+        self.options = options
+        self.drops = no_drops()
+        # The totals below describe the kept records.
+        self.records = 0
+        self.tokens = 0
+        self.shortest = _NO_LENGTH
+        self.longest = 0
+        self.longest_to_split = 0  # under `too_long: split`
+        # How many of the records to split are longer than LONG_RECORD, by the bit length of their size.
+        self.long_to_split = np.zeros(64, np.int64)
+        self._part = part
+        self._is_single_record = is_single_record
+
+    def apply(
+        self, shard: Shard, index: Index, rules: Array, shard_number: int, records: range | None = None
     ) -> Iterator[tuple[Array, Array]]:
-        """The records that pass, as slices of shard `number`, and each record's reason to fail or -1.
+        """Filter a shard in chunks. For each, yield the kept records as slices, and every record's verdict.
 
-        They come some at a time, and each pair is valid until the next. An audit may ask for only some
-        `records`; the counts then mean nothing.
+        The next chunk overwrites both arrays. An audit may ask for only some `records`, and the totals then
+        mean nothing.
         """
         records = range(shard.records) if records is None else records
-        low, high = (math.floor(edge * _HASH_RANGE) for edge in self._part)
-        head = tail = 0
-        if self._is_lone and rule["lead"] and not shard.masked:  # Parts come from its end, the first last.
-            low, high = 0, _HASH_RANGE
-            head = shard.tokens - math.floor(shard.tokens * self._part[1])
-            tail = math.floor(shard.tokens * self._part[0])
-        choice = (self.options.min_tokens, key_of("holdout", shard.origin), low, high, head, tail)
-
-        out, verdicts = (np.empty(min(_AT_ONCE, shard.records), dtype) for dtype in (SLICE, np.int8))
-        spans = read_only(index.targets)
-        for first in records[::_AT_ONCE]:
-            offsets = index.offsets[first : min(first + _AT_ONCE, records.stop) + 1]
-            count, tokens, shortest, longest = _admit(
-                offsets, spans, rule, (number, first, *choice), out, verdicts, self.drops, self.long_split
+        criteria = self._criteria(shard, rules)
+        target_ranges = read_only(index.targets)
+        kept = np.empty(min(_RECORDS_AT_ONCE, shard.records), SLICE)
+        verdicts = np.empty(len(kept), np.int8)
+        for first in records[::_RECORDS_AT_ONCE]:
+            offsets = index.offsets[first : min(first + _RECORDS_AT_ONCE, records.stop) + 1]
+            count, tokens, shortest, longest = _filter_chunk(
+                offsets,
+                target_ranges,
+                rules,
+                criteria,
+                shard_number,
+                first,
+                kept,
+                verdicts,
+                self.drops,
+                self.long_to_split,
             )
-            self.records, self.tokens = self.records + count, self.tokens + tokens
-            self.shortest, self.longest = min(self.shortest, shortest), max(self.longest, longest)
-            self.longest_split = max(self.longest_split, longest if rule["too_long"] == SPLIT else 0)
-            yield out[:count], verdicts[: len(offsets) - 1]
-        # The index has these records as empty ones.
-        for reason, note in (BAD, "bad_records"), (PREPROCESS, "records_that_preprocess_leaves_out"):
-            self.drops[[reason, EMPTY], 1] += np.array([1, -1]) * shard.notes.get(note, 0)
+            self.records += count
+            self.tokens += tokens
+            self.shortest = min(self.shortest, shortest)
+            self.longest = max(self.longest, longest)
+            if rules["too_long"] == SPLIT:
+                self.longest_to_split = max(self.longest_to_split, longest)
+            yield kept[:count], verdicts[: len(offsets) - 1]
+        # A record that ingest dropped is empty in the index, so the kernel counted it under EMPTY.
+        for rule, note in INGEST_NOTES.items():
+            self.drops[rule, RECORDS] += shard.notes.get(note, 0)
+            self.drops[EMPTY, RECORDS] -= shard.notes.get(note, 0)
+
+    def _criteria(self, shard: Shard, rules: Array) -> _Criteria:
+        start, end = self._part
+        key = key_of("holdout", shard.origin)
+        if self._is_single_record and rules["lead"] and not shard.masked:
+            # A single-record input of plain text holds out its tail, and not the whole record. The range
+            # [0, 1) runs backward over the tokens, so the first held-out part takes the very end.
+            return _Criteria(
+                min_tokens=self.options.min_tokens,
+                holdout_key=key,
+                low_hash=0,
+                high_hash=_HASH_RANGE,
+                held_head=shard.tokens - math.floor(shard.tokens * end),
+                held_tail=math.floor(shard.tokens * start),
+            )
+        return _Criteria(
+            min_tokens=self.options.min_tokens,
+            holdout_key=key,
+            low_hash=math.floor(start * _HASH_RANGE),
+            high_hash=math.floor(end * _HASH_RANGE),
+            held_head=0,
+            held_tail=0,
+        )
 
 
 @helper
-def count_targets(spans: Array, rule: Any, position: int, tokens: int) -> int:
-    """Small, so that it is inlined and a shard with no mask costs no call."""
-    start, end = position + int64(rule["lead"]), position + tokens
-    return _count_in_spans(spans, rule, start, end) if rule["masked"] else end - start
+def _first_rule_broken(
+    criteria: _Criteria, rules: Any, target_ranges: Array, record: int, position: int, tokens: int
+) -> int:
+    """The verdict on one record. The rules come in the order of `DROP_RULES`."""
+    if tokens == 0:
+        return EMPTY
+    if tokens < criteria.min_tokens:
+        return MIN_TOKENS
+    if tokens == criteria.held_head + criteria.held_tail or not _is_in_part(criteria, record):
+        return HOLDOUT
+    if rules["masked"] and count_targets(target_ranges, rules, position, tokens) == 0:
+        return NO_TARGETS
+    return KEPT
 
 
 @helper
-def _count_in_spans(spans: Array, rule: Any, start: int, end: int) -> int:
-    low, high = rule["first_span"], rule["last_span"]
-    while low < high:  # Find the first span that ends after `start`.
-        middle = (low + high) // 2
-        if spans[middle, 1] <= start:
-            low = middle + 1
-        else:
-            high = middle
-    count = 0
-    while low < rule["last_span"] and spans[low, 0] < end:
-        count += min(spans[low, 1], end) - max(spans[low, 0], start)
-        low += 1
-    return count
+def _is_in_part(criteria: _Criteria, record: int) -> bool:
+    if criteria.high_hash - criteria.low_hash == _HASH_RANGE:  # Without a holdout, spare the hash.
+        return True
+    return criteria.low_hash <= scale(fold(criteria.holdout_key, record), _HASH_RANGE) < criteria.high_hash
 
 
 @helper
@@ -119,40 +170,43 @@ def _bit_length(number: int) -> int:
 
 
 @lean_kernel
-def _admit(
+def _filter_chunk(
     offsets: Array,
-    spans: Array,
-    rule: Array,
-    choice: tuple[int, int, int, int, int, int, int, int],
-    out: Array,
+    target_ranges: Array,
+    rules: Array,
+    criteria: _Criteria,
+    shard: int,
+    first_record: int,
+    kept: Array,
     verdicts: Array,
     drops: Array,
-    long_split: Array,
+    long_to_split: Array,
 ) -> tuple[int, int, int, int]:
-    """Write the usable records to `out`. Returns their count, their tokens, the shortest and the longest."""
-    shard, first_record, min_tokens, key, low, high, head, tail = choice
-    count, total, shortest, longest = 0, 0, _HASH_RANGE, 0
+    """Fill `kept` and `verdicts`. Returns the kept records' count, tokens, least and greatest length."""
+    held = criteria.held_head + criteria.held_tail
+    count = 0
+    total = 0
+    shortest = _NO_LENGTH
+    longest = 0
     for i in range(len(offsets) - 1):
+        record = first_record + i
         tokens = offsets[i + 1] - offsets[i]
-        if tokens == 0:
-            verdicts[i] = EMPTY
-        elif tokens < min_tokens:
-            verdicts[i] = MIN_TOKENS
-        elif tokens == head + tail or not (
-            high - low == _HASH_RANGE or low <= scale(fold(key, first_record + i), _HASH_RANGE) < high
-        ):
-            verdicts[i] = HOLDOUT
-        elif rule[0]["masked"] and count_targets(spans, rule[0], offsets[i], tokens) == 0:
-            verdicts[i] = NO_TARGETS
-        else:
-            verdicts[i], entry = -1, out[count]
-            entry["shard"], entry["record"] = shard, first_record + i
-            entry["start"], entry["end"], entry["position"] = head, tokens - tail, offsets[i] + head
-            count, total = count + 1, total + tokens - head - tail
-            shortest, longest = min(shortest, tokens - head - tail), max(longest, tokens)
-            if tokens > LONG_RECORD and rule[0]["too_long"] == SPLIT:
-                long_split[_bit_length(tokens)] += 1
+        verdict = _first_rule_broken(criteria, rules[0], target_ranges, record, offsets[i], tokens)
+        verdicts[i] = verdict
+        if verdict != KEPT:
+            count_drop(drops, verdict, tokens)
             continue
-        count_drop(drops, verdicts[i], tokens)
-    drops[HOLDOUT, 0] += count * (head + tail)
+        entry = kept[count]
+        entry["shard"] = shard
+        entry["record"] = record
+        entry["start"] = criteria.held_head
+        entry["end"] = tokens - criteria.held_tail
+        entry["position"] = offsets[i] + criteria.held_head
+        count += 1
+        total += tokens - held
+        shortest = min(shortest, tokens - held)
+        longest = max(longest, tokens)
+        if tokens > LONG_RECORD and rules[0]["too_long"] == SPLIT:
+            long_to_split[_bit_length(tokens)] += 1
+    drops[HOLDOUT, TOKENS] += count * held
     return count, total, shortest, longest

@@ -14,6 +14,7 @@ from planfeed.formats.shards.shard import FIELD_DTYPES
 from planfeed.planner.config.column_patterns import columns_in
 from planfeed.planner.config.roles import check_roles
 from planfeed.planner.config.schema import ByteLimit, Bytes, Count, Name, Number, Settings, Size, TokenId, Uri
+from planfeed.planner.layouts import LAYOUTS
 
 # The ways to say where an input's files are, and the keys that go with each.
 _PLACES = {
@@ -150,14 +151,7 @@ class Input(InputOptions, frozen=True, kw_only=True):
             raise ValueError(
                 f"`target_prompts` is {self.target_prompts!r}. Give none, all, or length>=N with N above 0."
             )
-        if self.layout == "encoder_decoder":
-            if self.target_responses == "all" or self.target_prompts != "none":
-                raise ValueError(
-                    "an encoder-decoder's target is the last response alone. Leave `target_responses` and "
-                    "`target_prompts` out."
-                )
-            if self.eos is False:
-                raise ValueError("an encoder-decoder's target ends in EOS. Leave `eos` out, or give an id.")
+        LAYOUTS[self.layout].check_input(self)
 
     @staticmethod
     def expand(given: ConfigValue) -> dict[str, ConfigValue]:

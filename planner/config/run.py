@@ -13,6 +13,7 @@ from planfeed.formats.storage.settings import Storage, storage_from
 from planfeed.formats.topology import DATA_DIMS
 from planfeed.planner.config.inputs import Field, Input, InputOptions, Limits
 from planfeed.planner.config.schema import Count, Name, Number, Settings, Size, TokenId, Uri, exact
+from planfeed.planner.layouts import layout_for
 
 InputKey = tuple[str, int]  # an input's source, and its number in that source
 
@@ -148,12 +149,11 @@ class Config(Settings, frozen=True, kw_only=True):
             column = " A column of tokens is named in its input." if name == "tokens" else ""
             raise entries[name].error(f"a run's length belongs to a stage: `stages: {{{name}: N}}`.{column}")
         _refuse_input_keys(entries)
-        defaults: dict[str, object] = {"stages": {"epochs": 1}}
-        if "fields" in entries and entries["fields"].value is not None:
-            defaults |= {"packing": "none"}
+        values = {name: entry.value for name, entry in entries.items()}
+        layout = layout_for(values.get("layout"), values.get("fields"))
+        defaults = {"stages": {"epochs": 1}, **layout.config_defaults}
+        if values.get("fields") is not None:
             entries["seq_len"] = ConfigValue(1, "seq_len")  # A record is a row, and counts as one token.
-        elif "layout" in entries and entries["layout"].value == "encoder_decoder":
-            defaults |= {"packing": "none"}
         return {name: ConfigValue(value, given.path) for name, value in defaults.items()} | entries
 
     @property
@@ -193,7 +193,7 @@ def parse_config(raw: Any, overrides: Mapping[str, Any]) -> Config:
             raise PlanfeedError(f"stages[{number}].name: an earlier stage is named {name!r} too. Rename one.")
         _check_mix(config, stage, f"stages[{number}].mix" if "stages" in given else "mix")
         _check_batch(config, stage, name)
-        _check_layout(config, stage, name)
+        layout_for(config.layout, config.fields).check_stage(config, stage, name)
     return config
 
 
@@ -217,28 +217,6 @@ def _storage(value: Any) -> dict[str, Any]:
 
 def data_parallel_size(config: Config) -> int:
     return math.prod(size for name, size in (config.mesh or {}).items() if name in DATA_DIMS)
-
-
-def _check_layout(config: Config, stage: Stage, name: str) -> None:
-    is_paired = config.layout == "encoder_decoder"
-    if config.decoder_start_id is not None and not is_paired:
-        raise PlanfeedError("decoder_start_id: it applies only with `layout: encoder_decoder`.")
-    if config.fields and (is_paired or stage.seq_len != 1 or stage.tokens is not None):
-        raise PlanfeedError(
-            f"Stage {name}: with `fields` a row is one record and has no tokens, so `layout`, and a stage's "
-            "`seq_len` and `tokens`, do not apply. Give its length in `steps` or `epochs`."
-        )
-    if (is_paired or config.fields) and (stage.packing, stage.align) != ("none", 1):
-        raise PlanfeedError(
-            f"Stage {name}: with `{'layout: encoder_decoder' if is_paired else 'fields'}` a row is one "
-            "record. Use `packing: none`, and no `align`."
-        )
-    if is_paired and any(
-        each.too_long == "split" for source in config.sources.values() for each in source.inputs
-    ):
-        raise PlanfeedError(
-            "too_long: an encoder-decoder's record cannot be split. Use truncate, drop or error."
-        )
 
 
 def _check_mix(config: Config, stage: Stage, path: str) -> None:

@@ -1,8 +1,9 @@
-"""The guard for a run in flight: the steps that it has trained on must come out the same."""
+"""The guard of `--keep`: the steps that a run in flight has trained on must come out the same."""
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import NoReturn, Self
 
 import numpy as np
 
@@ -13,34 +14,76 @@ from planfeed.formats.plan.directory import PathLike, Plan
 from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.formats.storage.settings import Storage
 from planfeed.formats.topology import whole_number
-from planfeed.planner.corpus.past import Past, past_of_plan
+from planfeed.planner.corpus.corpus import Corpus
 from planfeed.planner.explain.plan_diff import Outline, differences, doubts
 
 _MOST_CAUSES = 12
 
 
-class Keeper:
-    """Compares a new plan's steps, as they are made, with an old plan's steps before `until`."""
+@dataclass(frozen=True)
+class KeptSteps:
+    """The steps of an old plan before `until`."""
 
-    def __init__(self, old: PathLike, until: int, storage: Storage) -> None:
-        self._old = Plan(old, storage=storage)
-        self._until = whole_number("The step to keep up to", until, least=0)
-        self._seen = 0
+    plan: Plan
+    until: int
+
+    @classmethod
+    def open(cls, path: PathLike, until: int, storage: Storage) -> Self:
+        plan = Plan(path, storage=storage)
+        kept = cls(plan, whole_number("The step to keep up to", until, least=0))
+        if until > plan.manifest.steps:
+            raise PlanfeedError(f"Cannot keep {until:,} steps of {path}: it has {plan.manifest.steps:,}.")
+        if plan.damaged("steps.npy"):
+            plan.refuse("it does not match its digest", "steps.npy")
+        return kept
+
+
+class KeepGuard:
+    """Compares a new plan's steps with the kept steps as they are made, and stops at the first change."""
+
+    def __init__(self, kept: KeptSteps, corpus: Corpus, lines: Sequence[ShardLine]) -> None:
+        self._old = kept.plan
+        self._until = kept.until
+        self._corpus = corpus
+        self._lines = lines
+        self._steps_seen = 0
         self._stage_starts: list[int] = []
-        if until > self._old.manifest.steps:
-            raise PlanfeedError(f"Cannot keep {until:,} steps of {old}: it has {self._old.manifest.steps:,}.")
-        if self._old.damaged("steps.npy"):
-            self._old.refuse("it does not match its digest", "steps.npy")
 
     def begin_stage(self) -> None:
-        self._stage_starts.append(self._seen)
+        self._stage_starts.append(self._steps_seen)
 
-    def past(self) -> Past:
-        return past_of_plan(self._old)
+    def check(self, steps: Array) -> None:
+        """Compare the next items of the new plan's steps.npy."""
+        old_digests = self._old.steps[self._steps_seen : self._until, DIGEST][: len(steps)]
+        changed = np.flatnonzero(old_digests != steps[: len(old_digests), DIGEST])
+        if len(changed):
+            self._refuse(self._steps_seen + int(changed[0]), has_ended=False)
+        self._steps_seen += len(steps)
 
-    def warn_of_source_ids(self, sources: Sequence[str]) -> None:
+    def finish(self) -> None:
+        """Refuse a new plan that ends too soon, and warn of the changes that no step's digest shows."""
+        if self._steps_seen < self._until:
+            self._refuse(self._steps_seen, has_ended=True)
+        if self._until and self._old.manifest.unhashed_files:
+            for doubt in doubts(self._old.lines(), self._lines):
+                warnings.warn(doubt, stacklevel=1)
+        self._warn_of_source_ids()
+
+    def _refuse(self, step: int, *, has_ended: bool) -> NoReturn:
+        corpus = self._corpus
+        steps = step if has_ended else None
+        new = Outline(corpus.settings, self._lines, corpus.exclusions, self._stage_starts, steps)
+        causes = differences(self._old, new, step)[:_MOST_CAUSES]
+        symptom = f"the new plan ends at step {step:,}" if has_ended else f"step {step:,} changes"
+        raise CheckFailedError(
+            f"The steps before {self._until:,} of {self._old.path} are not kept: {symptom}. No plan was "
+            "written. What differs:" + "".join(f"\n  {cause}" for cause in causes or ["nothing recorded"])
+        )
+
+    def _warn_of_source_ids(self) -> None:
         """A step's digest does not cover `source_id`, which numbers the sources as the config lists them."""
         manifest = self._old.manifest
+        sources = list(self._corpus.config.sources)
         stages = [stage for stage in manifest.stages if stage.first_step < self._until]
         trained = {name for stage in stages for name, tokens in stage.tokens.items() if tokens}
         moves = [
@@ -54,26 +97,3 @@ class Keeper:
                 "the numbers, list the old sources in their old order, and new ones after them.",
                 stacklevel=1,
             )
-
-    def check(
-        self, steps: Array | None, settings: dict[str, Any], lines: Sequence[ShardLine], exclusions: Array
-    ) -> None:
-        """Compare the next steps. None says that there are no more."""
-        old = self._old.steps[self._seen : self._until, DIGEST]
-        if steps is None:
-            changed = np.arange(len(old))  # All that are left are missing.
-        else:
-            changed = np.flatnonzero(old[: len(steps)] != steps[: len(old), DIGEST])
-        if len(changed):
-            step = self._seen + int(changed[0])
-            new = Outline(settings, lines, exclusions, self._stage_starts, step if steps is None else None)
-            causes = differences(self._old, new, step)[:_MOST_CAUSES]
-            symptom = f"the new plan ends at step {step:,}" if steps is None else f"step {step:,} changes"
-            raise CheckFailedError(
-                f"The steps before {self._until:,} of {self._old.path} are not kept: {symptom}. No plan was "
-                "written. What differs:" + "".join(f"\n  {cause}" for cause in causes or ["nothing recorded"])
-            )
-        if steps is None and self._until and self._old.manifest.unhashed_files:
-            for doubt in doubts(self._old.lines(), lines):
-                warnings.warn(doubt, stacklevel=1)
-        self._seen += 0 if steps is None else len(steps)

@@ -1,10 +1,10 @@
-"""Why some tokens are in no step, found by putting their records through the planner's own rules again."""
+"""Why some tokens are in no step, found by putting their records through the planner's drop rules again."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,60 +13,76 @@ from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.exclusions import RECORD, STAGE, WHOLE_FILE, of_shard
 from planfeed.formats.shards.shard import bad_records, read_index
 from planfeed.planner.catalog.build import Catalog
-from planfeed.planner.catalog.record_filter import DROP, ERROR, SPLIT, RecordFilter, rule_for
+from planfeed.planner.catalog.record_filter import INGEST_NOTES, KEPT, RecordFilter
+from planfeed.planner.catalog.shard_rules import DROP, ERROR, SPLIT, rules_for
 from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.holdout import part_of
 from planfeed.planner.corpus.recorded_settings import config_from
-from planfeed.planner.drop_reasons import EMPTY, REASONS, no_drops
+from planfeed.planner.drop_reasons import (
+    BAD,
+    DROP_RULES,
+    EMPTY,
+    EXCLUDE,
+    HOLDOUT,
+    NO_TARGETS,
+    NOT_DRAWN,
+    PREPROCESS,
+    SKIP_STEPS,
+    TOO_LONG,
+    TRUNCATED,
+    Phase,
+    no_drops,
+)
 from planfeed.planner.explain.token_ranges import TokenRanges
+from planfeed.planner.layouts import LAYOUTS
 from planfeed.planner.slices import SLICE, join
-from planfeed.planner.steps.pack import RowShape, pack, split_pairs
+from planfeed.planner.steps.pack import RowShape, pack, slices_of_records
 
-_EXPLANATIONS = {
-    "empty": "the record is empty",
-    "preprocess": "`preprocess` left the record out, or gave it no tokens",
-    "min_tokens": "the record is shorter than min_tokens",
-    "holdout": "it belongs to another part of the holdout",
-    "no_targets": "the record has no target, or none within seq_len",
-    "skip_steps": "its step is in skip_steps",
-    "too_long": "the record is longer than seq_len, and too_long drops it",
-    "truncated": "it lies beyond seq_len, where the record is truncated",
-    "not_drawn": "`repeat` or `choose` did not draw the record, or the run ends before its turn",
-    "unread": "the run ends before its turn",
-    "not_mixed": "no stage mixes its source",
-    "omitted": "the imported order leaves it out",
-}
-_IF_PACKED_THEN = ", if its window was packed at seq_len {:,}; otherwise the run ends before its turn"
+
+class _Reason(NamedTuple):
+    name: str
+    explanation: str
+
+
+# The reasons that are no drop rule.
+_OMITTED = _Reason("omitted", "the imported order leaves it out")
+_NOT_MIXED = _Reason("not_mixed", "no stage mixes its source")
+_UNREAD = _Reason("unread", "the run ends before its turn")
+
+_IF_PACKED_AT = ", if its window was packed at seq_len {:,}; otherwise the run ends before its turn"
+
+# Reasons to try in turn, each with the gaps that it applies to: a mask, or one answer for all.
+_Candidates = Iterator[tuple[Array | bool, _Reason]]
 
 
 @dataclass(frozen=True)
 class Gaps:
-    """Ranges of tokens that no step holds, in one shard's records and sorted by record."""
+    """Ranges of tokens that no step holds. They are of one shard, and sorted by record."""
 
     records: Array
     starts: Array
     ends: Array  # may lie beyond the record's end
-    is_skipped: Array  # whether a step of `skip_steps` held it
+    is_skipped: Array  # whether a step of `skip_steps` held the range
 
 
 class Absence:
-    """Explains gaps. Its memory follows the gaps of one call, so ask for some at a time, in their order."""
+    """Explains gaps. Memory grows with the gaps of one call, so ask for some at a time, in their order."""
 
     def __init__(self, plan: Plan) -> None:
         records_of_input = Counter[tuple[str, int]]()
         for line in plan.lines():
             records_of_input[line.source, line.input] += line.records
         config = config_from(plan.manifest.settings)
-        # Opening a shard hashes its index, and a large one is asked many times.
-        self._rules_of = lru_cache(1)(partial(_ShardRules, plan, config, records_of_input))
+        # Opening a shard hashes its index, and a large shard is asked about many times in a row.
+        self._replay_of = lru_cache(1)(partial(_ShardReplay, plan, config, records_of_input))
 
     def reasons(self, shard: int, gaps: Gaps) -> Iterator[tuple[int, dict[str, Any]]]:
-        """For each part of a gap that lies in its record: the gap's place in `gaps`, and the reason."""
-        return self._rules_of(shard).reasons(gaps)
+        """For each part of a gap that lies within its record, yield the gap's index and the reason."""
+        return self._replay_of(shard).reasons(gaps)
 
 
-class _ShardRules:
-    """What each step of the planner does to the records of one shard."""
+class _ShardReplay:
+    """Applies each phase of the planner to some records of one shard."""
 
     def __init__(
         self, plan: Plan, config: Config, records_of_input: Counter[tuple[str, int]], number: int
@@ -81,11 +97,13 @@ class _ShardRules:
 
         options = config.sources[line.source].inputs[line.input]
         part = part_of(config, manifest.settings["holdout_used"])
-        self._sieve = RecordFilter(options, part, is_lone=records_of_input[line.source, line.input] == 1)
+        is_single_record = records_of_input[line.source, line.input] == 1
+        self._filter = RecordFilter(options, part, is_single_record=is_single_record)
         self._is_sampled = bool(options.choose or (options.repeat or 1) % 1)
-        self._rule = rule_for(self._shard, options, manifest.layout)
-        if self._rule["too_long"] == ERROR:  # The plan was made, so it never came to such a record.
-            self._rule["too_long"] = DROP
+        self._layout = LAYOUTS[manifest.layout.kind]
+        self._rules = rules_for(self._shard, options, self._layout)
+        if self._rules["too_long"] == ERROR:  # The plan was made, so the run never reached a long record.
+            self._rules["too_long"] = DROP
 
         stages = [stage for stage in manifest.stages if line.source in stage.mix]
         self._is_mixed = bool(stages)
@@ -93,107 +111,117 @@ class _ShardRules:
 
     def reasons(self, gaps: Gaps) -> Iterator[tuple[int, dict[str, Any]]]:
         lengths = self._index.offsets[gaps.records + 1] - self._index.offsets[gaps.records]
-        places = np.flatnonzero((gaps.starts < lengths) | (lengths == 0))
-        if not len(places):
+        inside = np.flatnonzero((gaps.starts < lengths) | (lengths == 0))
+        if not len(inside):
             return
-        asked, own = np.unique(gaps.records[places], return_inverse=True)
-        verdicts, admitted = self._sifted(asked)
+        records, record_of_gap = np.unique(gaps.records[inside], return_inverse=True)
+        verdicts, cataloged = self._filtered(records)
 
-        # An input of one record holds out a part of it, so cut each gap at the admitted tokens' edges.
-        admitted_edges = np.zeros((len(asked), 2), np.int64)
-        admitted_edges[verdicts < 0] = np.stack([admitted["start"], admitted["end"]], axis=1)
-        parts, starts, ends = _cut(
-            gaps.starts[places], np.minimum(gaps.ends, lengths)[places], admitted_edges[own]
+        # A single-record input holds out a part of its record, so cut each gap at the catalog entry's edges.
+        entry_edges = np.zeros((len(records), 2), np.int64)
+        entry_edges[verdicts == KEPT] = np.stack([cataloged["start"], cataloged["end"]], axis=1)
+        gap_of_part, starts, ends = _cut(
+            gaps.starts[inside], np.minimum(gaps.ends, lengths)[inside], entry_edges[record_of_gap]
         )
-        places = places[parts]
-        records = gaps.records[places]
+        gap_numbers = inside[gap_of_part]
+        parts = Gaps(gaps.records[gap_numbers], starts, ends, gaps.is_skipped[gap_numbers])
 
-        causes = list(self._causes(admitted, Gaps(records, starts, ends, gaps.is_skipped[places])))
-        first_causes = np.select([applies for applies, _, _ in causes], range(len(causes)))
-        columns = places, records, starts, ends, verdicts[own[parts]], first_causes
-        for place, record, start, end, verdict, cause in zip(
-            *(each.tolist() for each in columns), strict=True
-        ):
-            if fault := self._fault(record):
-                name, explanation = "bad", f"on_error skipped the record: {fault}"
-            elif verdict == EMPTY and "records_that_preprocess_leaves_out" in self._shard.notes:
-                name, explanation = "preprocess", None
-            elif verdict >= 0 and not self._manifest.imported:
-                name, explanation = REASONS[verdict], None
-            else:
-                _, name, explanation = causes[cause]
-            explanation = explanation or _EXPLANATIONS[name]
-            yield place, {"start": start, "end": end, "reason": name, "explanation": explanation}
+        masks, later_reasons = zip(*self._after_filter(cataloged, parts), strict=True)
+        first_to_apply = np.select([np.broadcast_to(mask, len(starts)) for mask in masks], range(len(masks)))
+        part_verdicts = verdicts[record_of_gap[gap_of_part]]
+        columns = gap_numbers, parts.records, starts, ends, part_verdicts, first_to_apply
+        for gap, record, start, end, verdict, first in zip(*(each.tolist() for each in columns), strict=True):
+            name, explanation = self._reason_up_to_filter(record, verdict) or later_reasons[first]
+            yield gap, {"start": start, "end": end, "reason": name, "explanation": explanation}
 
-    def _sifted(self, records: Array) -> tuple[Array, Array]:
-        """The sieve's verdict on each of some distinct records, and the slices of those that pass."""
+    def _filtered(self, records: Array) -> tuple[Array, Array]:
+        """The record filter's verdicts on some sorted records, and the catalog entries of those it keeps."""
         first = int(records[0])
-        verdicts, admitted = [], [np.zeros(0, SLICE)]
-        span = range(first, int(records[-1]) + 1)
-        for entries, some in self._sieve.sift(self._shard, self._index, self._rule, 0, span):
-            own = records[slice(*np.searchsorted(records, [first, first + len(some)]))]
-            verdicts.append(some[own - first])
-            admitted.append(entries[np.isin(entries["record"], own)])
-            first += len(some)
-        return np.concatenate(verdicts), join(admitted)
+        covering = range(first, int(records[-1]) + 1)
+        verdicts = []
+        cataloged = [np.zeros(0, SLICE)]
+        for kept, chunk_verdicts in self._filter.apply(self._shard, self._index, self._rules, 0, covering):
+            end = first + len(chunk_verdicts)
+            wanted = records[slice(*np.searchsorted(records, [first, end]))]
+            verdicts.append(chunk_verdicts[wanted - first])
+            cataloged.append(kept[np.isin(kept["record"], wanted)])
+            first = end
+        return np.concatenate(verdicts), join(cataloged)
 
-    def _causes(self, admitted: Array, gaps: Gaps) -> Iterator[tuple[Array, str, str | None]]:
-        """The rules after the sieve, in order: the gaps that each applies to, its name, and any own words."""
-        ranges = gaps.records, gaps.starts, gaps.ends
-        every = np.ones(len(gaps.records), bool)
-        if self._manifest.imported:
-            yield every, "omitted", None
-        yield ~_tokens_of(admitted).meets(*ranges), "holdout", None
-        if not self._is_mixed:
-            yield every, "not_mixed", None
-        yield gaps.is_skipped, "skip_steps", None
-
-        lost_whole = "too_long" if self._rule["too_long"] == DROP else "no_targets"
-        narrowest = min(self._seq_lens)
-        for seq_len, doubt in [(max(self._seq_lens), ""), (narrowest, _IF_PACKED_THEN.format(narrowest))]:
-            kept = self._survivors(admitted, seq_len)
-            is_lost = ~_tokens_of(kept).meets(*ranges)
-            yield (
-                is_lost & np.isin(gaps.records, kept["record"]),
-                "truncated",
-                _EXPLANATIONS["truncated"] + doubt,
-            )
-            yield is_lost, lost_whole, _EXPLANATIONS[lost_whole] + doubt
-
-        stages, records = self._exclusions[:, STAGE], self._exclusions[:, RECORD]
-        for number in np.unique(stages).tolist():
-            excluded = records[stages == number]
-            is_excluded = np.isin(gaps.records, excluded) | (WHOLE_FILE in excluded)
-            yield (
-                is_excluded,
-                "exclude",
-                f"stage {self._manifest.stages[number].name} excludes it before its turn",
-            )
-        yield every, "not_drawn" if self._is_sampled else "unread", None
-
-    def _survivors(self, admitted: Array, seq_len: int) -> Array:
-        """What packing keeps of some records."""
-        if self._rule["too_long"] == SPLIT:  # It keeps all, in more slices than might fit in memory.
-            return admitted
-        catalog = Catalog(admitted, read_only(self._index.targets), self._rule, {}, [])
-        shape = RowShape(seq_len, "none", 1, is_paired=self._manifest.layout.sides == 2)
-        slices = split_pairs(admitted, catalog) if shape.is_paired else admitted.copy()
-        rows, _ = pack(slices, catalog, shape, None, no_drops(), is_last=True)
-        return rows.slices
-
-    def _fault(self, record: int) -> str | None:
-        """What was wrong with a record, if `on_error` skipped it. Their list is read once, in order."""
+    def _reason_up_to_filter(self, record: int, verdict: int) -> _Reason | None:
+        """Why ingest or the record filter dropped a whole record, if one of them did."""
+        # The list of bad records is read once, which is why records must be asked about in order.
         while self._next_bad and self._next_bad.record < record:
             self._next_bad = next(self._bad_records, None)
-        return self._next_bad.reason if self._next_bad and self._next_bad.record == record else None
+        if self._next_bad and self._next_bad.record == record:
+            return _reason(BAD, f": {self._next_bad.reason}")
+        if verdict == EMPTY and INGEST_NOTES[PREPROCESS] in self._shard.notes:
+            return _reason(PREPROCESS)
+        if verdict != KEPT and not self._manifest.imported:
+            return _reason(verdict)
+        return None
+
+    def _after_filter(self, cataloged: Array, gaps: Gaps) -> _Candidates:
+        """The reasons for a gap in a record that the filter keeps. The first that applies is the answer."""
+        yield bool(self._manifest.imported), _OMITTED
+        yield ~_meets(cataloged, gaps), _reason(HOLDOUT)
+        yield not self._is_mixed, _NOT_MIXED
+        by_phase = {
+            Phase.DRAW: self._not_drawn(),
+            Phase.EXCLUDE: self._excluded(gaps),
+            Phase.PACK: self._not_packed(cataloged, gaps),
+            Phase.SKIP: self._skipped(gaps),
+        }
+        # The last phase goes first. A plan lists what it skipped, but does not say which records were
+        # drawn or when, so the earlier the phase, the less certain its verdict.
+        for phase in reversed(Phase):
+            if phase not in (Phase.INGEST, Phase.CATALOG):
+                yield from by_phase[phase]
+        yield True, _UNREAD
+
+    def _not_drawn(self) -> _Candidates:
+        yield self._is_sampled, _reason(NOT_DRAWN)
+
+    def _excluded(self, gaps: Gaps) -> _Candidates:
+        rule = DROP_RULES[EXCLUDE]
+        for stage in np.unique(self._exclusions[:, STAGE]).tolist():
+            records = self._exclusions[self._exclusions[:, STAGE] == stage, RECORD]
+            explanation = rule.explanation.format(stage=self._manifest.stages[stage].name)
+            yield np.isin(gaps.records, records) | (WHOLE_FILE in records), _Reason(rule.name, explanation)
+
+    def _not_packed(self, cataloged: Array, gaps: Gaps) -> _Candidates:
+        """What does not fit the longest row is surely dropped. What does not fit the shortest may be."""
+        if self._rules["too_long"] == SPLIT:  # Packing keeps every token.
+            return
+        whole_record_rule = TOO_LONG if self._rules["too_long"] == DROP else NO_TARGETS
+        catalog = Catalog(cataloged, read_only(self._index.targets), self._rules, self._layout, {}, [])
+        shortest = min(self._seq_lens)
+        for seq_len, caveat in [(max(self._seq_lens), ""), (shortest, _IF_PACKED_AT.format(shortest))]:
+            slices = slices_of_records(cataloged.copy(), catalog)
+            rows, _ = pack(slices, catalog, RowShape(seq_len, "none", 1), None, no_drops(), is_last=True)
+            is_dropped = ~_meets(rows.slices, gaps)
+            yield is_dropped & np.isin(gaps.records, rows.slices["record"]), _reason(TRUNCATED, caveat)
+            yield is_dropped, _reason(whole_record_rule, caveat)
+
+    def _skipped(self, gaps: Gaps) -> _Candidates:
+        yield gaps.is_skipped, _reason(SKIP_STEPS)
 
 
-def _tokens_of(slices: Array) -> TokenRanges:
-    return TokenRanges.of(slices["record"], slices["start"], slices["end"])
+def _reason(rule: int, suffix: str = "") -> _Reason:
+    return _Reason(DROP_RULES[rule].name, DROP_RULES[rule].explanation + suffix)
+
+
+def _meets(slices: Array, gaps: Gaps) -> Array:
+    """For each gap, whether it shares a token with one of the slices."""
+    tokens = TokenRanges.of(slices["record"], slices["start"], slices["end"])
+    return tokens.meets(gaps.records, gaps.starts, gaps.ends)
 
 
 def _cut(starts: Array, ends: Array, cuts: Array) -> tuple[Array, Array, Array]:
-    """Cut each range at its row of `cuts`. Returns each part's range, start and end. An empty range stays."""
+    """Cut each range at the points in its row of `cuts`. An empty range stays as one part.
+
+    Returns, for each part, the index of its range, its start and its end.
+    """
     edges = np.column_stack([starts, np.clip(cuts, starts[:, None], ends[:, None]), ends])
     is_part = np.diff(edges) > 0
     is_part[:, 0] |= starts == ends

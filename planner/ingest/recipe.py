@@ -14,6 +14,7 @@ from planfeed.planner.config.inputs import Field, Input
 from planfeed.planner.discovery.listing import ListedFile
 from planfeed.planner.ingest.encoders.fields import record_width
 from planfeed.planner.ingest.resources import Resources
+from planfeed.planner.layouts import LAYOUTS
 from planfeed.planner.tokenizer.load import Tokenizer
 
 # The keys that name a column, and what that column holds.
@@ -115,7 +116,7 @@ def make_recipe(file: ListedFile, found: Sequence[str] | None, resources: Resour
     recipe = replace(recipe, **roles)
     if recipe.holds_examples:
         return _with_targets(recipe, file, resources)
-    if settings.layout == "encoder_decoder":
+    if LAYOUTS[settings.layout].separates_context:
         raise PlanfeedError(
             f"{file.path} holds documents or tokens, and an encoder-decoder needs a context and a target. "
             "Give `prompt` and `response`, `messages`, or `turns`."
@@ -128,8 +129,8 @@ def _with_targets(recipe: Recipe, file: ListedFile, resources: Resources) -> Rec
     settings, tokenizer = file.settings, resources.tokenizer
     if settings.strip_tokens:
         raise PlanfeedError(f"{file.path} holds examples, to which `strip_tokens` does not apply. Unset it.")
-    is_paired = settings.layout == "encoder_decoder"
-    wants_eos = is_paired or bool(tokenizer and not recipe.messages)
+    separates_context = LAYOUTS[settings.layout].separates_context
+    wants_eos = separates_context or bool(tokenizer and not recipe.messages)
     before, after = _added_ids(settings, tokenizer, bos=bool(recipe.prompt), eos=wants_eos)
     if recipe.messages:
         template = resources.template(settings)
@@ -144,10 +145,10 @@ def _with_targets(recipe: Recipe, file: ListedFile, resources: Resources) -> Rec
         recipe,
         before=before,
         eos=after[0] if after else None,
-        last_only=settings.target_responses == "last" and not is_paired,
+        last_only=settings.target_responses == "last" and not separates_context,
         min_prompt=None if prompts == "none" else int(prompts.partition(">=")[2] or 0),
-        encoder_decoder=is_paired,
-        context_end=tokenizer.after if is_paired and tokenizer and recipe.prompt else (),
+        encoder_decoder=separates_context,
+        context_end=tokenizer.after if separates_context and tokenizer and recipe.prompt else (),
     )
 
 
@@ -174,7 +175,7 @@ def _recognise(file: ListedFile, found: Sequence[str] | None, given: dict[str, A
     if found is None:  # It has no good record, so any kind that needs nothing more will do.
         if "tools" in given:
             return {"messages": ["messages"]}
-        if file.settings.layout == "encoder_decoder":
+        if LAYOUTS[file.settings.layout].separates_context:
             return {"turns": "turns"}
         return {"tokens": "tokens"} | given
     spelt = {name.lower(): name for name in found} | {name: name for name in found}  # `Text` will do.

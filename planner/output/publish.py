@@ -61,7 +61,7 @@ def _same_in_older_format(draft: Path, output: Location, new: Manifest) -> Manif
         old = read_manifest(output)
         if old.format_version == new.format_version or old.baked:
             return None
-        if (_deal_of(old), old.store, old.data) != (_deal_of(new), new.store, new.data):
+        if (old.identity, old.store, old.data) != (new.identity, new.store, new.data):
             return None
         plan = Plan(output)
         lines = list(map(ShardLine.decode, (draft / SHARD_LINES).read_bytes().splitlines()))
@@ -124,7 +124,7 @@ def _check_equal(output: Location, new: Manifest) -> None:
         raise PlanfeedError(
             f"{output} holds a plan that cannot be read. Use --force to replace it."
         ) from error
-    if _deal_of(old) != _deal_of(new):
+    if old.identity != new.identity:
         difference = "the same steps, named or dealt out differently"
         if old.fingerprint != new.fingerprint:
             difference = f"fingerprint {old.fingerprint}, and this one has {new.fingerprint}"
@@ -132,11 +132,6 @@ def _check_equal(output: Location, new: Manifest) -> None:
             f"{output} holds a different plan: it has {difference}. Choose another place, or use --force "
             "to replace it."
         )
-
-
-def _deal_of(plan: Manifest) -> list[object]:
-    """What decides each rank's batches, in any format version."""
-    return [plan.fingerprint, plan.mesh, plan.stages, plan.files["boundaries.npy"], plan.files["samples.npy"]]
 
 
 def _same(a: Path, b: Location) -> bool:

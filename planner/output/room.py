@@ -1,6 +1,7 @@
-"""Refusing a plan that cannot fit on its disk, before any of it is written.
+"""Finding that a plan cannot fit on its disk, before any of it is written.
 
-Every figure here is a lower bound, so a plan that would fit is never refused.
+Every figure here is a lower bound, so a plan that would fit is never refused. A shortage is returned as
+the message for the user, since a dry run only warns of it.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,10 +13,9 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.machine import free_bytes
-from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.arrays import item_bytes
 from planfeed.planner.catalog.build import Catalog, SourceCatalog
-from planfeed.planner.catalog.record_filter import SPLIT, TRUNCATE
+from planfeed.planner.catalog.shard_rules import SPLIT, TRUNCATE
 from planfeed.planner.config.run import Config, Stage
 from planfeed.planner.corpus.exclude import Excluded, excluded_by_source
 from planfeed.planner.slices import lengths
@@ -47,23 +47,23 @@ class _Length:
     slices: int
 
 
-def check_room_before_ingest(config: Config, folders: Iterable[Path]) -> None:
-    """Count the stages of `steps` or `tokens`, at one slice a row."""
+def shortage_before_ingest(config: Config, folders: Iterable[Path]) -> str | None:
+    """A shortage that the config shows: in its stages of `steps` or `tokens`, at one slice a row."""
     rows = [0 if stage.epochs else _least_rows(stage) for stage in config.stages]
-    _require(config, [_Length(count, count) for count in rows], _find_room(config, folders))
+    return _shortage(config, [_Length(count, count) for count in rows], _find_room(config, folders))
 
 
-def check_room(
+def shortage_after_catalog(
     config: Config, catalog: Catalog, exclusions: Array, source_of_shard: Array, folders: Iterable[Path]
-) -> None:
-    """Count all stages, with what the catalog tells of the records."""
+) -> str | None:
+    """A shortage in all the stages, given what the catalog tells of the records."""
     room = _find_room(config, folders)
 
     def whole_epoch(name: str, _seq_len: int) -> _Epoch:
         return _Epoch(catalog.sources[name].slots, catalog.sources[name].slot_tokens)
 
     if _bytes(config, _lengths(config, catalog, whole_epoch)) <= room.size:
-        return  # This spares most plans a pass over the catalog.
+        return None  # This spares most plans a pass over the catalog.
     by_stage = dict(zip(config.sources, excluded_by_source(config, exclusions, source_of_shard), strict=True))
     excluded = {name: list(stages)[-1] for name, stages in by_stage.items()}  # by the end of the run
 
@@ -71,7 +71,7 @@ def check_room(
     def least_epoch(name: str, seq_len: int) -> _Epoch:
         return _least_epoch(catalog, catalog.sources[name], seq_len, excluded[name])
 
-    _require(config, _lengths(config, catalog, least_epoch), room)
+    return _shortage(config, _lengths(config, catalog, least_epoch), room)
 
 
 def _find_room(config: Config, folders: Iterable[Path]) -> _Room:
@@ -81,9 +81,10 @@ def _find_room(config: Config, folders: Iterable[Path]) -> _Room:
     return max((_Room(free_bytes(folder), f"in {folder}") for folder in folders), key=lambda room: room.size)
 
 
-def _require(config: Config, stages: list[_Length], room: _Room) -> None:
-    if (needed := _bytes(config, stages)) <= room.size:
-        return
+def _shortage(config: Config, stages: list[_Length], room: _Room) -> str | None:
+    needed = _bytes(config, stages)
+    if needed <= room.size:
+        return None
     number = max(range(len(stages)), key=lambda each: stages[each].slices)
     stage = config.stages[number]
     key = "epochs" if stage.epochs else "steps" if stage.steps else "tokens"
@@ -92,7 +93,7 @@ def _require(config: Config, stages: list[_Length], room: _Room) -> None:
         "tokens": "Shorten the stage",
         "epochs": "Lower that, or an input's `repeat` or `choose`",
     }[key]
-    raise PlanfeedError(
+    return (
         f"The plan would take at least {needed:,} bytes, and there is room for {room.size:,} {room.origin}. "
         f"Stage {config.stage_names[number]} has `{key}: {getattr(stage, key):_}`, which makes at least "
         f"{stages[number].rows:,} rows. {remedy}, or plan on a larger disk; a plan for a URL is first "

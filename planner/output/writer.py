@@ -36,11 +36,12 @@ class PlanWriter:
         self._disk = SerialWorker("sync", _SYNCS_BEHIND)
         self._unsynced = 0
         self._writers: dict[PlanArray, NpyWriter] = {}
-        self._append("boundaries", np.zeros(1))
-        self._append("shards", table.entries)
+        self.append("boundaries", np.zeros(1))
+        self.append("skipped", np.zeros(0))
+        self.append("shards", table.entries)
         (draft / SHARD_LINES).write_bytes(table.text)
         if len(exclusions):
-            self._append("excluded", exclusions)
+            self.append("excluded", exclusions)
 
     def __enter__(self) -> Self:
         return self
@@ -48,15 +49,15 @@ class PlanWriter:
     def __exit__(self, *ending: Any) -> None:
         self._disk.__exit__(*ending)
 
-    def append(self, sealed: FinalSteps) -> None:
-        for field in fields(sealed):
-            self._append(field.name, getattr(sealed, field.name))
+    def add_steps(self, steps: FinalSteps) -> None:
+        for field in fields(steps):
+            self.append(field.name, getattr(steps, field.name))
         if self._unsynced >= _SYNC_BYTES:
             self._unsynced = 0
             self._disk.call(_sync, self._unkeyed_paths())  # The others will be written again.
 
-    def finish(self, manifest: Manifest, skipped: Array) -> Manifest:
-        self._append("skipped", skipped)
+    def finish(self, manifest: Manifest) -> Manifest:
+        """Complete the arrays, and write plan.json. Returns the manifest with their digests and key."""
         for writer in self._writers.values():
             writer.finish()
         paths = [*self._unkeyed_paths(), self._draft / SHARD_LINES]
@@ -73,7 +74,8 @@ class PlanWriter:
         write_checked_json(self._draft / "plan.json", manifest)
         return manifest
 
-    def _append(self, name: str, items: Array) -> None:
+    def append(self, name: str, items: Array) -> None:
+        """Add items to the array of this name in `ARRAYS`."""
         array = ARRAYS[name]
         if array not in self._writers:
             self._writers[array] = NpyWriter(self._draft / array.file, array.dtype, *array.item_shape)

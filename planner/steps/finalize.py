@@ -22,7 +22,7 @@ from planfeed.formats.plan.checksums import (
     with_row,
 )
 from planfeed.planner.catalog.build import Catalog
-from planfeed.planner.catalog.record_filter import count_targets
+from planfeed.planner.catalog.shard_rules import count_targets
 from planfeed.planner.slices import Rows, length
 
 # What the steps so far hold of one source. `records` counts the slices that begin one.
@@ -62,7 +62,7 @@ class Finalizer:
             rows.slices,
             self._table,
             self._catalog.rules,
-            self._catalog.spans,
+            self._catalog.target_ranges,
             (self.steps, self.rows, self.digest, batch_size, shape_key),
             sealed.samples,
             sealed.positions,
@@ -82,7 +82,7 @@ def _seal(
     slices: Array,
     table: Array,
     rules: Array,
-    spans: Array,
+    target_ranges: Array,
     context: tuple[int, int, int, int, int],
     samples: Array,
     positions: Array,
@@ -100,7 +100,7 @@ def _seal(
             samples[i, SHARD], samples[i, RECORD] = shard, piece["record"]
             samples[i, START], samples[i, END] = start, start + tokens
             positions[i] = position
-            found = count_targets(spans, rules[shard], position, tokens)
+            found = count_targets(target_ranges, rules[shard], position, tokens)
             targets += found
             own = tally[table[shard]["source"]]
             own["slices"] += 1

@@ -23,7 +23,6 @@ def check_planning_memory(config: Config, catalog: Catalog) -> int:
     looks_a_step_ahead = any(stage.batching == "per_source" for stage in config.stages)
     shapes = {(stage.seq_len, stage.packing, stage.align) for stage in config.stages}
     widest_gap = max(stage.align - 1 for stage in config.stages)
-    sides = 2 if config.layout == "encoder_decoder" else 1
     windows, steps = [], []  # the most slices in one, by source
     for name, source in catalog.sources.items():
         records = min(window_records(config, name), source.slots)
@@ -31,7 +30,8 @@ def check_planning_memory(config: Config, catalog: Catalog) -> int:
         tokens = source.most_to_split(records) + gaps + widest  # with an unfinished row
         # Each shape can cut the open window again, once for each row that it fills.
         cuts = len(shapes) * (tokens // narrowest)
-        windows.append(sides * records + min(widest // source.shortest + 1, source.slots) + cuts)
+        carried = min(widest // source.shortest + 1, source.slots)
+        windows.append(catalog.layout.slices_per_record * records + carried + cuts)
         # A step may begin in one window, hold whole records and their cuts, and end in another.
         steps.append(min(step_positions, step_positions // source.shortest + 2 * step_rows + 2 * windows[-1]))
     bound = (

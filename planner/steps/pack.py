@@ -9,7 +9,7 @@ from planfeed.formats.common.hashing import fold
 from planfeed.formats.common.jit import helper, int64, lean_kernel, lowest_bit, scale
 from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.catalog.build import Catalog
-from planfeed.planner.catalog.record_filter import DROP, ERROR, SPLIT, count_targets
+from planfeed.planner.catalog.shard_rules import DROP, ERROR, SPLIT, count_targets
 from planfeed.planner.drop_reasons import NO_TARGETS, TOO_LONG, TRUNCATED, count_drop
 from planfeed.planner.slices import SLICE, Rows, join, length
 
@@ -19,7 +19,6 @@ class RowShape:
     seq_len: int
     packing: str
     align: int
-    is_paired: bool  # a row is a context and a target, as `split_pairs` gives them
 
 
 def pack(
@@ -35,8 +34,10 @@ def pack(
 
     `shuffle` is the key, epoch and window that decide the order of the rows. `slices` is overwritten.
     """
-    seq_len, align, sides = shape.seq_len, shape.align, 2 if shape.is_paired else 1
-    count, tokens, refused = _shorten(slices, sides, catalog.rules, catalog.spans, seq_len, drops)
+    seq_len = shape.seq_len
+    align = shape.align
+    sides = catalog.layout.slices_per_record
+    count, tokens, refused = _shorten(slices, sides, catalog.rules, catalog.target_ranges, seq_len, drops)
     if refused:
         shard, record, *_ = slices[count].item()
         raise PlanfeedError(
@@ -47,8 +48,9 @@ def pack(
     row_of, is_concat = np.empty(len(pieces), np.int64), shape.packing == "concat"
     count, rows, room = _cut(slices[:count], catalog.rules, seq_len, align, is_concat, pieces, row_of)
     pieces, row_of, carried = pieces[:count], row_of[:count], pieces[:0]
-    if shape.is_paired:
-        rows, row_of = rows // 2, row_of // 2
+    if sides > 1:  # A record's slices share a row.
+        rows //= sides
+        row_of //= sides
     elif shape.packing == "best_fit":
         rows = _best_fit(pieces, align, seq_len // align, row_of)
     elif is_concat and room and not is_last:
@@ -61,19 +63,21 @@ def pack(
     return packed, join([carried])
 
 
-def split_pairs(records: Array, catalog: Catalog) -> Array:
-    """Each record as two slices: its context, and its target, which is its one run of targets."""
+def slices_of_records(records: Array, catalog: Catalog) -> Array:
+    """The slices to pack for some catalog entries: the entries, or the context and target of each."""
+    if not catalog.layout.separates_context:
+        return records
     pairs = np.repeat(records, 2)
-    _split_at_targets(pairs, catalog.rules, catalog.spans)
+    _split_at_targets(pairs, catalog.rules, catalog.target_ranges)
     return pairs
 
 
 @lean_kernel
-def _split_at_targets(pairs: Array, rules: Array, spans: Array) -> None:
+def _split_at_targets(pairs: Array, rules: Array, target_ranges: Array) -> None:
     for i in range(0, len(pairs), 2):
         context, target = pairs[i], pairs[i + 1]
         tokens = length(context) - count_targets(
-            spans, rules[context["shard"]], context["position"], length(context)
+            target_ranges, rules[context["shard"]], context["position"], length(context)
         )
         context["end"] = target["start"] = context["start"] + tokens
         target["position"] += tokens
@@ -81,7 +85,7 @@ def _split_at_targets(pairs: Array, rules: Array, spans: Array) -> None:
 
 @lean_kernel
 def _shorten(
-    slices: Array, sides: int, rules: Array, spans: Array, seq_len: int, drops: Array
+    slices: Array, sides: int, rules: Array, target_ranges: Array, seq_len: int, drops: Array
 ) -> tuple[int, int, bool]:
     """Apply `too_long` in place, to each `sides` slices together. Returns the slices and tokens left.
 
@@ -100,7 +104,7 @@ def _shorten(
                 continue
             first["end"] = first["start"] + min(length(first), seq_len)
             last["end"] = last["start"] + min(length(last), seq_len)
-            if rule["masked"] and count_targets(spans, rule, last["position"], length(last)) == 0:
+            if rule["masked"] and count_targets(target_ranges, rule, last["position"], length(last)) == 0:
                 count_drop(drops, NO_TARGETS, tokens)
                 continue
             kept = length(first) + (sides - 1) * length(last)

@@ -2,8 +2,9 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from planfeed.formats.plan.manifest import Account, Imbalance, Layout, StageSumm
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.config.run import Config, Stage, data_parallel_size
 from planfeed.planner.corpus.exclude import excluded_by_source
-from planfeed.planner.drop_reasons import SKIP_STEPS, no_drops
+from planfeed.planner.drop_reasons import RECORDS, SKIP_STEPS, TOKENS, no_drops
 from planfeed.planner.slices import Rows, lengths
 from planfeed.planner.steps.balance import Balancer
 from planfeed.planner.steps.finalize import Finalizer, FinalSteps
@@ -33,8 +34,18 @@ class Run:
     accounts: dict[str, Account]
     finalizer: Finalizer
     imbalance: Imbalance | None
-    skipped: Array  # the slices of skipped steps, as in samples.npy
     imported: dict[str, int] | None = None
+
+
+class StepSink(Protocol):
+    """Receives a run as it is made. The calls come in order and never overlap, but not from one thread."""
+
+    def begin_stage(self) -> None: ...
+
+    def add_steps(self, steps: FinalSteps) -> None: ...
+
+    def add_skipped(self, samples: Array) -> None:
+        """Take the slices of steps in `skip_steps`, as items of skipped.npy."""
 
 
 def plan_run(
@@ -43,13 +54,11 @@ def plan_run(
     table: Array,
     exclusions: Array,
     layout: Layout,
-    emit: Callable[[FinalSteps], None],
-    begin_stage: Callable[[], None],
+    sink: StepSink,
     holdout: str | None = None,
 ) -> Run:
-    """Make every step, and hand them to `emit` a few at a time, in order and on another thread.
+    """Make every step, and hand them to `sink` a few at a time.
 
-    `begin_stage` is called before each stage, once all earlier steps have been handed over.
     `holdout` names the part that the run evaluates, if it is an evaluation.
     """
     streams = [SourceStream(config, name, catalog) for name in config.sources]
@@ -60,11 +69,11 @@ def plan_run(
 
     def finish(rows: Rows, batch_size: int, stage: Stage, reorder: bool) -> None:
         dealt = balancer.balance(rows, batch_size, stage.micro_batch_size, reorder=reorder)
-        emit(finalizer.seal(dealt, batch_size, layout.shape_key(stage.seq_len, stage.align)))
+        sink.add_steps(finalizer.seal(dealt, batch_size, layout.shape_key(stage.seq_len, stage.align)))
 
     for name, stage in zip(config.stage_names, config.stages, strict=True):
-        begin_stage()
-        shape = RowShape(stage.seq_len, stage.packing, stage.align, layout.sides == 2)
+        sink.begin_stage()
+        shape = RowShape(stage.seq_len, stage.packing, stage.align)
         for stream, own in zip(streams, excluded, strict=True):
             stream.reshape(shape, next(own))
         weights = whole_weights(stage, catalog.sources)
@@ -75,9 +84,12 @@ def plan_run(
         steps_of_size: dict[int, int] = defaultdict(int)
         with SerialWorker("seal", PIECES_BEHIND) as follower:
             for rows, batch_size in mixer.steps(name, stage, weights):
-                for kept in skipper.kept(rows, batch_size):
-                    follower.call(finish, kept, batch_size, stage, reorder)
-                    steps_of_size[batch_size] += len(kept) // batch_size
+                for part, is_skipped in skipper.split(rows, batch_size):
+                    if is_skipped:
+                        follower.call(sink.add_skipped, _as_samples(part.slices))
+                    else:
+                        follower.call(finish, part, batch_size, stage, reorder)
+                        steps_of_size[batch_size] += len(part) // batch_size
         tokens = dict(zip(config.sources, (finalizer.tally["tokens"] - tokens_before).tolist(), strict=True))
         summaries.append(
             StageSummary(
@@ -102,7 +114,11 @@ def plan_run(
         stream.name: close_account(stream, shards[stream.name], tally, skipped)
         for stream, tally, skipped in zip(streams, finalizer.tally, skipper.drops, strict=True)
     }
-    return Run(summaries, accounts, finalizer, balancer.imbalance(), np.concatenate(skipper.slices))
+    return Run(summaries, accounts, finalizer, balancer.imbalance())
+
+
+def _as_samples(slices: Array) -> Array:
+    return np.stack([slices[name] for name in ("shard", "record", "start", "end")], axis=1)
 
 
 class _Skipper:
@@ -111,26 +127,23 @@ class _Skipper:
     def __init__(self, config: Config, table: Array) -> None:
         self.drops = np.stack([no_drops()] * len(config.sources))
         self._ranges, self._source_of_shard = config.skip_steps, table["source"]
-        self.slices = [np.zeros((0, 4), np.uint32)]
         self._step = 0  # in the numbering without skips
         self._edges = skipped_edges(config)
 
-    def kept(self, rows: Rows, batch_size: int) -> Iterator[Rows]:
+    def split(self, rows: Rows, batch_size: int) -> Iterator[tuple[Rows, bool]]:
+        """Cut the next steps at the edges of `skip_steps`. Yields each part, and whether it is skipped."""
         first, last = self._step, self._step + len(rows) // batch_size
         while self._step < last:
             passed = bisect.bisect_right(self._edges, self._step)
             end = min([last, *self._edges[passed : passed + 1]])
             part = rows.between((self._step - first) * batch_size, (end - first) * batch_size)
             self._step = end
-            if passed % 2:
-                self.slices.append(
-                    np.stack([part.slices[name] for name in ("shard", "record", "start", "end")], axis=1)
-                )
+            is_skipped = passed % 2 == 1
+            if is_skipped:
                 sources = self._source_of_shard[part.slices["shard"]]
-                np.add.at(self.drops[:, SKIP_STEPS, 0], sources, lengths(part.slices))
-                np.add.at(self.drops[:, SKIP_STEPS, 1], sources, part.slices["start"] == 0)
-            else:
-                yield part
+                np.add.at(self.drops[:, SKIP_STEPS, TOKENS], sources, lengths(part.slices))
+                np.add.at(self.drops[:, SKIP_STEPS, RECORDS], sources, part.slices["start"] == 0)
+            yield part, is_skipped
 
     def check(self, steps_kept: int) -> None:
         for number, (start, end) in enumerate(self._ranges):

@@ -16,10 +16,10 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.config.run import Config, WindowShuffle
 from planfeed.planner.corpus.exclude import Excluded
-from planfeed.planner.drop_reasons import EXCLUDE, NOT_DRAWN, REASONS, no_drops
+from planfeed.planner.drop_reasons import DROP_RULES, EXCLUDE, NOT_DRAWN, RECORDS, no_drops
 from planfeed.planner.slices import SLICE, Rows, join, lengths
 from planfeed.planner.steps.order import draw, shuffle_code
-from planfeed.planner.steps.pack import RowShape, pack, split_pairs
+from planfeed.planner.steps.pack import RowShape, pack, slices_of_records
 
 _UNLUCKY_EPOCHS = 200  # A small sample may by chance hold only records that are left out.
 # Tiny windows take far more memory apart than joined. Joins get rarer as the queue grows, to stay linear.
@@ -67,7 +67,7 @@ class SourceStream:
         self._window = window_records(config, name)
         self._order_key = key_of(config.seed, "order", name)
         self._rows_key = key_of(config.seed, "rows", name)
-        self._shape, self._excluded = RowShape(0, "", 1, False), Excluded(np.zeros(0), np.zeros(0))
+        self._shape, self._excluded = RowShape(0, "", 1), Excluded(np.zeros(0), np.zeros(0))
         self._marks = [Cursor(0, 0, 0, 0, 0, self.queue.slices, False, no_drops())]
 
     def reshape(self, shape: RowShape, excluded: Excluded | None) -> None:
@@ -88,7 +88,7 @@ class SourceStream:
             if self._ends_epoch(mark):
                 if last_epoch is not None and mark.epoch >= last_epoch:
                     return
-                if (barren := barren + 1) > (_UNLUCKY_EPOCHS if mark.drops[NOT_DRAWN, 1] else 1):
+                if (barren := barren + 1) > (_UNLUCKY_EPOCHS if mark.drops[NOT_DRAWN, RECORDS] else 1):
                     raise self._no_rows_error(mark)
                 mark = replace(mark, epoch=mark.epoch + 1, windows=0, place=0, visited=0)
             window, mark = self._next_window(mark)
@@ -167,7 +167,7 @@ class SourceStream:
             drawn,
             drops,
         )
-        slices = split_pairs(drawn[:count], self._catalog) if self._shape.is_paired else drawn[:count]
+        slices = slices_of_records(drawn[:count], self._catalog)
         if len(mark.carried):
             slices = join([mark.carried, slices])
         if len(self._excluded):
@@ -192,8 +192,8 @@ class SourceStream:
         )
 
     def _no_rows_error(self, mark: Cursor) -> PlanfeedError:
-        lost = (self.source.drops + mark.drops)[:, 1]
-        reasons = ", ".join(reason for reason, records in zip(REASONS, lost, strict=True) if records)
+        dropped = (self.source.drops + mark.drops)[:, RECORDS]
+        reasons = ", ".join(rule.name for rule, records in zip(DROP_RULES, dropped, strict=True) if records)
         cause = f"all its records are left out ({reasons})" if reasons else "its files hold no records"
         return PlanfeedError(
             f"sources.{self.name}: an epoch has no rows at seq_len {self._shape.seq_len:,}: {cause}. "

@@ -30,14 +30,32 @@ def config_of(lengths=(5, 6, 7, 100), **keys):
     return {"sources": {"a": source}, "seq_len": 16, "global_batch_size": 8} | keys
 
 
-@pytest.mark.parametrize("output", ["plan", None])
-def test_steps_that_were_meant_as_tokens_are_refused_before_ingest(disks, output):
+def test_steps_that_were_meant_as_tokens_are_refused_before_ingest(disks):
     config = config_of(stages={"steps": "10B"})
     Path("a.jsonl").write_text("not JSON")
     size = 10 * GB * (32 + 8 * (16 + 24))
     with pytest.raises(PlanfeedError, match=f"{size:,} bytes.* room for {GB:,} in .*write it as `tokens`"):
-        build_plan(config, output)
+        build_plan(config, "plan")
     assert not Path("plan").exists()
+
+
+def test_a_dry_run_warns_before_ingest(disks):
+    config = config_of(stages={"steps": "10B"})
+    Path("a.jsonl").write_text("not JSON")
+    with (
+        pytest.warns(UserWarning, match="write it as `tokens`"),
+        pytest.raises(PlanfeedError, match="a.jsonl"),
+    ):
+        build_plan(config, None)
+
+
+@pytest.mark.parametrize("length", [{"steps": 100}, {"epochs": 100}])
+def test_a_dry_run_that_would_not_fit_warns_once_and_goes_on(length):
+    config = config_of(stages=length)
+    with pytest.warns(UserWarning, match="a real one would be refused.*room for 512 under") as caught:
+        dry = build_plan(config | {"limits": {"plan_bytes": "512B"}}, None)
+    assert len(caught) == 1
+    assert dry.fingerprint == build_plan(config, "plan").fingerprint
 
 
 def test_a_plan_for_a_url_must_fit_in_the_temporary_folder(disks, bucket):
@@ -105,7 +123,7 @@ def test_a_plan_fits_in_its_own_size(seed):
     made = plan_leniently(config)
     size = 24 * made["slices"] + 16 * (made["rows"] + made["skipped_slices"]) + 32 * made["steps"]
     assert size < sum(path.stat().st_size for path in Path("plan").glob("*.npy"))
-    assert build_plan(config | {"limits": {"plan_bytes": size}}, None).fingerprint == made["fingerprint"]
+    assert build_plan(config | {"limits": {"plan_bytes": size}}, "again").fingerprint == made["fingerprint"]
 
 
 def test_a_bake_that_cannot_fit_is_refused_and_what_it_replaces_counts_as_room(disks):

@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter, defaultdict
-from functools import partial
 from pathlib import Path
 
 import click
@@ -12,10 +11,12 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.storage.locations import url_scheme
-from planfeed.planner.build import drafting_plan, write_plan
+from planfeed.planner.catalog.build import make_catalog
 from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.corpus import ingest_corpus, load_config, store_of
 from planfeed.planner.ingest.ingested_file import IngestedFile
+from planfeed.planner.layouts import DecoderOnly, layout_for
+from planfeed.planner.output.draft import PlanOutput, drafting_plan
 from planfeed.tools.commands.options import LocalPath, json_option
 from planfeed.tools.commands.summary import print_summary
 from planfeed.tools.commands.terminal import progress_bars
@@ -83,8 +84,12 @@ def command(
         shard_of = _match_paths(packs, corpus.ingested_files, [base, Path.cwd(), packs.folder])
         corpus, ranges = with_ranges(corpus, packs, shard_of, sample_index)
         reader = PackReader(packs, corpus.ingested_files, shard_of, ranges, draft.folder)
-        make_run = partial(run_of_packs, corpus, reader, pads=short == "pad", truncates=long == "truncate")
-        manifest = write_plan(corpus, draft, make_run)
+        catalog = make_catalog(corpus, draft.folder)
+        with PlanOutput(draft, corpus) as plan:
+            run = run_of_packs(
+                corpus, reader, catalog, plan, pads=short == "pad", truncates=long == "truncate"
+            )
+            manifest = plan.publish(run)
     print_summary(manifest, Plan(output, storage=settings.storage), as_json=as_json)
     click.echo(f"Wrote {printable(output)}.", err=True)
 
@@ -93,7 +98,7 @@ def _check_config(config: Config, packs: int) -> None:
     stage, *others = config.stages
     is_one_pass = stage.epochs == 1 and not (others or stage.stop_after or config.skip_steps)
     has_one_shape = len(stage.batch_sizes) == 1 and stage.align == 1
-    holds_tokens = config.layout == "decoder_only" and not config.fields
+    holds_tokens = isinstance(layout_for(config.layout, config.fields), DecoderOnly)
     if not (is_one_pass and has_one_shape and holds_tokens) or stage.exclude or config.holdout:
         raise PlanfeedError(
             "The order file decides the steps. Give the config sources, a tokenizer, one seq_len and one "

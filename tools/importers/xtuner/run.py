@@ -1,7 +1,6 @@
 """XTuner's order as a plan's steps, with their accounts."""
 
 from collections import Counter
-from collections.abc import Callable
 
 import numpy as np
 
@@ -12,10 +11,10 @@ from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.config.run import Config, data_parallel_size
 from planfeed.planner.corpus.corpus import Corpus
 from planfeed.planner.ingest.ingested_file import IngestedFile
-from planfeed.planner.output.shard_table import ShardTable
+from planfeed.planner.output.draft import PlanOutput
 from planfeed.planner.slices import Rows, lengths
 from planfeed.planner.steps.balance import Balancer
-from planfeed.planner.steps.finalize import Finalizer, FinalSteps
+from planfeed.planner.steps.finalize import Finalizer
 from planfeed.planner.steps.run import Run
 from planfeed.tools.importers.xtuner.rows import PackReader, check_lengths, truncated
 
@@ -28,8 +27,7 @@ def run_of_packs(
     corpus: Corpus,
     reader: PackReader,
     catalog: Catalog,
-    table: ShardTable,
-    emit: Callable[[FinalSteps], None],
+    plan: PlanOutput,
     *,
     pads: bool,
     truncates: bool,
@@ -37,7 +35,7 @@ def run_of_packs(
     config, packs, (stage,) = corpus.config, reader.packs, corpus.config.stages
     batch_size, ranks = stage.batch_sizes[0], data_parallel_size(config)
     order = packs.order[: len(packs.order) // batch_size * batch_size]
-    finalizer, balancer = Finalizer(catalog, table.entries), Balancer(ranks)
+    finalizer, balancer = Finalizer(catalog, plan.table.entries), Balancer(ranks)
     shape_key = corpus.layout.shape_key(stage.seq_len, stage.align)
     counts, is_used = np.zeros(len(config.sources), _COUNTS), np.zeros(len(packs), bool)
 
@@ -47,7 +45,7 @@ def run_of_packs(
         return rows
 
     def by_source(rows: Rows, of_slices: Array) -> Array:
-        sources = table.entries["source"][rows.slices["shard"]]
+        sources = plan.table.entries["source"][rows.slices["shard"]]
         return np.bincount(sources, of_slices, len(counts)).astype(np.int64)
 
     at_once = max(1, _PACKS_AT_ONCE // batch_size) * batch_size
@@ -61,7 +59,7 @@ def run_of_packs(
         counts["ordered"] += by_source(whole, lengths(whole.slices))
         counts["truncated"] += by_source(whole, is_cut)
         balancer.balance(rows, batch_size, stage.micro_batch_size, reorder=False)  # This only measures.
-        emit(finalizer.seal(rows, batch_size, shape_key))
+        plan.add_steps(finalizer.seal(rows, batch_size, shape_key))
     for first in range(0, len(packs), _PACKS_AT_ONCE):
         rows = checked_rows(first + np.flatnonzero(~is_used[first : first + _PACKS_AT_ONCE]))
         counts["unread"] += by_source(rows, lengths(rows.slices))
@@ -79,8 +77,8 @@ def run_of_packs(
         "repeats": len(order) - used,
         "cut_off": len(packs.order) - len(order),
     }
-    stages, skipped = [_stage_summary(config, finalizer.steps, accounts)], np.zeros((0, 4), np.uint32)
-    return Run(stages, accounts, finalizer, balancer.imbalance(), skipped, fates)
+    stages = [_stage_summary(config, finalizer.steps, accounts)]
+    return Run(stages, accounts, finalizer, balancer.imbalance(), fates)
 
 
 def _stage_summary(config: Config, steps: int, accounts: dict[str, Account]) -> StageSummary:
