@@ -23,7 +23,7 @@ CARD_FILES = (README, _YAML, _OLD_COUNTS)
 _FAMILIES = {"jsonl": "json", "tsv": "csv"}
 # The options of `datasets` that change the records and have no equivalent, with their defaults. Those that
 # pass over bad input, such as `on_bad_lines`, are not here: planfeed stops at such input, and says why.
-_UNHEEDED: dict[str, dict[str, Any]] = {
+_UNSUPPORTED: dict[str, dict[str, Any]] = {
     "csv": {
         **dict.fromkeys(["names", "column_names", "prefix", "usecols", "index_col", "nrows", "comment"]),
         **dict.fromkeys(["escapechar", "lineterminator", "dialect", "converters", "thousands"]),
@@ -75,7 +75,7 @@ class Subset:
 
     name: str = "default"
     folder: str = ""
-    patterns: dict[str, list[str]] | None = None  # by split. Without them, the files' names tell.
+    patterns: dict[str, list[str]] | None = None  # globs by split. If None, files' names give the splits.
     options: Mapping[str, Any] = field(default_factory=dict)
     is_default: bool = False
 
@@ -88,18 +88,18 @@ class Card:
 
 
 def read_card(files: Mapping[str, Location]) -> Card:
-    """From those of the `CARD_FILES` that a data set has."""
+    """Read a card from whichever of the `CARD_FILES` a data set has."""
     name = README
     subsets: dict[str, Subset] = {}
     counts = _parsed(files[_OLD_COUNTS], _old_counts) if _OLD_COUNTS in files else {}
-    own_counts: dict[str, dict[str, int]] = {}
-    for each, parse in (README, _header), (_YAML, _sections):
-        found = _parsed(files[each], parse) if each in files else {}
+    card_counts: dict[str, dict[str, int]] = {}
+    for file_name, parse in (README, _header), (_YAML, _sections):
+        found = _parsed(files[file_name], parse) if file_name in files else {}
         if "configs" in found:
-            name = each
+            name = file_name
             subsets = found["configs"]
-        own_counts = found.get("dataset_info", own_counts)
-    return Card(name, subsets, counts | own_counts)
+        card_counts = found.get("dataset_info", card_counts)
+    return Card(name, subsets, counts | card_counts)
 
 
 def _parsed(path: Location, parse: Callable[[str], T]) -> T:
@@ -120,7 +120,7 @@ def _header(text: str) -> dict[str, Any]:
 
 
 def _sections(text: str) -> dict[str, Any]:
-    """The subsets under `configs` and the counts under `dataset_info`, each if the YAML has that key."""
+    """The subsets under `configs` and the counts under `dataset_info`, if the YAML has those keys."""
     values = yaml.safe_load(text)
     sections: dict[str, Any] = {}
     if not isinstance(values, dict):
@@ -162,14 +162,14 @@ def _patterns(config: _Config) -> dict[str, list[str]]:
 
 
 def family_of(format_name: str) -> str:
-    """The formats of one family share a reader in `datasets`, and so its options."""
+    """The name of the reader that `datasets` uses for a format. Formats that share one share its options."""
     return _FAMILIES.get(format_name, format_name)
 
 
 def input_keys(subset: Subset, format_name: str, where: str, *, names_columns: bool) -> dict[str, Any]:
-    """The keys of an input that do what a subset's options say. One with no equivalent is refused.
+    """Translate a subset's reader options into keys of an input. An option with no equivalent is refused.
 
-    A choice of columns does not matter to an input that `names_columns` itself.
+    The card's choice of columns is ignored if the input names its own, which `names_columns` says.
     """
     family = family_of(format_name)
     options = subset.options
@@ -183,34 +183,34 @@ def input_keys(subset: Subset, format_name: str, where: str, *, names_columns: b
             f"cannot do. {remedy}"
         )
 
-    def heeded(name: str, default: Any, is_valid: Callable[[Any], bool]) -> Any:
+    def option(name: str, default: Any, is_valid: Callable[[Any], bool]) -> Any:
         value = options.get(name)
         if value is not None and not is_valid(value):
             raise refusal(name)
         return default if value is None else value
 
-    for name, default in _UNHEEDED.get(family, {}).items():
+    for name, default in _UNSUPPORTED.get(family, {}).items():
         if options.get(name) not in (None, default) and not (names_columns and name in _COLUMN_CHOICES):
             raise refusal(name)
     keys: dict[str, Any] = {}
     if family in ("csv", "json", "text"):
-        encoding = heeded("encoding", "utf-8", _is_text_encoding)
+        encoding = option("encoding", "utf-8", _is_text_encoding)
         keys["encoding"] = None if re.fullmatch(r"(?i)utf[-_]?8([-_]sig)?", encoding) else encoding
     if family == "json":
-        keys["records_key"] = heeded(
+        keys["records_key"] = option(
             "field", None, lambda key: format_name == "json" and isinstance(key, str)
         )
     if family == "text":
-        keys["records"] = _RECORDS.get(heeded("sample_by", None, lambda value: value in list(_RECORDS)))
+        keys["records"] = _RECORDS.get(option("sample_by", None, lambda value: value in list(_RECORDS)))
     if family == "csv":
         if options.get("header", "infer") is None:  # The first line is a record.
             raise refusal("header")
-        header = heeded("header", "infer", lambda value: value == "infer" or _is_count(value))
-        lines_above = heeded("skiprows", 0, _is_count) + (0 if header == "infer" else header)
+        header = option("header", "infer", lambda value: value == "infer" or _is_count(value))
+        lines_above = option("skiprows", 0, _is_count) + (0 if header == "infer" else header)
         keys["header_line"] = lines_above + 1 if lines_above else None
-        keys["delimiter"] = heeded("delimiter", None, _is_delimiter) or heeded("sep", None, _is_delimiter)
+        keys["delimiter"] = option("delimiter", None, _is_delimiter) or option("sep", None, _is_delimiter)
         keys["delimiter"] = keys["delimiter"] and keys["delimiter"].replace(r"\t", "\t")
-        keys["quotes"] = False if heeded("quoting", 0, _is_count) == _QUOTE_NONE else None
+        keys["quotes"] = False if option("quoting", 0, _is_count) == _QUOTE_NONE else None
     return {name: value for name, value in keys.items() if value is not None}
 
 
@@ -219,7 +219,7 @@ def _is_count(value: object) -> bool:
 
 
 def _is_delimiter(value: object) -> bool:
-    """A longer one is a regular expression, of which only that for a tab is common."""
+    """One character, or `\\t`. pandas takes longer ones as regular expressions, which are refused."""
     return isinstance(value, str) and (value == r"\t" or (len(value) == 1 and value not in '"\r\n'))
 
 

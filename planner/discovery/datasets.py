@@ -42,39 +42,39 @@ _COLUMN_KEYS = ("text", "tokens", "prompt", "messages", "turns", "fields")
 class SplitFacts(msgspec.Struct, frozen=True):
     """What a data set says of a split, besides its files."""
 
-    keys: dict[str, Any] = {}  # of an input, which do what the card's options say
+    keys: dict[str, Any] = {}  # the input keys that stand for the card's reader options
     records: int | None = None
     notes: dict[str, int] = {}  # for the summary
 
 
 class SplitFile(FileEntry, frozen=True, kw_only=True):
-    """A file of a split. The facts travel with it, since an input's own keys record what the user wrote."""
+    """A file of a split. It carries the facts, because the input's keys must stay as the user wrote them."""
 
     facts: SplitFacts
 
 
 def facts_of(settings: Input) -> SplitFacts:
-    """Empty unless the input is a resolved data set."""
+    """The facts of an input's split. They are empty unless the input is a resolved data set."""
     first = next(iter(settings.files), None)
     return first.facts if isinstance(first, SplitFile) else SplitFacts()
 
 
-def resolve_dataset(settings: Input, base: Path, storage: Storage, store: Store, place: str) -> Input:
+def resolve_dataset(settings: Input, base: Path, storage: Storage, store: Store, key_path: str) -> Input:
     """The input with its `files`, its `split`, and on the hub a commit for its `revision`."""
     assert settings.dataset
     name = settings.dataset
     folder = None if url_scheme(name) in ("http", "https") else location(name, base, storage)
     if settings.revision and (folder is None or folder.is_dir()):
-        raise PlanfeedError(f"{place}.revision: only a data set on the hub has one. Leave it out.")
+        raise PlanfeedError(f"{key_path}.revision: only a data set on the hub has one. Leave it out.")
     settings = replace(settings, split=settings.split or "train")
     if folder is None:
-        return _from_url(settings, name, store, place)
+        return _from_url(settings, name, store, key_path)
     if folder.is_dir():
-        return _from_folder(settings, folder, place)
+        return _from_folder(settings, folder, key_path)
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise PlanfeedError(f"{place}.dataset: {folder} is not a folder. To read one file, use `files`.")
-    hub = HubDataset(name, settings.revision, store, f"{place}.dataset: {folder} does not exist")
-    return _from_hub(settings, hub, place)
+        raise PlanfeedError(f"{key_path}.dataset: {folder} is not a folder. To read one file, use `files`.")
+    hub = HubDataset(name, settings.revision, store, f"{key_path}.dataset: {folder} does not exist")
+    return _from_hub(settings, hub, key_path)
 
 
 def check_record_count(settings: Input, files: int, records: int, key_path: str) -> None:
@@ -88,33 +88,33 @@ def check_record_count(settings: Input, files: int, records: int, key_path: str)
         )
 
 
-def _from_url(settings: Input, url: str, store: Store, place: str) -> Input:
+def _from_url(settings: Input, url: str, store: Store, key_path: str) -> Input:
     suffixes = [each for each in _URL_SUFFIXES if settings.format in (None, format_by_suffix(each))]
     stem = f"{settings.subset}/{settings.split}" if settings.subset else settings.split
     names = [f"{stem}{suffix}" for suffix in suffixes or FORMATS[settings.format or ""].suffixes]
-    path = download_first(url, names, store, f"{place}.dataset")
+    path = download_first(url, names, store, f"{key_path}.dataset")
     return replace(settings, files=[FileEntry(uri=str(path))], dataset=without_secrets(url))
 
 
-def _from_folder(settings: Input, folder: Location, place: str) -> Input:
+def _from_folder(settings: Input, folder: Location, key_path: str) -> Input:
     card = read_card({name: folder / name for name in CARD_FILES if (folder / name).is_file()})
     # Hidden folders, such as `.git`, can be large. They are entered only if the card names something hidden.
     wants_hidden = any(map(_names_hidden_files, card.subsets.values()))
     found = walk(folder, skip=lambda name: name.startswith(".") and not wants_hidden)
-    names, facts = _select([relative(path, folder) for path in found], card, settings, place)
+    names, facts = _select([relative(path, folder) for path in found], card, settings, key_path)
     paths = [folder / name for name in names]
-    refuse_tables(paths, names_in, f"{place}.dataset")
+    refuse_tables(paths, names_in, f"{key_path}.dataset")
     return _with_files(settings, paths, facts)
 
 
-def _from_hub(settings: Input, hub: HubDataset, place: str) -> Input:
+def _from_hub(settings: Input, hub: HubDataset, key_path: str) -> Input:
     present = [name for name in CARD_FILES if name in hub.names]
     card = read_card(dict(zip(present, hub.fetch(present), strict=True)))
-    names, facts = _select(hub.names, card, settings, place)
+    names, facts = _select(hub.names, card, settings, key_path)
     by_folder = defaultdict(list)
     for path in map(PurePosixPath, hub.names):
         by_folder[path.parent].append(path.name)
-    refuse_tables(map(PurePosixPath, names), lambda folder: by_folder.get(folder, []), f"{place}.dataset")
+    refuse_tables(map(PurePosixPath, names), lambda folder: by_folder.get(folder, []), f"{key_path}.dataset")
     if hub.may_be_stale:
         facts = replace(facts, notes=facts.notes | {ingest_notes.CACHED_REVISION: 1})
     return _with_files(replace(settings, revision=hub.commit), hub.fetch(names), facts)
@@ -125,18 +125,18 @@ def _with_files(settings: Input, paths: Sequence[Location], facts: SplitFacts) -
 
 
 def _names_hidden_files(subset: Subset) -> bool:
-    paths = [subset.folder, *(path for own in (subset.patterns or {}).values() for path in own)]
+    paths = [subset.folder, *(path for globs in (subset.patterns or {}).values() for path in globs)]
     return any(re.search(r"(^|/)\.[^./]", path) for path in paths)
 
 
-def _select(names: list[str], card: Card, settings: Input, place: str) -> tuple[list[str], SplitFacts]:
-    """The names of a split's files, in order."""
+def _select(names: list[str], card: Card, settings: Input, key_path: str) -> tuple[list[str], SplitFacts]:
+    """Choose a split's files from all of a data set's `names`. Returns them in order, with their facts."""
     assert settings.split
     split = settings.split
-    where = f"{place}.dataset: {settings.dataset}"
-    in_card = f"{place}.dataset: the {card.name} of {settings.dataset}"
+    where = f"{key_path}.dataset: {settings.dataset}"
+    in_card = f"{key_path}.dataset: the {card.name} of {settings.dataset}"
     names = [str(path) for path in in_order(map(Path, names))]
-    subset = _subset(card, names, settings, place)
+    subset = _subset(card, names, settings, key_path)
     prefix = f"{PurePosixPath(subset.folder)}/".removeprefix("./")
     inside = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
     data = [name for name in inside if is_data(name, settings.format)]
@@ -148,7 +148,7 @@ def _select(names: list[str], card: Card, settings: Input, place: str) -> tuple[
     if subset.patterns is None:
         visible = matching(data, "**")
         splits = splits_by_name(visible, split, where)
-        known = [name for name, own in splits.items() if own]
+        known = [name for name, files in splits.items() if files]
         chosen = splits.get(split, [])
         notes = _notes_on_names(visible, splits, chosen)
     else:
@@ -158,7 +158,8 @@ def _select(names: list[str], card: Card, settings: Input, place: str) -> tuple[
         notes = {ingest_notes.READ_ONCE: len(listed) - len(chosen)}
     if not chosen:
         raise PlanfeedError(
-            f"{place}.split: {settings.dataset} has no files for the split {split!r}. {choices(split, known)}"
+            f"{key_path}.split: {settings.dataset} has no files for the split {split!r}. "
+            + choices(split, known)
         )
 
     chosen = _readable(_without_markers(chosen), where)
@@ -179,16 +180,18 @@ def _select(names: list[str], card: Card, settings: Input, place: str) -> tuple[
 def _notes_on_names(names: list[str], splits: Splits, chosen: list[str]) -> dict[str, int]:
     """Count the files whose names may not have had the effect that their author meant."""
     formats = set(map(format_by_suffix, chosen))
-    strays = [name for name in set(names).difference(*splits.values()) if format_by_suffix(name) in formats]
+    in_no_split = [
+        name for name in set(names).difference(*splits.values()) if format_by_suffix(name) in formats
+    ]
     doubtful = named_like_held_out(chosen) if splits == {"train": names} else set()
     return {
-        ingest_notes.IN_NO_SPLIT: len(strays),
+        ingest_notes.IN_NO_SPLIT: len(in_no_split),
         ingest_notes.NAMED_LIKE_HELD_OUT: len(doubtful),
     }
 
 
-def _subset(card: Card, names: list[str], settings: Input, place: str) -> Subset:
-    """Without a card, a subset is a folder."""
+def _subset(card: Card, names: list[str], settings: Input, key_path: str) -> Subset:
+    """The subset that an input names, or else the default one. Without a card, a subset is a folder."""
     name = settings.subset
     subsets = card.subsets
     known = list(subsets)
@@ -203,18 +206,18 @@ def _subset(card: Card, names: list[str], settings: Input, place: str) -> Subset
         usual = [key for key in subsets if subsets[key].is_default or key == "default" or len(subsets) == 1]
         if not usual:
             raise PlanfeedError(
-                f"{place}: {settings.dataset} has several subsets. Set `subset`: {', '.join(known)}."
+                f"{key_path}: {settings.dataset} has several subsets. Set `subset`: {', '.join(known)}."
             )
         name = max(usual, key=lambda key: subsets[key].is_default)
     if name not in subsets:
         raise PlanfeedError(
-            f"{place}.subset: {settings.dataset} has no subset {name!r}. {choices(name, known)}"
+            f"{key_path}.subset: {settings.dataset} has no subset {name!r}. {choices(name, known)}"
         )
     return subsets[name]
 
 
-def _listed(patterns: list[str], data: list[str], told: str | None, in_card: str) -> list[str]:
-    """The data files that a card lists, each as often as it does."""
+def _listed(patterns: list[str], data: list[str], asked_format: str | None, in_card: str) -> list[str]:
+    """The data files that a card's patterns match. A file that several patterns match is repeated."""
     listed = []
     present = set(data)
     for pattern in patterns:
@@ -228,7 +231,9 @@ def _listed(patterns: list[str], data: list[str], told: str | None, in_card: str
             listed += matching(data, pattern)
         elif str(path) in present:
             listed.append(str(path))
-        elif not told or is_data(str(path), told):  # `format` leaves the others out on purpose.
+        elif not asked_format or is_data(
+            str(path), asked_format
+        ):  # `format` leaves the others out on purpose.
             raise PlanfeedError(
                 f"{in_card} names {pattern!r}, which is missing or in no format that planfeed reads. Put it "
                 "there, or list the data in `files`."
@@ -237,7 +242,7 @@ def _listed(patterns: list[str], data: list[str], told: str | None, in_card: str
 
 
 def _without_markers(names: list[str]) -> list[str]:
-    """A name such as `_manifest.json` is data only if the other files are of its family."""
+    """Leave out files such as `_manifest.json`, unless the plainly named files have a like format."""
 
     def family(name: str) -> str:
         return family_of(format_by_suffix(name) or hub_format(name) or "")
@@ -247,22 +252,23 @@ def _without_markers(names: list[str]) -> list[str]:
 
 
 def _readable(names: list[str], where: str) -> list[str]:
-    """The files that planfeed reads. It is an error if `datasets` reads more or fewer of their format."""
-    ours = {name: format_by_suffix(name) for name in names}
-    theirs = {name: hub_format(name) for name in names}
-    shared = {family_of(found) for name, found in ours.items() if found and theirs[name]}
+    """The files whose format planfeed knows. It is an error if `datasets` would choose other files."""
+    our_formats = {name: format_by_suffix(name) for name in names}
+    hub_formats = {name: hub_format(name) for name in names}
+    shared = {family_of(found) for name, found in our_formats.items() if found and hub_formats[name]}
     for name in names:
-        own_format, their_format = ours[name], theirs[name]
-        if their_format and not own_format:
+        our_format = our_formats[name]
+        hub_reads_as = hub_formats[name]
+        if hub_reads_as and not our_format:
             # Beside data of another format, `datasets` leaves it out too. A zip may hold any.
-            if their_format == "zip" or family_of(their_format) in shared or not any(ours.values()):
+            if hub_reads_as == "zip" or family_of(hub_reads_as) in shared or not any(our_formats.values()):
                 raise PlanfeedError(
                     f"{where} has {name}, which `datasets` reads as data, and whose name shows no format "
                     "that planfeed reads. Unpack or rename it, or choose the others with `format` or `files`."
                 )
-        elif own_format and not their_format and family_of(own_format) in shared:
+        elif our_format and not hub_reads_as and family_of(our_format) in shared:
             raise PlanfeedError(
                 f"{where} has {name}, which looks like data, and which `datasets` leaves out for its suffix. "
                 "Rename it, or list the data in `files`."
             )
-    return [name for name in names if ours[name] or not theirs[name]]
+    return [name for name in names if our_formats[name] or not hub_formats[name]]

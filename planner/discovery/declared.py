@@ -1,4 +1,4 @@
-"""Checking a file against what a config, a manifest or an index declares of it."""
+"""Checking a file against what a config, an o41 manifest or an index declares of it."""
 
 import hashlib
 import re
@@ -24,7 +24,7 @@ def check_declared(declared: Declared, name: str, expected: int | str | None, fo
 
 
 def _md5_in(etag: str | None) -> str | None:
-    """The ETag of a plain upload is the file's MD5. Others mean something only to their server.
+    """The MD5 in an ETag, if it is that of a plain upload. Other ETags mean something only to their server.
 
     >>> _md5_in('"8E72589ED56BDE4084C2D7D06201DDDE"'), _md5_in('"8e72589ed56bde4084c2d7d06201ddde-12"')
     ('8e72589ed56bde4084c2d7d06201ddde', None)
@@ -34,10 +34,12 @@ def _md5_in(etag: str | None) -> str | None:
 
 
 def check_etag(declared: Declared, hash_of: Callable[[str], str]) -> bool:
-    """Against its server's ETag, or else as the file's MD5. False if neither can be done."""
-    md5, path = _md5_in(declared.etag), declared.path
+    """Compare a declared ETag with the server's, or else with the file's MD5. False if it can do neither."""
+    md5 = _md5_in(declared.etag)
+    path = declared.path
     served = path.stat().etag if isinstance(path, Remote) else ""
-    # Some file systems give a time instead. A copy in several parts keeps the MD5, but not the ETag.
+    # A real ETag ends in a quote: some file systems give a time instead. If a file with a declared MD5 was
+    # copied by a multipart upload, its ETag has changed, so the MD5 is computed.
     if declared.etag and served.endswith('"') and (_md5_in(served) or not md5):
         said, found = (each.removeprefix("W/").strip('"').lower() for each in (declared.etag, served))
         check_declared(declared, "etag", said, found)
@@ -64,10 +66,10 @@ def hash_file(declared: Declared, source: Location, algorithm: str, on_read: Cal
             f"{declared.path} is declared with a hash of unknown kind, {algorithm!r}. Remove it."
         )
 
-    def hash_all(pieces: Iterator[bytes]) -> str:
+    def hash_all(chunks: Iterator[bytes]) -> str:
         state: Any = new()
-        for piece in pieces:
-            state.update(piece)
+        for chunk in chunks:
+            state.update(chunk)
             on_read()
         return str(state.hexdigest())
 

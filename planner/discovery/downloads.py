@@ -22,14 +22,15 @@ from planfeed.planner.discovery.paths import without_secrets
 _TIMEOUT = 60  # seconds without an answer
 
 
-def download_first(url: str, names: Sequence[str], store: Store, place: str) -> Location:
-    """The first of some files under a URL that exists."""
+def download_first(url: str, names: Sequence[str], store: Store, key_path: str) -> Location:
+    """Download the first of `names` that exists under a URL, unless the store already has that version."""
     scheme, _, rest = url.partition("://")
     if holds_login(scheme.lower(), rest):
         raise PlanfeedError(
-            f"{place}: a login in the URL is not supported. Leave it out, or download the files."
+            f"{key_path}: a login in the URL is not supported. Leave it out, or download the files."
         )
-    shown, statuses = without_secrets(url).rstrip("/"), set()
+    shown = without_secrets(url).rstrip("/")
+    statuses = set()
     for name in names:
         try:
             parts = urlsplit(url)
@@ -44,16 +45,17 @@ def download_first(url: str, names: Sequence[str], store: Store, place: str) -> 
                     continue
             reason = str(error).replace(url.partition("?")[2] or "\0", "...")
             raise PlanfeedError(
-                f"{place}: cannot fetch {shown}/{name}: {reason}. Check the URL and the network."
+                f"{key_path}: cannot fetch {shown}/{name}: {reason}. Check the URL and the network."
             ) from None
     raise PlanfeedError(
-        f"{place}: {shown} has none of {', '.join(names)} (HTTP {'/'.join(sorted(statuses))}). "
+        f"{key_path}: {shown} has none of {', '.join(names)} (HTTP {'/'.join(sorted(statuses))}). "
         "Check the URL and `split`."
     )
 
 
 def _save(response: http.client.HTTPResponse, url: str, store: Store) -> Location:
-    name, downloads = url.rpartition("/")[2], store.root / "downloads"
+    name = url.rpartition("/")[2]
+    downloads = store.root / "downloads"
     version = [response.headers.get(header) for header in ("ETag", "Last-Modified", "Content-Length")]
     folder = downloads / digest_of(url, version)
     if (folder / name).is_file():
@@ -63,7 +65,7 @@ def _save(response: http.client.HTTPResponse, url: str, store: Store) -> Locatio
             shutil.copyfileobj(response, file)
         if response.length:
             raise ValueError(f"the connection ended {response.length:,} bytes early")
-        if not any(version[:2]):  # Nothing but the content tells this version from the next.
+        if not any(version[:2]):  # With no ETag and no date, only the content identifies the version.
             folder = downloads / digest_of(url, file_digest(draft / name))
         publish_folder(draft, folder, name)
     return folder / name

@@ -1,4 +1,4 @@
-"""The one meaning of a glob: on a disk, at a URL, among a plan's files, and in a data set's card."""
+"""Glob matching, which is the same on a disk, at a URL, among a plan's files, and in a data set's card."""
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -20,7 +20,7 @@ class Glob:
     (True, False)
     """
 
-    rests: frozenset[tuple[str, ...]]  # the parts that are left to match. `**` allows several readings.
+    rests: frozenset[tuple[str, ...]]  # the parts left to match. There are several ways to match a `**`.
 
     @staticmethod
     def of(pattern: str) -> "Glob":
@@ -38,7 +38,7 @@ class Glob:
         return any(self.rests)
 
     def after(self, name: str) -> "Glob":
-        """What is left of the pattern inside the folder, or at the file, of this name."""
+        """What is left of the pattern after it has matched one file's or folder's name."""
         rests = set()
         for rest in self.rests:
             while rest and rest[0] == "**":

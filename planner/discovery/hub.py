@@ -25,14 +25,17 @@ def hub_client() -> "HfApi":
 
 
 class HubDataset:
-    """One commit of a data set. Without the hub, it is the commit that `revision` last stood for."""
+    """One commit of a data set. If the hub is unreachable, it is the commit that `revision` last stood for.
 
-    def __init__(self, name: str, revision: str | None, store: Store, place: str) -> None:
+    `prefix` starts the message of any error.
+    """
+
+    def __init__(self, name: str, revision: str | None, store: Store, prefix: str) -> None:
         self._api = hub_client()
         self._name = name
-        self._place = place
+        self._prefix = prefix
         self.may_be_stale = False
-        with asking_hub(name, place):
+        with asking_hub(name, prefix):
             self.commit = self._commit_of(revision, store)
             self.names = store.recall(["hub files", name, self.commit], self._list)
 
@@ -41,7 +44,7 @@ class HubDataset:
             path = self._api.hf_hub_download(self._name, name, repo_type="dataset", revision=self.commit)
             return Path(path)
 
-        with asking_hub(self._name, self._place):
+        with asking_hub(self._name, self._prefix):
             return in_parallel(one, names, _AT_ONCE)
 
     def _commit_of(self, revision: str | None, store: Store) -> str:
@@ -61,7 +64,7 @@ class HubDataset:
         try:
             return store.recall(question, ask, afresh=True)
         except Exception as error:
-            with _instead_of(error):
+            with _falling_back(error):
                 self.may_be_stale = True
                 return store.recall(question, look_in_cache)
 
@@ -71,8 +74,8 @@ class HubDataset:
         try:
             return self._api.list_repo_files(self._name, repo_type="dataset", revision=self.commit)
         except Exception as error:
-            # The files in the cache may be only some. The listing that recent clients keep there is whole.
-            with _instead_of(error):
+            # The cache may hold only some files, so use the complete listing that recent clients keep there.
+            with _falling_back(error):
                 tree = huggingface_hub.get_cached_repo_tree(
                     self._name, repo_type="dataset", revision=self.commit
                 )
@@ -80,8 +83,8 @@ class HubDataset:
 
 
 @contextmanager
-def _instead_of(error: Exception) -> Iterator[None]:
-    """Try the cache after a request failed. The error stands if the hub refused, or the cache fails too."""
+def _falling_back(error: Exception) -> Iterator[None]:
+    """Run a fallback after a failed request. `error` is raised if the hub refused, or the fallback fails."""
     if 0 < _status(error) < 500:
         raise error
     try:
@@ -91,7 +94,7 @@ def _instead_of(error: Exception) -> Iterator[None]:
 
 
 @contextmanager
-def asking_hub(name: str, place: str) -> Iterator[None]:
+def asking_hub(name: str, prefix: str) -> Iterator[None]:
     """Report any failure of the hub's client, with the whole of the hub's reason."""
     try:
         yield
@@ -104,7 +107,7 @@ def asking_hub(name: str, place: str) -> Iterator[None]:
         remedy = "Check the name, the revision, your login and the network."
         if status in (401, 403):
             remedy = "Check the name, and log in or set HF_TOKEN as a user who has access."
-        raise PlanfeedError(f"{place}, and the hub did not give {name!r}: {reason}. {remedy}") from error
+        raise PlanfeedError(f"{prefix}, and the hub did not give {name!r}: {reason}. {remedy}") from error
 
 
 def _status(error: BaseException) -> int:

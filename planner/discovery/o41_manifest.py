@@ -1,4 +1,4 @@
-"""Manifests in o41's schema: the files of each split, and of its curriculum stages."""
+"""Reading an o41 manifest, which lists the files of each split and of the split's curriculum stages."""
 
 import json
 from pathlib import Path
@@ -36,24 +36,28 @@ class _Manifest(msgspec.Struct):
     splits: dict[str, _Split]
 
 
-def resolve_manifest(settings: Input, base: Path, storage: Storage, place: str) -> Input:
+def resolve_manifest(settings: Input, base: Path, storage: Storage, key_path: str) -> Input:
+    """The input with the `files`, `format` and `split` that its o41 manifest gives."""
     assert settings.manifest
     path = manifest_file(location(settings.manifest, base, storage))
-    manifest, name = _read(path), settings.split or "train"
+    manifest = _read(path)
+    name = settings.split or "train"
     if not (format_name := format_named(manifest.data_format)):
         raise PlanfeedError(f"{path}: its data_format is unknown. {choices(manifest.data_format, FORMATS)}")
     if settings.format not in (None, format_name):
         raise PlanfeedError(
-            f"{place}.format: it is {settings.format}, and {path} says {format_name}. Leave it out."
+            f"{key_path}.format: it is {settings.format}, and {path} says {format_name}. Leave it out."
         )
     if name not in manifest.splits:
-        raise PlanfeedError(f"{place}.split: {path} has no split {name!r}. {choices(name, manifest.splits)}")
+        raise PlanfeedError(
+            f"{key_path}.split: {path} has no split {name!r}. {choices(name, manifest.splits)}"
+        )
 
     split = manifest.splits[name]
     for stage in settings.curriculum_stages:
         if stage not in split.curriculum:
             raise PlanfeedError(
-                f"{place}.curriculum_stages: split {name!r} of {path} has no stage {stage!r}. "
+                f"{key_path}.curriculum_stages: split {name!r} of {path} has no stage {stage!r}. "
                 + choices(stage, split.curriculum)
             )
     selected = {f"stage {stage!r}": split.curriculum[stage] for stage in settings.curriculum_stages}
@@ -80,6 +84,7 @@ def resolve_manifest(settings: Input, base: Path, storage: Storage, place: str) 
 
 
 def manifest_file(path: Location) -> Location:
+    """`manifest` may name the file, or the folder that holds it."""
     return path / "data-manifest-v1.json" if not path.is_file() and path.is_dir() else path
 
 

@@ -15,59 +15,65 @@ _MAGIC = re.compile(r"[*?\[]")
 _Folders = dict[str, dict[str, Stat]]
 
 
-def is_own_folder(has_file: Callable[[str], bool]) -> bool:
+def is_planfeed_folder(has_file: Callable[[str], bool]) -> bool:
     """Whether a folder is a plan or a shard. Either may lie among the data, and neither is data."""
     signs = [("plan.json", "shards.npy"), (SHARD_FILE, "offsets.npy")]  # One name alone may be the user's.
     return any(all(map(has_file, names)) for names in signs)
 
 
-class _Seen(Remote):
-    """A path that knows what a listing saw, so that asking after its neighbours costs no request."""
+class _ListedRemote(Remote):
+    """A URL that keeps the listing that found it, so that checking for a neighbour costs no request."""
 
     def __init__(self, path: Remote, folders: _Folders) -> None:
-        self._folders, self._beside = folders, folders.get(path.url.rpartition("/")[0])
-        super().__init__(path.url, path.storage, (self._beside or {}).get(path.name))
+        self._folders = folders
+        self._siblings = folders.get(path.url.rpartition("/")[0])
+        super().__init__(path.url, path.storage, (self._siblings or {}).get(path.name))
 
     def __reduce__(self) -> tuple[object, ...]:
-        """It travels without the listing."""
+        """Pickle it as a plain `Remote`, without the listing."""
         return Remote, (self.url, self.storage, self.pinned)
 
     def __truediv__(self, path: str) -> Remote:
-        return _Seen(Remote(self.url, self.storage) / path, self._folders)
+        return _ListedRemote(Remote(self.url, self.storage) / path, self._folders)
 
     @property
     def parent(self) -> Remote:
-        return _Seen(super().parent, self._folders)
+        return _ListedRemote(super().parent, self._folders)
 
     def is_file(self) -> bool:
-        return super().is_file() if self._beside is None else self.pinned is not None
+        return super().is_file() if self._siblings is None else self.pinned is not None
 
 
 def glob_root(path: Remote) -> Remote:
-    """Where a glob's pattern begins. The folders that exist are no patterns, even if they have brackets."""
+    """The folder where a glob's pattern begins. An existing folder's name is literal, even with brackets."""
     plain = (each for each in path.parents if not _MAGIC.search(each.url) or each.is_dir())
     return next(plain, path) if _MAGIC.search(path.url) else path
 
 
 def candidates(root: Remote, pattern: list[str]) -> dict[str, Remote]:
-    """By their paths from `root`, all files that a glob may match, and some more. None is planfeed's."""
+    """A superset of the files that a glob matches, by their paths from `root`, without plans and shards."""
     folders: _Folders = defaultdict(dict)
     found = []
     for file, may_match in _listing(root, pattern):
         assert file.pinned
         folders[file.url.rpartition("/")[0]][file.name] = file.pinned
-        found += [file] * may_match
-    folders, start = dict(folders), len(root.url) + 1
-    own = {url[start:] for url, files in folders.items() if is_own_folder(files.__contains__)}
+        if may_match:
+            found.append(file)
+    folders = dict(folders)
+    start = len(root.url) + 1
+    planfeed_folders = {
+        url[start:] for url, files in folders.items() if is_planfeed_folder(files.__contains__)
+    }
     return {
-        file.url[start:]: _Seen(file, folders)
+        file.url[start:]: _ListedRemote(file, folders)
         for file in found
-        if own.isdisjoint(folders_of(file.url[start:]))
+        if planfeed_folders.isdisjoint(folders_of(file.url[start:]))
     }
 
 
 def folders_of(name: str) -> list[str]:
-    """
+    """The folders above a file.
+
     >>> folders_of("a/b/c.txt")
     ['a', 'a/b']
     """
@@ -75,7 +81,10 @@ def folders_of(name: str) -> list[str]:
 
 
 def _listing(folder: Remote, pattern: list[str]) -> Iterator[tuple[Remote, bool]]:
-    """It descends only where the pattern leads, so `*.jsonl` does not list the store beside the data."""
+    """The files of each folder that the pattern leads to, and whether each may match.
+
+    Other folders are not entered, so `*.jsonl` does not list the store beside the data.
+    """
     if not pattern or pattern[0] == "**":
         yield from ((file, True) for file in folder.files())
     elif len(pattern) > 1 and not _MAGIC.search(pattern[0]):

@@ -45,14 +45,15 @@ _HUB_FORMATS = {
 
 def hub_format(name: str) -> str | None:
     """The format in which `datasets` reads a file, or `zip` if only its content would tell."""
-    own = os.path.basename(name)
-    if re.fullmatch(_SIDECAR, own, re.DOTALL):
+    base_name = os.path.basename(name)
+    if re.fullmatch(_SIDECAR, base_name, re.DOTALL):
         return None
-    return next((_HUB_FORMATS[suffix] for suffix in own.split(".")[1:] if suffix in _HUB_FORMATS), None)
+    suffixes = base_name.split(".")[1:]
+    return next((_HUB_FORMATS[suffix] for suffix in suffixes if suffix in _HUB_FORMATS), None)
 
 
-def is_data(name: str, told: str | None) -> bool:
-    """Whether planfeed or `datasets` takes a file for data, of the format that the input was `told`."""
+def is_data(name: str, asked_format: str | None) -> bool:
+    """Whether planfeed or `datasets` takes a file for data, of `asked_format` if that is given."""
     path = PurePosixPath(name)
     if path.name in _INDEX_NAMES or ".ds" in path.suffixes:  # such as datatrove's `.ds.index`
         return True
@@ -60,7 +61,7 @@ def is_data(name: str, told: str | None) -> bool:
     if found is None or re.fullmatch(_PROSE, name.lower()):
         return False
     # Megatron's files and flat ones share `.bin`, so the suffix cannot choose for either.
-    return told in (None, found, "megatron", "flat")
+    return asked_format in (None, found, "megatron", "flat")
 
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:
@@ -80,7 +81,7 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
 
 
 def _special_folders(path: str) -> int:
-    """How many are named like `__pycache__`."""
+    """How many of a path's folders are named like `__pycache__`."""
     return sum(folder.startswith("__") for folder in path.split("/")[:-1])
 
 
@@ -105,23 +106,23 @@ def splits_by_name(names: list[str], asked: str, where: str) -> Splits:
 
 
 def _without_words(names: list[str], asked: str, where: str) -> Splits:
-    """All is `train`, unless the names are those of splits but for their case, as in `Test.csv`."""
-    loose = _by_words(names, _WORDS, re.IGNORECASE)
-    others = [name for split, own in loose.items() if split != "train" for name in own]
-    if not others or set(names) != {name for own in loose.values() for name in own}:
+    """The splits when no name has a split's word: all is `train`, unless each has one as in `Test.csv`."""
+    any_case = _by_words(names, _WORDS, re.IGNORECASE)
+    others = [name for split, files in any_case.items() if split != "train" for name in files]
+    if not others or set(names) != {name for files in any_case.values() for name in files}:
         return {"train": names}
     if asked == "train":
         raise PlanfeedError(
             f"{where} names its splits with capitals, so `datasets` would train on {others[0]} too. Name "
             "them in lower case, or list the data in `files`."
         )
-    return loose
+    return any_case
 
 
 def named_like_held_out(names: list[str]) -> set[str]:
     """The files that would be in `test` or `validation`, if case did not count."""
-    words = {split: own for split, own in _WORDS.items() if split != "train"}
-    return {name for own in _by_words(names, words, re.IGNORECASE).values() for name in own}
+    words = {split: spellings for split, spellings in _WORDS.items() if split != "train"}
+    return {name for files in _by_words(names, words, re.IGNORECASE).values() for name in files}
 
 
 def missing_shards(names: Iterable[str]) -> int:
@@ -134,11 +135,12 @@ def missing_shards(names: Iterable[str]) -> int:
 
 
 def _by_words(names: list[str], words: Mapping[str, Sequence[str]], flags: int = 0) -> Splits:
-    """By a word in the folders' names, or else in the files' own."""
+    """Assign files to splits by a word in their folders' names, or failing that in their file names."""
     for part in os.path.dirname, os.path.basename:
         splits = {}
-        for split, own in words.items():
-            word = re.compile(rf"(^|[-._ /0-9])({'|'.join(map(re.escape, own))})($|[-._ /0-9])", flags)
+        for split, spellings in words.items():
+            any_spelling = "|".join(map(re.escape, spellings))
+            word = re.compile(rf"(^|[-._ /0-9])({any_spelling})($|[-._ /0-9])", flags)
             if found := [name for name in names if word.search(part(name))]:
                 splits[split] = found
         if splits:

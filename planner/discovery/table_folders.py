@@ -14,33 +14,34 @@ from planfeed.formats.storage.locations import Location
 
 P = TypeVar("P", bound=Location | PurePosixPath)
 
-# Each kind's folder of metadata, and a name that it always holds.
+# For each kind of table: its name in messages, its metadata folder, and a pattern for a file in that folder.
 _DELTA = "a Delta table", "_delta_log", r"\d+\..+"
 _HUDI = "a Hudi table", ".hoodie", r"hoodie\.properties"
 _ICEBERG = "an Iceberg table", "metadata", r"(v\d+|\d+-[0-9a-f-]{36})(\.gz)?\.metadata\.json(\.gz)?"
 
 
 def names_in(folder: Location) -> list[str]:
-    """No names if the folder is absent, or lies above what the user may list."""
+    """The names in a folder. There are none if the folder is absent, or the user may not list it."""
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError, RefusedError):
         return [path.name for path in folder.iterdir()]
     return []
 
 
-def refuse_tables(files: Iterable[P], list_names: Callable[[P], Iterable[str]], place: str) -> None:
+def refuse_tables(files: Iterable[P], list_names: Callable[[P], Iterable[str]], key_path: str) -> None:
     """Refuse Parquet files that lie in a table's folder, at any depth."""
-    one_a_folder = {file.parent: file for file in files if format_by_suffix(file.name) == "parquet"}
-    folders = list(dict.fromkeys(folder for file in one_a_folder.values() for folder in file.parents))
+    one_per_folder = {file.parent: file for file in files if format_by_suffix(file.name) == "parquet"}
+    folders = list(dict.fromkeys(folder for file in one_per_folder.values() for folder in file.parents))
     # A folder such as `year=2024` is a partition, and Iceberg keeps its files under `data`.
     suspects = [(folder, kind) for folder in folders if "=" not in folder.name for kind in (_DELTA, _HUDI)]
     suspects += [(folder.parent, _ICEBERG) for folder in folders if folder.name == "data"]
 
     def check(number: int) -> None:
-        folder, (kind, metadata, sign) = suspects[number]
-        if any(re.fullmatch(sign, name) for name in list_names(folder / metadata)):  # type: ignore[arg-type]
+        folder, (kind, metadata, name_pattern) = suspects[number]
+        if any(re.fullmatch(name_pattern, name) for name in list_names(folder / metadata)):  # type: ignore[arg-type]
             raise PlanfeedError(
-                f"{place}: {folder / metadata} shows that this is {kind}. Its Parquet files also hold rows "
-                "that were deleted or replaced. Export the table to plain Parquet files with its own library."
+                f"{key_path}: {folder / metadata} shows that this is {kind}. Its Parquet files also hold "
+                "rows that were deleted or replaced. Export the table to plain Parquet files with its own "
+                "library."
             )
 
     in_parallel(check, range(len(suspects)))
