@@ -99,12 +99,12 @@ class PlanTrainer(Trainer):  # type: ignore[misc]
         return read_manifest(plan, self._loader_options.get("storage"))
 
     def _loader(self, kind: type["_TrainingLoader"], plan: PathLike, rows: int | None) -> TorchLoader:
-        layout = self._manifest(plan).layout.kind
-        if layout == "fields":
+        layout = self._manifest(plan).layout
+        if layout.fields:
             raise PlanfeedError(f"{plan} is a plan of fields, and PlanTrainer takes tokens. Use TorchLoader.")
         return kind(
             plan,
-            trainer="transformers" if layout == "decoder_only" else None,
+            trainer="transformers" if layout.is_packed else None,
             device=self.args.device,
             data_rank=self.args.process_index // self.get_tp_size(),
             data_parallel_size=self._ranks,

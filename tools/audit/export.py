@@ -118,7 +118,7 @@ def _write_xtuner(view: PlanView, folder: Path) -> XTunerSettings:
     stages = plan.manifest.stages
     shapes = {(stage.seq_len, stage.align, run.global_batch_size) for stage in stages for run in stage.spans}
     (seq_len, align, batch_size), *others = shapes
-    if others or align > 1 or batch_size % ranks or plan.manifest.layout.kind != "decoder_only":
+    if others or align > 1 or batch_size % ranks or not plan.manifest.layout.is_packed:
         raise PlanfeedError(
             "XTuner takes packed tokens with one seq_len, one batch size that the data ranks divide, and no "
             "`align`. This plan is not like that. Export it --to parquet."

@@ -71,7 +71,7 @@ def _slices(
             yield {**found, "fields": {each.name: _as_values(batch[each.name])[0] for each in layout.fields}}
             continue
         columns = slice(column, column + end - start)
-        if layout.sides == 1:
+        if layout.is_packed:
             ids = batch["input_ids"][0, columns]
             is_target = batch["labels"][0, columns] >= 0
         else:  # An encoder-decoder's row is a context, and then a target.

@@ -73,7 +73,7 @@ def measure_timeline(view: PlanView) -> Timeline:
         slices.add(sources, lengths)
         np.add.at(tokens.ravel(), periods[steps] * num_sources + sources, lengths.astype(float))
 
-        positions_per_step = block.batch_size * block.stage.seq_len * manifest.layout.sides
+        positions_per_step = block.batch_size * manifest.layout.row_positions(block.stage.seq_len)
         np.add.at(positions, periods, positions_per_step)
         np.maximum.at(worst_padding, periods, 1 - np.bincount(steps, lengths, num_steps) / positions_per_step)
 

@@ -174,7 +174,7 @@ def _lengths(
         yield tag("p", f"Every record has the same shape: {shapes}.")
         return
     if records:
-        sides = ", context and target together" if manifest.layout.sides > 1 else ""
+        sides = "" if manifest.layout.is_packed else ", context and target together"
         yield tag(
             "p",
             f"All records in the files, planned or not, before any is cut{sides}. Empty ones are left out.",
