@@ -1,6 +1,6 @@
 """The executor as the tools use it: a plan's rows in bounded memory, and where in training each one lies.
 
-Rows are checked as training checks them. No token is read, except through `loader_of`.
+Rows are checked as training checks them. Only `loader_of` and `warm_cache` lead to any token.
 """
 
 import bisect
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from planfeed.executor import Loader
+from planfeed.executor.cache.warming import CacheFullError, warm_cache
 from planfeed.executor.read.kernel_helpers import BAD_ROW, BAD_STEP, FINE, check_row
 from planfeed.executor.read.mapped import Reader
 from planfeed.executor.schedule import Schedule, ScheduledBatch, StepSplit
@@ -36,7 +37,17 @@ from planfeed.formats.plan.manifest import StageSummary
 from planfeed.formats.plan.row_block import RowBlock
 from planfeed.formats.topology import Topology
 
-__all__ = ["PlanView", "Schedule", "StepBlock", "as_dicts", "loader_of", "mesh_of", "shared_steps"]
+__all__ = [
+    "CacheFullError",
+    "PlanView",
+    "Schedule",
+    "StepBlock",
+    "as_dicts",
+    "loader_of",
+    "mesh_of",
+    "shared_steps",
+    "warm_cache",
+]
 
 _SLICES_AT_ONCE = 1 << 19
 _CHECKING_THREADS = 3

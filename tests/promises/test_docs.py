@@ -77,6 +77,11 @@ def test_the_audit_commands_run(running):
     run_commands("".join(blocks("docs/audit.md", "")))
 
 
+def test_the_audits_run_in_python(running, capsys):
+    exec(blocks("docs/audit.md", "python")[0], {})
+    assert capsys.readouterr().out.startswith(running.fingerprint)
+
+
 def test_the_baking_commands_run(running):
     run_commands("".join(blocks("docs/baking.md", "")))
     assert steps_of("shared") == steps_of("plan")

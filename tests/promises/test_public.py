@@ -14,7 +14,7 @@ import pytest
 from support import ROOT, write_jsonl
 from support.commands import call
 
-from planfeed import executor, formats, planner
+from planfeed import executor, formats, planner, tools
 from planfeed.executor import torch
 from planfeed.formats.common.decode import fields
 from planfeed.formats.storage.settings import Storage
@@ -56,7 +56,7 @@ JSON_COMMANDS = [
 
 
 def python_names():
-    for module in formats, planner, executor, torch:
+    for module in formats, planner, executor, torch, tools:
         for name in module.__all__:
             yield from names_in(f"{module.__name__}.{name}", getattr(module, name))
     attributes = vars(executor.Batch)["__annotations__"].keys() - {"content_hash"}
@@ -70,7 +70,8 @@ def python_names():
 
 def names_in(path, thing):
     yield path
-    if inspect.isfunction(function := vars(thing).get("__init__") if inspect.isclass(thing) else thing):
+    function = vars(thing).get("__init__") if inspect.isclass(thing) else thing
+    if inspect.isfunction(function) and thing is not tools.OpenedPlan:  # Only `open_plan` makes one.
         for name, parameter in inspect.signature(function).parameters.items():
             if name not in ("self", "cls", "state_dict") and parameter.kind != parameter.VAR_KEYWORD:
                 yield f"{path}({name})"
@@ -96,8 +97,8 @@ def flags(group=cli, path="planfeed"):
 
 def defaults():
     """Each default of an argument, a config key or a flag, as `name = value`."""
-    functions = [planner.build_plan, planner.build_lock]
-    for kind in executor.Loader, torch.TorchLoader, formats.Topology:
+    functions = [planner.build_plan, planner.build_lock, tools.open_plan]
+    for kind in executor.Loader, torch.TorchLoader, formats.Topology, tools.OpenedPlan:
         functions += [getattr(kind, name) for name in vars(kind) if name == "__init__" or name[0] != "_"]
     for function in filter(inspect.isroutine, functions):
         for name, parameter in inspect.signature(function).parameters.items():
