@@ -1,4 +1,4 @@
-"""What plan.json holds."""
+"""What plan.json holds. The names of these structs' fields are its keys."""
 
 import math
 from typing import Any, Literal
@@ -37,24 +37,27 @@ class Account(msgspec.Struct, frozen=True, kw_only=True):
     files: int
     records: int
     epochs: float
-    tokens_in: int  # all that its files hold, times the passes begun
+    tokens_in: int  # the tokens of its files, times the epochs begun
     planned: int
     truncated: int
     dropped: dict[str, int]  # by reason
     unread: int
-    lost: float  # the share of the tokens looked at that the data lost to filters and truncation
+    lost: float  # the share of the tokens looked at that filters dropped or truncation cut
     rows: int
     targets: int
     truncated_records: int
     dropped_records: dict[str, int]
-    rows_cut_off: int  # by truncation to whole global batches, and taken by no later stage
+    rows_cut_off: int  # rows that did not fill a last step, and that no later stage took
     notes: dict[str, int]  # what ingest left out or changed
-    epoch_records: int = 0  # that an epoch draws, or 0 in a plan that does not say
-    epoch_tokens: int = 0  # in those records, on average
+    epoch_records: int = 0  # the records that an epoch draws, or 0 in a plan that does not say
+    epoch_tokens: int = 0  # the tokens that those records give, on average
 
 
 class Imbalance(msgspec.Struct, frozen=True):
-    """The sum over micro-steps of the costliest rank, divided by the sum of the means."""
+    """How uneven the ranks' work is, before and after balancing. 1 is perfectly even.
+
+    It is the costliest rank's cost, summed over micro-steps, divided by the same sum for the mean cost.
+    """
 
     before: float
     after: float
@@ -107,7 +110,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class FolderPaths(msgspec.Struct, frozen=True):
-    """A folder, seen from the plan and from the root: either survives some moves."""
+    """Two paths of one folder. `relative` holds if it moves with the plan, `absolute` if it stays behind."""
 
     relative: str
     absolute: str
@@ -117,11 +120,11 @@ class Caching(msgspec.Struct, frozen=True):
     """How a source is best read through a cache."""
 
     block_bytes: int
-    cache_bytes: int  # what it takes, on a node that reads every row, to fetch a block once a pass
+    cache_bytes: int  # with this much, a node that reads every row fetches each block once an epoch
 
 
 class Baked(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The plan holds its rows' tokens, in training order."""
+    """Describes a baked plan: one that holds its rows' tokens, in training order."""
 
     rows_per_part: int
     glimpse: str | None = None  # a digest of a few pages of each file under `identity: index`
@@ -147,7 +150,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     shards: int
     skipped_slices: int
     exclusions: int = 0  # the items of excluded.list
-    imported: dict[str, int] | None = None  # for an order that was not made here: its packs, by fate
+    imported: dict[str, int] | None = None  # for an imported order: its packs, by what became of them
     baked: Baked | None = None
     caching: dict[str, Caching]  # by source
     payloads: list[Literal["store", "data", "url"]]  # where its shards' tokens lie
@@ -160,13 +163,18 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def key(self) -> int:
-        """What each checksum is xored with, to tie it to this plan. It is signed, as every hash is."""
+        """The int64 that each checksum is xored with, to tie it to this plan."""
         return int.from_bytes(int(self.checksum_key, 16).to_bytes(8, "big"), "big", signed=True)
 
     @property
-    def deal(self) -> str:
-        """Names the rows and their order, alike in every format version. Traces record it."""
+    def row_order_digest(self) -> str:
+        """A digest of the rows and their order within steps, which the fingerprint ignores.
+
+        It is the same in every format version. Traces record it as `deal`.
+        """
         return self.unkeyed_checksums or self.files["checksums.npy"]
+
+    deal = row_order_digest
 
     @property
     def identity(self) -> str:
@@ -181,7 +189,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def unhashed_files(self) -> int:
-        """How many were planned with `identity: index`."""
+        """How many data files were planned with `identity: index`."""
         return sum(each.notes.get("files_identified_by_index_only", 0) for each in self.sources.values())
 
     @property
