@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.threads import threaded_map
+from planfeed.formats.common.parallel import threaded_map
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.shard import read_index
 from planfeed.planner.catalog.record_filter import LONG_RECORD, RecordFilter

@@ -8,12 +8,12 @@ from typing import NoReturn, Self
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.values import whole_number
 from planfeed.formats.errors import CheckFailedError, PlanfeedError
 from planfeed.formats.plan.checksums import DIGEST
 from planfeed.formats.plan.directory import PathLike, Plan
 from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.formats.storage.settings import Storage
-from planfeed.formats.topology import whole_number
 from planfeed.planner.corpus.corpus import Corpus
 from planfeed.planner.explain.plan_diff import Outline, differences, doubts
 

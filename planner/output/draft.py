@@ -21,7 +21,7 @@ from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.directory import PathLike
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.shards.store import Store
-from planfeed.formats.storage.atomic import drafting
+from planfeed.formats.storage.atomic import draft_parent, drafting
 from planfeed.formats.storage.locations import Location, is_inside, location
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.corpus.corpus import Corpus
@@ -70,7 +70,7 @@ def drafting_plan(output: PathLike | None, store: Store, storage: Storage, *, fo
         if is_inside(store.root, target):
             raise PlanfeedError(f"The store {store.root} lies in the plan's folder. Give each its own.")
         check_output(target)
-        scratch = target.parent if isinstance(target, Path) else Path(tempfile.gettempdir())
+        scratch = draft_parent(target)
         with drafting(scratch) as folder:
             yield Draft(folder, target, is_dry=output is None, force=force)
 

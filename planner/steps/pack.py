@@ -6,7 +6,8 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import fold
-from planfeed.formats.common.jit import helper, int64, lean_kernel, lowest_bit, scale
+from planfeed.formats.common.intrinsics import int64, lowest_bit, scale
+from planfeed.formats.common.jit import helper, lean_kernel
 from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.shard_rules import DROP, ERROR, SPLIT, count_targets

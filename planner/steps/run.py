@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.threads import SerialWorker
+from planfeed.formats.common.parallel import SerialWorker
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.manifest import Account, Imbalance, Layout, StageSummary, StepRun
 from planfeed.planner.catalog.build import Catalog

@@ -32,7 +32,7 @@ def replay(named: NamedPlan, earlier: Sequence[NamedPlan], folder: Path, progres
     """Check the traces in a folder. `earlier` are plans that the run used before the `named` one."""
     opened = [(each.open(), each.keywords) for each in (*earlier, named)]
     plan, _ = opened[-1]
-    by_deal = {each.manifest.deal: (each, keywords) for each, keywords in opened}
+    by_deal = {each.manifest.row_order_digest: (each, keywords) for each, keywords in opened}
     paths = sorted(folder.glob(f"*{SUFFIX}"))
     if not paths:
         return [Finding("missing_ranks", f"{folder} holds no trace. Pass it to the loader as trace=.")]
@@ -101,7 +101,7 @@ def _replay_attempt(
     if step_mismatched.any():
         lead = f"{path}: rank {attempt.rank} got other data than the plan's at steps "
         hint = "."
-        if attempt.deal != used.manifest.deal:
+        if attempt.deal != used.manifest.row_order_digest:
             hint = (
                 f". It read another plan, with fingerprint {attempt.fingerprint}: name that with --earlier."
             )
