@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from planfeed.executor.read.mapped import Reader
+from planfeed.executor.read.rows import RowReader
 from planfeed.executor.schedule import Schedule
 from planfeed.formats.common.hashing import as_hex, key_of
 from planfeed.formats.errors import PlanfeedError, brief
@@ -18,21 +18,19 @@ class _State(msgspec.Struct, frozen=True):
     step: int
     micro_step: int
     digest: str  # of the steps before `step`
-    deal: str  # inside a step: of its rows, and of how they are dealt to ranks and micro-steps
+    deal: str  # from `_assignment_digest`, or empty at the start of a step
 
 
-def save_state(number: int, schedule: Schedule, reader: Reader) -> dict[str, Any]:
-    """The state in which batch `number` is next."""
-    slot = schedule.slot(number)
-    step, micro_step = slot.step, slot.micro_step
-    deal = _deal_digest(step, schedule, reader) if micro_step else ""
-    return msgspec.structs.asdict(
-        _State(_VERSION, step, micro_step, as_hex(reader.digest_before(step)), deal)
-    )
+def save_state(number: int, schedule: Schedule, rows: RowReader) -> dict[str, Any]:
+    """Make the state from which a loader continues with batch `number`."""
+    scheduled = schedule.batch(number)
+    assignment = _assignment_digest(scheduled.step, schedule, rows) if scheduled.micro_step else ""
+    digest = as_hex(rows.digest_before(scheduled.step))
+    return msgspec.structs.asdict(_State(_VERSION, scheduled.step, scheduled.micro_step, digest, assignment))
 
 
-def load_state(saved: Mapping[str, Any], schedule: Schedule, reader: Reader) -> int:
-    """The number of the batch that is next in a saved state."""
+def load_state(saved: Mapping[str, Any], schedule: Schedule, rows: RowReader) -> int:
+    """Check a saved state against this plan and schedule, and return the number of its next batch."""
     if isinstance(saved, Mapping):  # A checkpointer may give numbers back as NumPy's or as tensors.
         saved = {
             key: each.item() if getattr(each, "ndim", None) == 0 else each for key, each in saved.items()
@@ -46,20 +44,23 @@ def load_state(saved: Mapping[str, Any], schedule: Schedule, reader: Reader) -> 
         state = msgspec.convert(saved, _State)
     except msgspec.ValidationError as error:
         raise PlanfeedError(f"This is not a state from `Loader.state_dict()`: {error}.") from error
-    step, micro_step = state.step, state.micro_step
+    step = state.step
+    micro_step = state.micro_step
     if min(step, micro_step) < 0 or step + bool(micro_step) > schedule.steps:
         raise PlanfeedError(
             f"The state is at step {step:,}, and this plan has {schedule.steps:,} steps. Open the plan that "
             "the state came from, or a longer one."
         )
-    if state.digest != (digest := as_hex(reader.digest_before(step))):
+    digest = as_hex(rows.digest_before(step))
+    if state.digest != digest:
         raise PlanfeedError(
             f"The state comes from a plan with other steps before step {step:,}: their digest is "
             f"{state.digest} there and {digest} here. Open the plan that it came from, or plan again with "
             f"`--keep OLD_PLAN:{step}` to see what changed."
         )
     if micro_step and (
-        micro_step >= schedule.deal(step).micro_steps or state.deal != _deal_digest(step, schedule, reader)
+        micro_step >= schedule.split_of(step).micro_steps
+        or state.deal != _assignment_digest(step, schedule, rows)
     ):
         raise PlanfeedError(
             f"The state is from inside step {step:,}, which is dealt out differently here. Use the same "
@@ -68,6 +69,8 @@ def load_state(saved: Mapping[str, Any], schedule: Schedule, reader: Reader) -> 
     return schedule.number(step, micro_step)
 
 
-def _deal_digest(step: int, schedule: Schedule, reader: Reader) -> str:
-    rows, micro_batch_size = reader.hash_rows(schedule.whole_step(step)), schedule.deal(step).micro_batch_size
-    return as_hex(key_of(reader.digest_before(step + 1), rows, schedule.ranks, micro_batch_size))
+def _assignment_digest(step: int, schedule: Schedule, rows: RowReader) -> str:
+    """A digest of a step's rows in their order, and of how they are assigned to ranks and micro-steps."""
+    rows_hash = rows.hash_rows(schedule.whole_step(step))
+    micro_batch_size = schedule.split_of(step).micro_batch_size
+    return as_hex(key_of(rows.digest_before(step + 1), rows_hash, schedule.ranks, micro_batch_size))

@@ -1,42 +1,47 @@
 """The loader: one rank's batches, and its position among them."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from numpy.typing import DTypeLike
 
-from planfeed.executor.batch import Batch, BatchOptions, Collator, integer_dtype, one_of
-from planfeed.executor.cache.reader import BlockPrefetcher, CachedReader, cache_settings, warn_if_short
+from planfeed.executor.batch import Batch
+from planfeed.executor.cache.reader import CachedReader, cache_settings, warn_if_short
 from planfeed.executor.checkpoint import load_state, save_state
 from planfeed.executor.collate.context_parallel import find_context_split
 from planfeed.executor.collate.encoder_decoder import EncoderDecoderCollator
 from planfeed.executor.collate.fields import FieldCollator
+from planfeed.executor.collate.options import BatchOptions, Collator, integer_dtype, one_of
 from planfeed.executor.collate.packed import PackedCollator
+from planfeed.executor.pickling import PicklesAsArguments, mesh_arguments, refuse_if_replaced
 from planfeed.executor.prefetch import Prefetcher
 from planfeed.executor.ranks import check_still_alone, find_topology, is_taken_as_alone, warn_if_among_workers
-from planfeed.executor.read import fork as process
-from planfeed.executor.read.checked import CheckingReader, refuse_unhashed
-from planfeed.executor.read.mapped import Reader
-from planfeed.executor.read.page_advice import PageAdvisor
+from planfeed.executor.read import fork
+from planfeed.executor.read.checked import CheckedReader, refuse_unhashed
+from planfeed.executor.read.mapped import MappedReader
+from planfeed.executor.read.reader import Reader
 from planfeed.executor.schedule import Schedule
 from planfeed.executor.trace import Tracer, describe_attempt
+from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.common.values import read_number
 from planfeed.formats.errors import PlanfeedError, brief
-from planfeed.formats.plan.directory import PathLike, Plan
+from planfeed.formats.plan.directory import PathLike, Plan, read_manifest
 from planfeed.formats.plan.manifest import Layout, StageSummary
 from planfeed.formats.storage.locations import check_path, first_present, local_folder
 from planfeed.formats.storage.remote import Remote
+from planfeed.formats.storage.settings import Storage
 from planfeed.formats.topology import whole_number
 from planfeed.formats.trace import content_hash
 
-_FORMS: dict[str, Callable[[Layout, Iterable[str] | None, BatchOptions], Collator]] = {
+_COLLATORS: dict[str, Callable[[Layout, Iterable[str] | None, BatchOptions], Collator]] = {
     "decoder_only": PackedCollator,
     "encoder_decoder": EncoderDecoderCollator,
     "fields": FieldCollator,
 }
 
 
-class Loader:
+class Loader(PicklesAsArguments):
     """The batches of one rank, in the order of a plan.
 
     As with a list, each loop begins at the start point: step 0, or where `seek` or
@@ -47,8 +52,8 @@ class Loader:
         rank: The global rank. The default is `torch.distributed`'s if that is set up, then `RANK`.
         mesh: A dict of sizes or a torch `DeviceMesh`. The default is the plan's.
         dp_dims: The mesh's dimensions that split the data, if not `dp`, `dp_replicate` and `dp_shard`.
-        data_rank: With `data_parallel_size`, says outright which share of each step to read.
-        micro_batch_size: Rows a batch. It must divide this rank's share of every step.
+        data_rank: With `data_parallel_size`, names this rank's share of each step, in place of a mesh.
+        micro_batch_size: The rows in a batch. It must divide this rank's share of every step.
         uneven: "pad" adds empty rows where the data ranks do not divide a step.
         outputs: The arrays that a batch holds. The default is `input_ids`, `labels` and `position_ids`.
         dtype: int64 or int32.
@@ -57,18 +62,24 @@ class Loader:
         trim: Cut each batch to its longest row, rounded up to a multiple of 8.
         flatten: Give each batch as one row with no padding, as transformers takes it.
         context_split: Keep only this rank's part of each row, along the mesh's `cp`.
-        context_rank: With `context_size`, says outright which part.
+        context_rank: With `context_size`, names that part, in place of a mesh.
         prefetch: Batches to build ahead, on a thread. 0 starts no thread.
         io: "read" uses plain reads, for file systems where maps are slow or files may shrink.
         max_open_shards: The cap on maps, or under `io="read"` on descriptors.
         check_tokens: Check every token against its shard's hashes, and not just a few pages of each shard.
         trace: A folder in which to record each batch that a loop hands over, for `planfeed verify`.
         store: Where the store is now, if it has moved apart from the plan.
-        data: Likewise for the folder of the data files that are read in place.
+        data: Where the data files that are read in place are now, if they have moved.
         storage: How to reach URLs, with the keys of a config's `storage`.
         cache: A folder for fetched blocks, which a node's ranks share. Without it they are kept in memory.
-        cache_bytes: Its cap, such as "200GB". The default is half of its disk's room, or 256 MiB of memory.
+        cache_bytes: The cache's size, such as "200GB". The default is half the free disk, or 256 MiB.
     """
+
+    _OWN_ATTRIBUTES = frozenset(
+        {"topology", "context_size", "_arguments", "_plan", "_is_taken_as_alone", "_schedule", "_options"}
+        | {"_collator", "_prefetch", "_use_maps", "_max_open_shards", "_cache", "_checks_tokens", "_readers"}
+        | {"_start", "_position", "_seeks", "_tracer"}
+    )
 
     def __init__(
         self,
@@ -106,8 +117,11 @@ class Loader:
         if check_tokens not in (True, False):
             raise PlanfeedError(f"check_tokens must be True or False, not {brief(check_tokens)}.")
         check_path("The plan's folder", plan)
-        trace, cache = _optional_folder("trace", trace), _optional_folder("cache", cache)
-        self._plan = Plan(plan, _optional_folder("store", store), _optional_folder("data", data), storage)
+        trace = _optional_folder("trace", trace)
+        cache = _optional_folder("cache", cache)
+        store = _optional_folder("store", store)
+        data = _optional_folder("data", data)
+        self._plan = Plan(plan, store, data, storage)
         if check_tokens:
             refuse_unhashed(self._plan)
         manifest = self._plan.manifest
@@ -127,7 +141,7 @@ class Loader:
             _optional_count("micro_batch_size", micro_batch_size),
             pads=uneven == "pad",
         )
-        self._style = style = BatchOptions(
+        self._options = options = BatchOptions(
             dtype=integer_dtype(dtype),
             ignore_index=ignore_index,
             padding_side=padding_side,
@@ -137,23 +151,45 @@ class Loader:
                 context_split, context_rank, context_size, self.topology, manifest
             ),
         )
-        self.context_size = style.context_split.size if style.context_split else 1
-        self._form = _FORMS[manifest.layout.kind](manifest.layout, outputs, style)
+        self.context_size = options.context_split.size if options.context_split else 1
+        self._collator = _COLLATORS[manifest.layout.kind](manifest.layout, outputs, options)
         self._prefetch = whole_number("prefetch", prefetch, least=0)
-        self._mapped, self._cap = io == "mmap", _optional_count("max_open_shards", max_open_shards)
-        self._cache, capacity = None, _optional_count("cache_bytes", _spelled_out(cache_bytes))
+        self._use_maps = io == "mmap"
+        self._max_open_shards = _optional_count("max_open_shards", max_open_shards)
+        capacity = _optional_count("cache_bytes", _parse_size(cache_bytes))
+        self._cache = None
         self._checks_tokens = bool(check_tokens)  # Whatever goes through a cache is checked anyway.
         needs_remote_hashes = check_tokens and isinstance(first_present(self._plan.store_folders), Remote)
         if cache is not None or needs_remote_hashes or not self._plan.can_be_mapped:
             self._cache = cache_settings(self._plan, cache, capacity)
             warn_if_short(self._plan, self._cache)
-        self._readers: dict[int, Reader] = {}  # by process: a fork may copy one in the middle of its work
-        self._start = self._position = 0  # numbers of batches
-        self._seeks = 0
+        self._readers: dict[int, Reader] = {}  # by process id: a fork may copy a reader in mid-batch
+        self._start = 0  # the batch at which the next loop begins
+        self._position = 0  # the batch after the last one handed over
+        self._seeks = 0  # A running loop notices a seek by this count.
         self._tracer = None
         if trace is not None:
-            attempt = describe_attempt(manifest, self.topology, micro_batch_size, self.outputs, style)
+            attempt = describe_attempt(
+                manifest, self.topology, micro_batch_size, self._collator.names, options
+            )
             self._tracer = Tracer(local_folder(trace, "The trace"), attempt)
+        # The arguments for a copy, which may be made in another folder and under another launcher.
+        self._arguments = {
+            "plan": str(self._plan.path),
+            "micro_batch_size": micro_batch_size,
+            "uneven": uneven,
+            "outputs": self._collator.names,
+            **options.as_arguments(),
+            "prefetch": prefetch,
+            "io": io,
+            "max_open_shards": max_open_shards,
+            "check_tokens": check_tokens,
+            "trace": str(self._tracer.folder) if self._tracer else None,
+            "store": None if store is None else str(self._plan.store_folders[0]),
+            "data": None if data is None else str(self._plan.data_folders[0]),
+            "cache": str(self._cache.folder) if self._cache and self._cache.folder else None,
+            "cache_bytes": self._cache.capacity if self._cache else capacity,
+        }
 
     @property
     def num_steps(self) -> int:
@@ -169,19 +205,19 @@ class Loader:
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return self._form.names
+        return self._collator.names
 
     def micro_steps(self, step: int) -> int:
-        """The batches that each rank gets in a step."""
-        return self._schedule.deal(_below("step", step, self.num_steps)).micro_steps
+        """The number of batches that each rank gets in a step."""
+        return self._schedule.split_of(_below("step", step, self.num_steps)).micro_steps
 
     def shape_of(self, number: int) -> tuple[int, int]:
         """The rows and `seq_len` of a batch, before any trimming, flattening or context split."""
-        slot = self._schedule.slot(_below("batch", number, len(self)))
-        return slot.rows, slot.stage.seq_len
+        scheduled = self._schedule.batch(_below("batch", number, len(self)))
+        return scheduled.rows, scheduled.stage.seq_len
 
     def __len__(self) -> int:
-        """This rank's batches in the whole plan, wherever the start point is."""
+        """The number of this rank's batches in the whole plan, wherever the start point is."""
         return self._schedule.batches
 
     def __iter__(self) -> Iterator[Batch]:
@@ -191,7 +227,7 @@ class Loader:
         self._position = self._start
         return self._loop(self._start, self._seeks)
 
-    # Not `__getitem__`: torch would take the loader for a list, and read from 0 whatever the start point.
+    # With `__getitem__`, torch would treat the loader as a list, and ignore the start point.
     def nth(self, number: int) -> Batch:
         """This rank's batch of that number, without moving the position."""
         return self._build(_below("batch", number, len(self)))
@@ -206,11 +242,12 @@ class Loader:
         if [step, stage, batch].count(None) != 2:
             raise PlanfeedError("seek takes one of a step, stage=NAME and batch=NUMBER.")
         if stage is not None:
-            firsts = {each.name: each.first_step for each in self.stages}
-            one_of("stage", stage, firsts)
-            step = firsts[stage]
-            if self._tracer and self._schedule.slot(self._position).micro_step == 0:
-                self._tracer.record_jump(self._schedule.slot(self._position).step, step)
+            first_steps = {each.name: each.first_step for each in self.stages}
+            one_of("stage", stage, first_steps)
+            step = first_steps[stage]
+            current = self._schedule.batch(self._position)
+            if self._tracer and current.micro_step == 0:
+                self._tracer.record_jump(current.step, step)
         if step is not None:
             batch = self._schedule.number(_below("step", step, self.num_steps, or_at=True))
         self._move(_below("batch", batch, len(self), or_at=True))
@@ -221,14 +258,14 @@ class Loader:
         It is the same on every rank.
         """
         number = self._position if after is None else _below("batch", after, len(self), or_at=True)
-        return save_state(number, self._schedule, self._reader())
+        return save_state(number, self._schedule, self._reader().rows)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a state of this plan, or of any other with the same steps so far."""
-        self._move(load_state(state_dict, self._schedule, self._reader()))
+        """Continue from a state of this plan, or of any other plan with the same steps so far."""
+        self._move(load_state(state_dict, self._schedule, self._reader().rows))
 
     def close(self) -> None:
-        """Let go of all shards now. They open again if the loader is used again."""
+        """Close all shards now. They open again if the loader is used again."""
         self._reader().close()
 
     def __enter__(self) -> Self:
@@ -237,67 +274,94 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_readers": {}}
+    def _save(self) -> dict[str, Any]:
+        return {
+            "arguments": self._arguments,
+            "storage": dict(vars(self._plan.storage)),
+            "topology": dict(vars(self.topology)),
+            "is_taken_as_alone": self._is_taken_as_alone,
+            "files_digest": digest_of(self._plan.manifest.files),
+            "start": self._start,
+            "position": self._position,
+        }
 
-    def _loop(self, number: int, seeks: int) -> Iterator[Batch]:
-        owner, prefetcher = process.pid, self._prefetcher()
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        arguments = {**saved["arguments"], **mesh_arguments(saved["topology"])}
+        arguments["storage"] = Storage(**saved["storage"])
+        # First, since another plan may refuse these arguments with an error that would mislead.
+        refuse_if_replaced(read_manifest(arguments["plan"], arguments["storage"]), saved)
+        with warnings.catch_warnings():  # The original has warned of a small cache already.
+            warnings.filterwarnings("ignore", "The cache in")
+            Loader.__init__(self, **arguments)
+        refuse_if_replaced(self._plan.manifest, saved)
+        self._is_taken_as_alone = saved["is_taken_as_alone"]
+        self._start = saved["start"]
+        self._position = saved["position"]
+
+    def _loop(self, number: int, seeks_seen: int) -> Iterator[Batch]:
+        """Yield the batches from `number` on, following any seek, and surviving a fork."""
+        pid = fork.pid
+        prefetcher = self._prefetcher()
         try:
             while True:
-                if seeks != self._seeks:
-                    number, seeks = self._start, self._seeks
+                if seeks_seen != self._seeks:
+                    seeks_seen = self._seeks
+                    number = self._start
                 if number >= self._schedule.batches:
                     self._start = 0
                     return
-                if owner != process.pid:  # The thread stayed behind in the parent.
-                    owner, prefetcher = process.pid, self._prefetcher()
+                if pid != fork.pid:  # The prefetcher's thread stayed behind in the parent.
+                    pid = fork.pid
+                    prefetcher = self._prefetcher()
                 batch = prefetcher.get(number)
                 if self._tracer:
                     self._tracer.record(batch)
-                self._position = number = number + 1
+                number += 1
+                self._position = number
                 yield batch
         finally:
-            if owner == process.pid:
+            if pid == fork.pid:
                 prefetcher.close()
 
     def _prefetcher(self) -> Prefetcher[Batch]:
-        ahead = self._read_ahead()
+        read_ahead = self._reader().read_ahead(self._schedule, stride=1)
 
         def build(number: int) -> Batch:
-            ahead.before(number)
+            read_ahead.before(number)
             return self._build(number)
 
-        return Prefetcher(build, len(self), self._prefetch, ahead.close, may_stall=bool(self._cache))
-
-    def _read_ahead(self, stride: int = 1) -> PageAdvisor | BlockPrefetcher:
-        reader = self._reader()
-        if isinstance(reader, CachedReader):
-            return BlockPrefetcher(reader, self._schedule, stride)
-        return PageAdvisor(reader, self._schedule)
+        return Prefetcher(build, len(self), self._prefetch, read_ahead.close)
 
     def _build(self, number: int) -> Batch:
-        slot = self._schedule.slot(number)
-        arrays = self._form.arrays(reader := self._reader(), slot)
+        scheduled = self._schedule.batch(number)
+        reader = self._reader()
+        arrays = self._collator.arrays(reader, scheduled)
         batch = Batch()
-        for name in self._form.names:
+        for name in self._collator.names:
             batch[name] = arrays[name]
-        batch.step, batch.micro_step, batch.ends_step = slot.step, slot.micro_step, slot.ends_step
-        batch.stage = slot.stage.name
-        batch.loss_tokens = targets = reader.loss_tokens(slot)
-        batch.loss_scale = self._schedule.ranks / (targets or 1)
-        if self._tracer:  # Here, off the trainer's thread, and before any copy to a device.
+        batch.step = scheduled.step
+        batch.micro_step = scheduled.micro_step
+        batch.ends_step = scheduled.ends_step
+        batch.stage = scheduled.stage.name
+        batch.loss_tokens = reader.rows.loss_tokens(scheduled)
+        batch.loss_scale = self._schedule.ranks / (batch.loss_tokens or 1)
+        if self._tracer:  # Hash here, off the trainer's thread, and before any copy to a device.
             batch.content_hash = content_hash(batch)
         return batch
 
     def _reader(self) -> Reader:
-        if (reader := self._readers.get(process.pid)) is None:
-            if self._cache:
-                reader = CachedReader(self._plan, self._cache)
-            else:
-                kind = CheckingReader if self._checks_tokens else Reader
-                reader = kind(self._plan, mapped=self._mapped, cap=self._cap)
-            self._readers = {process.pid: reader}
+        """This process's reader, which is made when it is first needed."""
+        reader = self._readers.get(fork.pid)
+        if reader is None:
+            reader = self._new_reader()
+            self._readers = {fork.pid: reader}
         return reader
+
+    def _new_reader(self) -> Reader:
+        if self._cache:
+            return CachedReader(self._plan, self._cache)
+        mapped = MappedReader(self._plan, use_maps=self._use_maps, max_open_shards=self._max_open_shards)
+        return CheckedReader(self._plan, mapped) if self._checks_tokens else mapped
 
     def _move(self, number: int) -> None:
         self._start = self._position = number
@@ -305,15 +369,17 @@ class Loader:
 
 
 def _below(name: str, value: object, count: int, *, or_at: bool = False) -> int:
+    """Check that a step's or batch's number is below `count`. With `or_at`, it may equal `count`."""
     number = whole_number(name, value, least=0)
     if number >= count + or_at:
         raise PlanfeedError(f"There is no {name} {number:,}: they go from 0 to {count - 1:,} here.")
     return number
 
 
-def _spelled_out(size: object) -> object:
+def _parse_size(size: object) -> object:
+    """Turn "200GB" or a float into whole bytes. Anything else is returned for the caller to refuse."""
     number = read_number(size, in_bytes=True)
-    return int(number) if number is not None and number >= 1 else size  # It may be a share of a disk.
+    return int(number) if number is not None and number >= 1 else size
 
 
 def _optional_folder(name: str, value: PathLike | Literal[False] | None) -> PathLike | None:

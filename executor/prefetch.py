@@ -3,56 +3,49 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from planfeed.formats.common.parallel import DaemonPool
 
 T = TypeVar("T")
 
-_THREAD = "planfeed-prefetch"
-# Waking a thread takes about as long as building a batch, so it helps only a caller that stays away.
+# Waking a thread takes about as long as building a batch, so the thread helps only if the caller
+# spends longer than this between two batches.
 _WORTH_A_THREAD_SECONDS = 1e-3
 
 
 class Prefetcher(Generic[T]):
-    """Gives `build(number)` for numbers below `count`. An error is raised when its batch is due."""
+    """Gives `build(number)` for numbers below `count`, and builds the next `depth` batches on a thread.
+
+    An error in a batch that was built ahead is raised when that batch is due.
+    """
 
     def __init__(
-        self,
-        build: Callable[[int], T],
-        count: int,
-        depth: int,
-        on_close: Callable[[], None],
-        *,
-        may_stall: bool,
+        self, build: Callable[[int], T], count: int, depth: int, on_close: Callable[[], None]
     ) -> None:
-        """A `build` that `may_stall` on a server is not waited for at the end."""
-        self._build, self._count, self._depth, self._on_close = build, count, depth, on_close
-        # Either starts its thread when that is first needed.
-        self._pool = DaemonPool(_THREAD) if may_stall else ThreadPoolExecutor(1, _THREAD)
-        self._ahead: deque[Future[T]] = deque()
-        self._next = -1
-        self._left_at = -1.0
+        self._build = build
+        self._count = count
+        self._depth = depth
+        self._on_close = on_close
+        self._pool = DaemonPool("planfeed-prefetch")  # Its thread starts with the first task.
+        self._pending: deque[Future[T]] = deque()  # consecutive batches, from `_next_number` on
+        self._next_number = -1
+        self._returned_at = -1.0
 
     def get(self, number: int) -> T:
-        was_away = time.perf_counter() - self._left_at > _WORTH_A_THREAD_SECONDS
-        if number != self._next:
+        caller_was_busy = time.perf_counter() - self._returned_at > _WORTH_A_THREAD_SECONDS
+        if number != self._next_number:
             self._discard()
         try:
-            batch = self._ahead.popleft().result() if self._ahead else self._build(number)
-        except BaseException:  # If this number is asked for again, the next batch must not pass for it.
+            batch = self._pending.popleft().result() if self._pending else self._build(number)
+        except BaseException:  # Otherwise a retry of this number would get the following batch.
             self._discard()
             raise
-        self._next = number + 1
-        if was_away:
-            for ahead in range(self._next + len(self._ahead), min(self._next + self._depth, self._count)):
-                try:
-                    self._ahead.append(self._pool.submit(self._build, ahead))
-                except RuntimeError:  # The main thread has ended, or no thread can start.
-                    self._depth = 0
-                    break
-        self._left_at = time.perf_counter()
+        self._next_number = number + 1
+        if caller_was_busy:
+            self._submit_more()
+        self._returned_at = time.perf_counter()
         return batch
 
     def close(self) -> None:
@@ -62,6 +55,15 @@ class Prefetcher(Generic[T]):
         finally:
             self._on_close()
 
+    def _submit_more(self) -> None:
+        first = self._next_number + len(self._pending)
+        for number in range(first, min(self._next_number + self._depth, self._count)):
+            try:
+                self._pending.append(self._pool.submit(self._build, number))
+            except RuntimeError:  # The interpreter is exiting, or no thread can start.
+                self._depth = 0
+                return
+
     def _discard(self) -> None:
-        while self._ahead:
-            self._ahead.pop().cancel()
+        while self._pending:
+            self._pending.pop().cancel()

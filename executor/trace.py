@@ -4,12 +4,12 @@ import os
 import time
 import weakref
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
 import msgspec
 
-from planfeed.executor.batch import Batch, BatchOptions
+from planfeed.executor.batch import Batch
+from planfeed.executor.collate.options import BatchOptions
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.topology import Topology
@@ -17,37 +17,39 @@ from planfeed.formats.trace import SUFFIX, Attempt
 
 
 class Tracer:
-    """Each attempt has a file of its own, so two processes that claim one rank cannot mix their lines."""
+    """Appends a line to the trace for each batch.
+
+    Each process writes a file of its own, so two processes that claim one rank cannot mix their lines.
+    """
 
     def __init__(self, folder: Path, attempt: Attempt) -> None:
-        self._folder, self._attempt = folder.absolute(), attempt
+        self.folder = folder.absolute()
+        self._attempt = attempt
         self._descriptors: dict[int, int] = {}  # by process
         with explaining("make the trace folder", folder):  # Fail now, and not at the first batch.
             folder.mkdir(parents=True, exist_ok=True)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_descriptors": {}}
 
     def record(self, batch: Batch) -> None:
         self._append(f"{batch.step} {batch.micro_step} {batch.content_hash} {time.time_ns() // 10**6}")
 
     def record_jump(self, start: int, end: int) -> None:
+        """Record that steps `start:end` were skipped on purpose."""
         if start < end:
             self._append(f"jump {start} {end}")
 
     def _append(self, text: str) -> None:
         line = f"{text}\n".encode()
-        with explaining("write the trace in", self._folder):
+        with explaining("write the trace in", self.folder):
             if (descriptor := self._descriptors.get(os.getpid())) is None:
                 stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-                path = self._folder / f"rank-{self._attempt.rank:05}-{stamp}-{uuid4().hex[:8]}{SUFFIX}"
+                path = self.folder / f"rank-{self._attempt.rank:05}-{stamp}-{uuid4().hex[:8]}{SUFFIX}"
                 descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
                 weakref.finalize(self, os.close, descriptor)
                 self._descriptors = {os.getpid(): descriptor}
                 line = msgspec.json.encode(self._attempt) + b"\n" + line
-            # With no buffer of ours in between, the line outlives a kill.
+            # The write is unbuffered, so the line survives if the process is killed.
             if os.write(descriptor, line) < len(line):
-                raise PlanfeedError(f"Cannot write the trace in {self._folder}: the disk is full.")
+                raise PlanfeedError(f"Cannot write the trace in {self.folder}: the disk is full.")
 
 
 def describe_attempt(
@@ -55,9 +57,9 @@ def describe_attempt(
     topology: Topology,
     micro_batch_size: int | None,
     outputs: tuple[str, ...],
-    style: BatchOptions,
+    options: BatchOptions,
 ) -> Attempt:
-    split = style.context_split
+    """Make a trace's header: all that `planfeed verify` needs to build the same batches again."""
     return Attempt(
         fingerprint=manifest.fingerprint,
         deal=manifest.deal,
@@ -67,12 +69,5 @@ def describe_attempt(
         data_parallel_size=topology.data_parallel_size,
         micro_batch_size=micro_batch_size and int(micro_batch_size),
         outputs=list(outputs),
-        dtype=style.dtype.name,
-        ignore_index=int(style.ignore_index),
-        padding_side=style.padding_side,
-        trim=bool(style.trim),
-        flatten=bool(style.flatten),
-        context_split=split.kind if split else None,
-        context_rank=split.rank if split else None,
-        context_size=split.size if split else None,
+        **options.as_arguments(),
     )

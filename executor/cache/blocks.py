@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
-from planfeed.executor.read.by_range import ROW_FILES, Share
+from planfeed.executor.read.by_range import ROW_FILES, BatchRows
 from planfeed.executor.read.gathering import slice_sizes
 from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.common.hashing import key_of
@@ -29,7 +29,7 @@ PIECE = np.dtype([(name, "i8") for name in ("row", "key", "file", "first", "last
 
 
 class Blocks(Protocol):
-    def pieces(self, shares: Sequence[Share]) -> Array:
+    def pieces(self, shares: Sequence[BatchRows]) -> Array:
         """All the bytes of these rows, in order."""
 
     def download(self, run: Array) -> list[bytes]:
@@ -43,8 +43,8 @@ class ShardBlocks:
         self._first_keys, self._block_bytes = np.zeros((2, plan.manifest.shards), np.int64)
         self._payloads = Payloads(plan)
 
-    def pieces(self, shares: Sequence[Share]) -> Array:
-        excerpts = [share.excerpt for share in shares]
+    def pieces(self, shares: Sequence[BatchRows]) -> Array:
+        excerpts = [share.block for share in shares]
         shards = np.concatenate([each.samples[:, SHARD] for each in excerpts])
         slices_per_row = np.concatenate([np.diff(each.boundaries) for each in excerpts])
         rows = np.repeat(_row_numbers(excerpts), slices_per_row)
@@ -92,8 +92,8 @@ class BakedBlocks:
         self._parts: dict[int, Location] = {}
         self._lookalikes = Lookalikes(plan)
 
-    def pieces(self, shares: Sequence[Share]) -> Array:
-        excerpts = [share.excerpt for share in shares]
+    def pieces(self, shares: Sequence[BatchRows]) -> Array:
+        excerpts = [share.block for share in shares]
         for each in excerpts:
             self._lookalikes.check(each.samples)
         baked = np.concatenate([share.baked for share in shares if share.baked is not None])

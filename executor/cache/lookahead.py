@@ -118,7 +118,9 @@ class Lookahead:
         """The next stretches, and the numbers that are left to read."""
         spans, unread, schedule = list[range](), self._unread, self._schedule
         while unread and len(spans) < count:
-            length = stretch_batches(self._plan, self._supply.cache, schedule.slot(unread[0]), schedule.ranks)
+            length = stretch_batches(
+                self._plan, self._supply.cache, schedule.batch(unread[0]), schedule.ranks
+            )
             spans.append(unread[:length])
             unread = unread[length:]
         try:

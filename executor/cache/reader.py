@@ -2,7 +2,9 @@
 
 import threading
 import warnings
+import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +14,9 @@ from planfeed.executor.cache.fetcher import Supply
 from planfeed.executor.cache.lookahead import Lookahead
 from planfeed.executor.cache.memory import MemoryCache
 from planfeed.executor.cache.upcoming import FolderPaths, Rows, folder_paths, read_rows
-from planfeed.executor.read.gathering import GatheringReader
-from planfeed.executor.read.mapped import Kernel
+from planfeed.executor.read.gathering import run_on_gathered
+from planfeed.executor.read.reader import Kernel
+from planfeed.executor.read.rows import RowReader
 from planfeed.executor.schedule import Schedule, ScheduledBatch
 from planfeed.formats.common.parallel import once_by_exit
 from planfeed.formats.plan.checksums import DIGEST
@@ -57,23 +60,40 @@ def warn_if_short(plan: Plan, settings: CacheSettings) -> None:
         )
 
 
-class CachedReader(GatheringReader):
-    def __init__(self, plan: Plan, settings: CacheSettings) -> None:
-        super().__init__(plan)
-        self._supply = settings.open(plan)
-        self._lookaheads: set[Lookahead] = set()  # one for each running loop
-        self._digests: deque[tuple[int, int]] = deque(maxlen=64)  # so that a checkpoint waits for no request
-        self._latest: dict[FolderPaths, Rows] = {}  # the last rows that no loop had read ahead
+class _CachedRowReader(RowReader):
+    """Remembers the digests of the latest steps, so that saving a checkpoint waits for no request."""
 
-    def run(self, kernel: Kernel, slot: ScheduledBatch, *arguments: object) -> int:
-        (excerpt, _), pieces = self._rows(slot)
-        number = self._run_on(self._supply.gather(pieces), excerpt, kernel, slot, *arguments)
-        self._digests.append((slot.step, int(excerpt.steps[0, DIGEST])))
-        return number
+    def __init__(self, plan: Plan, fetched: Callable[[ScheduledBatch], RowBlock]) -> None:
+        super().__init__(plan, fetched)
+        self._digests: deque[tuple[int, int]] = deque(maxlen=64)
+
+    def remember(self, block: RowBlock) -> None:
+        self._digests.append((block.first_step, int(block.steps[0, DIGEST])))
 
     def digest_before(self, step: int) -> int:
         known = dict(self._digests.copy()).get(step - 1)
         return super().digest_before(step) if known is None else known
+
+
+class CachedReader:
+    """A `Reader` for a plan or tokens at a URL, for a baked plan, and for any plan under `cache=`."""
+
+    def __init__(self, plan: Plan, settings: CacheSettings) -> None:
+        reader = weakref.proxy(self)  # A reference cycle would keep a dropped loader's cache in memory.
+        self.rows = _CachedRowReader(plan, lambda scheduled: reader._rows(scheduled).share.block)
+        self._plan = plan
+        self._supply = settings.open(plan)
+        self._lookaheads: set[Lookahead] = set()  # one for each running loop
+        self._latest: dict[FolderPaths, Rows] = {}  # the last rows that no loop had read ahead
+
+    def run(self, kernel: Kernel, scheduled: ScheduledBatch, *arguments: object) -> int:
+        (block, _), pieces = self._rows(scheduled)
+        result = run_on_gathered(kernel, scheduled, arguments, self.rows, block, self._supply.gather(pieces))
+        self.rows.remember(block)
+        return result
+
+    def read_ahead(self, schedule: Schedule, stride: int) -> "BlockPrefetcher":
+        return BlockPrefetcher(self, schedule, stride)
 
     def look_ahead(self, schedule: Schedule, numbers: range) -> Lookahead:
         self._lookaheads.add(lookahead := Lookahead(self._plan, self._supply, schedule, numbers))
@@ -86,9 +106,6 @@ class CachedReader(GatheringReader):
     def close(self) -> None:
         for lookahead in self._lookaheads.copy():
             self.end(lookahead)
-
-    def _around(self, slot: ScheduledBatch) -> RowBlock:
-        return self._rows(slot).share.excerpt
 
     def _rows(self, slot: ScheduledBatch) -> Rows:
         place = folder_paths(slot)

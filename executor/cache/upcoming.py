@@ -9,7 +9,7 @@ import numpy as np
 from planfeed.executor.cache.blocks import PIECE, Blocks
 from planfeed.executor.cache.eviction import WANT, Cache
 from planfeed.executor.cache.fetcher import distinct
-from planfeed.executor.read.by_range import Share, read_shares
+from planfeed.executor.read.by_range import BatchRows, read_batch_rows
 from planfeed.executor.schedule import Schedule, ScheduledBatch
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.plan.directory import Plan
@@ -25,7 +25,7 @@ FolderPaths: TypeAlias = tuple[int, int, int]
 class Rows(NamedTuple):
     """All that a batch is built from, but for its tokens."""
 
-    share: Share
+    share: BatchRows
     pieces: Array
 
 
@@ -50,14 +50,14 @@ def folder_paths(slot: ScheduledBatch) -> FolderPaths:
 
 
 def read_rows(plan: Plan, blocks: Blocks, slot: ScheduledBatch) -> Rows:
-    shares = read_shares(plan, [slot])
+    shares = read_batch_rows(plan, [slot])
     return Rows(shares[0], blocks.pieces(shares))
 
 
 def read_stretches(plan: Plan, blocks: Blocks, schedule: Schedule, spans: Sequence[range]) -> list[Stretch]:
     """Of those numbers of batches, in one round of requests."""
-    slots = [list(map(schedule.slot, numbers)) for numbers in spans]
-    shares = iter(read_shares(plan, [slot for some in slots for slot in some]))
+    slots = [list(map(schedule.batch, numbers)) for numbers in spans]
+    shares = iter(read_batch_rows(plan, [slot for some in slots for slot in some]))
     return [
         _stretch(numbers, some, [next(shares) for _ in some], blocks)
         for numbers, some in zip(spans, slots, strict=True)
@@ -96,7 +96,7 @@ def _first_uses(parts: Sequence[Array]) -> tuple[Array, Array]:
     return firsts, np.repeat(np.arange(len(parts)), list(map(len, parts)))[firsts]
 
 
-def _stretch(numbers: range, slots: list[ScheduledBatch], shares: list[Share], blocks: Blocks) -> Stretch:
+def _stretch(numbers: range, slots: list[ScheduledBatch], shares: list[BatchRows], blocks: Blocks) -> Stretch:
     pieces = blocks.pieces(shares)
     parts = np.split(pieces, np.searchsorted(pieces["row"], [slot.first_row for slot in slots[1:]]))
     rows = dict(zip(map(folder_paths, slots), map(Rows, shares, parts), strict=True))

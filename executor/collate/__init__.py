@@ -1,1 +1,9 @@
-"""Filling a batch's arrays, with one kernel for each layout. Start with packed.py."""
+"""Filling a batch's arrays, with one collator and one kernel for each layout. Start with outputs.py.
+
+outputs.py           the table of all outputs: add a new one there
+options.py           the arguments that shape a batch, and the `Collator` protocol
+packed.py            the collator for decoder-only models, whose kernel is packed_kernel.py
+encoder_decoder.py   the collator for a context and a target
+fields.py            the collator for fixed-shape fields
+context_parallel.py  the part of each row that a context-parallel rank keeps
+"""

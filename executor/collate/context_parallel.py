@@ -14,27 +14,30 @@ _KINDS = ("contiguous", "zigzag", "zigzag_per_slice")
 
 @dataclass(frozen=True)
 class ContextSplit:
+    """One of `size` ranks that share each row. docs/meshes.md describes the kinds."""
+
     kind: str
     rank: int
     size: int
 
     @property
-    def pieces(self) -> int:
-        """What each row, or each segment, is cut into."""
+    def parts(self) -> int:
+        """How many equal parts each row, or each segment, is cut into."""
         return self.size if self.kind == "contiguous" else 2 * self.size
 
-    def kept(self, width: int, cu_seqlens: Array) -> Array:
-        """The places that this rank keeps in a flattened batch: equally many in each row, in order."""
+    def kept_positions(self, width: int, cu_seqlens: Array) -> Array:
+        """This rank's positions, as rising indexes into the raveled batch. Each row has equally many."""
         edges = cu_seqlens if self.kind == "zigzag_per_slice" else np.arange(0, cu_seqlens[-1] + 1, width)
-        own = [self.rank] if self.kind == "contiguous" else [self.rank, self.pieces - 1 - self.rank]
-        sizes = np.diff(edges)[:, None].astype(np.int64) // self.pieces
-        starts, sizes = (edges[:-1, None] + sizes * own).ravel(), np.repeat(sizes, len(own))
-        return ranges_of(starts, sizes)
+        own_parts = [self.rank] if self.kind == "contiguous" else [self.rank, self.parts - 1 - self.rank]
+        part_sizes = np.diff(edges)[:, None].astype(np.int64) // self.parts
+        starts = edges[:-1, None] + part_sizes * own_parts
+        return ranges_of(starts.ravel(), np.repeat(part_sizes, len(own_parts)))
 
 
 def find_context_split(
     kind: str | None, rank: int | None, size: int | None, topology: Topology, manifest: Manifest
 ) -> ContextSplit | None:
+    """Check the loader's `context_*` arguments against the plan. The mesh gives the defaults."""
     if kind is None:
         if rank is not None or size is not None:
             raise PlanfeedError(f"context_rank= and context_size= need context_split=: {', '.join(_KINDS)}.")
@@ -43,7 +46,8 @@ def find_context_split(
         raise PlanfeedError(f"context_split: {kind!r} is not a choice here. {choices(kind, _KINDS)}")
     if rank is None and size is None and "cp" in topology.dim_names and "cp" not in topology.dp_dims:
         axis = topology.dim_names.index("cp")
-        rank, size = topology.coordinate[axis], topology.mesh_shape[axis]
+        rank = topology.coordinate[axis]
+        size = topology.mesh_shape[axis]
     if rank is None or size is None:
         raise PlanfeedError(
             "context_split= needs a mesh with a `cp` dimension, or both context_rank= and context_size=."
@@ -55,9 +59,9 @@ def find_context_split(
         raise PlanfeedError(f"context_rank is {rank}, and must be below context_size, {size}.")
     for stage in manifest.stages:
         key = "align" if kind == "zigzag_per_slice" else "seq_len"
-        if getattr(stage, key) % split.pieces:
+        if getattr(stage, key) % split.parts:
             raise PlanfeedError(
-                f"context_split={kind!r} on {size} ranks cuts into {split.pieces} equal pieces, and stage "
-                f"{stage.name} has {key} {getattr(stage, key)}. Make that a multiple of {split.pieces}."
+                f"context_split={kind!r} on {size} ranks cuts into {split.parts} equal pieces, and stage "
+                f"{stage.name} has {key} {getattr(stage, key)}. Make that a multiple of {split.parts}."
             )
     return split

@@ -5,17 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.executor.batch import TRIM_MULTIPLE, BatchOptions, chosen_outputs, round_up
+from planfeed.executor.collate.options import TRIM_MULTIPLE, BatchOptions, round_up
+from planfeed.executor.collate.outputs import ENCODER_DECODER_OUTPUTS, choose_outputs
 from planfeed.executor.read.kernel_helpers import (
     BAD_SLICE,
     FINE,
     Request,
     check_request,
     fetch_ids,
+    make_ids_plain,
+    record_slices,
     slice_length,
 )
-from planfeed.executor.read.mapped import Reader
-from planfeed.executor.read.record_rows import slices_due
+from planfeed.executor.read.reader import Reader
 from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.jit import lean_kernel
@@ -23,42 +25,47 @@ from planfeed.formats.plan.checksums import END, SHARD, START
 from planfeed.formats.plan.manifest import Layout
 from planfeed.formats.plan.row_block import RowBlock
 
-_OUTPUTS = ("input_ids", "attention_mask", "labels", "decoder_input_ids", "decoder_attention_mask")
+_CONTEXT, _TARGET = range(2)  # the sides of a row
+_PADDING = -1
 
 
 class EncoderDecoderCollator:
-    def __init__(self, layout: Layout, outputs: Iterable[str] | None, style: BatchOptions) -> None:
-        self.names = chosen_outputs(outputs, _OUTPUTS, (*_OUTPUTS, "source_id"))
-        style.refuse("encoder-decoder pairs", "flatten", "context_split")
-        self._layout, self._style = layout, style
+    def __init__(self, layout: Layout, outputs: Iterable[str] | None, options: BatchOptions) -> None:
+        self.names = choose_outputs(outputs, ENCODER_DECODER_OUTPUTS)
+        options.refuse("encoder-decoder pairs", "flatten", "context_split")
+        self._layout = layout
+        self._options = options
 
-    def arrays(self, reader: Reader, slot: ScheduledBatch) -> dict[str, Any]:
-        layout, style, seq_len = self._layout, self._style, slot.stage.seq_len
-        pads_left = style.padding_side == "left"
-        sides, source_id = np.full((2, slot.rows, seq_len), -1), np.full(slot.rows, -1)
-        reader.run(_fetch_pairs, slot, pads_left, layout.eos_id, sides, source_id)
+    def arrays(self, reader: Reader, scheduled: ScheduledBatch) -> dict[str, Any]:
+        layout = self._layout
+        options = self._options
+        seq_len = scheduled.stage.seq_len
+        pads_left = options.padding_side == "left"
+        sides = np.full((2, scheduled.rows, seq_len), _PADDING)
+        source_id = np.full(scheduled.rows, -1)
+        reader.run(_fetch_pairs, scheduled, pads_left, layout.eos_id, sides, source_id)
         context, target = sides
-        if style.trim:
+        if options.trim:
             longest = (sides >= 0).sum(axis=2).max(axis=1, initial=1)
             widths = [min(seq_len, round_up(int(tokens), TRIM_MULTIPLE)) for tokens in longest]
-            context = context[:, -widths[0] :] if pads_left else context[:, : widths[0]]
-            target = target[:, : widths[1]]
-        previous = np.roll(np.where(target >= 0, target, layout.pad_id), 1, axis=1)
-        previous[:, 0] = layout.decoder_start_id
+            context = context[:, -widths[_CONTEXT] :] if pads_left else context[:, : widths[_CONTEXT]]
+            target = target[:, : widths[_TARGET]]
+        decoder_input_ids = np.roll(np.where(target >= 0, target, layout.pad_id), 1, axis=1)
+        decoder_input_ids[:, 0] = layout.decoder_start_id
         arrays = {
             "input_ids": np.where(context >= 0, context, layout.pad_id),
             "attention_mask": context >= 0,
-            "labels": np.where(target >= 0, target, style.ignore_index),
-            "decoder_input_ids": previous,
+            "labels": np.where(target >= 0, target, options.ignore_index),
+            "decoder_input_ids": decoder_input_ids,
             "decoder_attention_mask": target >= 0,
             "source_id": source_id,
         }
-        return {name: arrays[name].astype(style.dtype, copy=False) for name in self.names}
+        return {name: arrays[name].astype(options.dtype, copy=False) for name in self.names}
 
 
 @lean_kernel
 def _fetch_pairs(
-    plan: RowBlock,
+    block: RowBlock,
     handles: Array,
     buffer: Array,
     request: Request,
@@ -67,28 +74,29 @@ def _fetch_pairs(
     sides: Array,
     source_id: Array,
 ) -> tuple[int, int]:
-    """Write each row's context to `sides[0]` and its target to `sides[1]`, and leave the padding as it is."""
-    samples, seq_len = plan.samples, sides.shape[2]
-    status, number = check_request(plan, handles, request)
+    """Write each row's context and target to `sides`, and leave the padding as it is."""
+    samples = block.samples
+    seq_len = sides.shape[2]
+    status, index = check_request(block, handles, request)
     if status != FINE:
-        return status, number
+        return status, index
     for row in range(len(source_id)):
-        first, last = slices_due(plan, request, row)
+        first, last = record_slices(block, request, row)
         if first == last:
             continue
         for side in range(2):
             if last - first != 2 or slice_length(samples, first + side) > seq_len:
                 return BAD_SLICE, first
             tokens = slice_length(samples, first + side)
-            start = seq_len - tokens if pads_left and side == 0 else 0
+            start = seq_len - tokens if pads_left and side == _CONTEXT else 0
             ids = sides[side, row, start : start + tokens]
-            status = fetch_ids(plan, handles, buffer, first + side, ids)
+            status = fetch_ids(block, handles, buffer, first + side, ids)
             if status != FINE:
                 return status, first + side
-            for column in range(tokens):
-                ids[column] ^= ids[column] >> 31  # A token that is no target came as `~id`.
-            # A whole target ends in EOS already. A whole context ends where the target starts.
-            if side == 1 or samples[first, END] < samples[first + 1, START]:
+            make_ids_plain(ids)
+            # A truncated side gets EOS as its last token. A whole target ends in EOS anyway, and a
+            # context is whole if it ends where the target starts.
+            if side == _TARGET or samples[first, END] < samples[first + 1, START]:
                 ids[tokens - 1] = eos_id
-        source_id[row] = plan.shards[samples[first, SHARD]]["source"]
+        source_id[row] = block.shards[samples[first, SHARD]]["source"]
     return FINE, 0

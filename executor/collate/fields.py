@@ -5,10 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.executor.batch import BatchOptions, chosen_outputs
-from planfeed.executor.read.kernel_helpers import BAD_READ, BAD_SLICE, FINE, Request, check_request, locate
-from planfeed.executor.read.mapped import Reader
-from planfeed.executor.read.record_rows import slices_due
+from planfeed.executor.collate.options import BatchOptions
+from planfeed.executor.collate.outputs import choose_outputs, field_outputs
+from planfeed.executor.read.kernel_helpers import (
+    BAD_READ,
+    BAD_SLICE,
+    FINE,
+    Request,
+    check_request,
+    locate,
+    record_slices,
+)
+from planfeed.executor.read.reader import Reader
 from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.jit import array_at, lean_kernel
@@ -19,24 +27,27 @@ from planfeed.formats.shards.shard import FIELD_DTYPES
 
 
 class FieldCollator:
-    def __init__(self, layout: Layout, outputs: Iterable[str] | None, style: BatchOptions) -> None:
-        default = (*(field.name for field in layout.fields), "row_mask")
-        self.names = chosen_outputs(outputs, default, dict.fromkeys([*default, "source_id"]))
-        style.refuse("fields", "padding_side", "trim", "flatten", "context_split")
-        self._fields, self._dtype = layout.fields, style.dtype
+    def __init__(self, layout: Layout, outputs: Iterable[str] | None, options: BatchOptions) -> None:
+        self.names = choose_outputs(outputs, field_outputs(layout))
+        options.refuse("fields", "padding_side", "trim", "flatten", "context_split")
+        self._fields = layout.fields
+        self._dtype = options.dtype
         self._sizes = np.array([field.size for field in layout.fields])
 
-    def arrays(self, reader: Reader, slot: ScheduledBatch) -> dict[str, Any]:
-        values = [np.zeros((slot.rows, *field.shape), FIELD_DTYPES[field.dtype]) for field in self._fields]
-        source_id = np.full(slot.rows, -1)
-        reader.run(_gather, slot, self._sizes, np.array([each.ctypes.data for each in values]), source_id)
-        arrays = {field.name: each for field, each in zip(self._fields, values, strict=True)}
+    def arrays(self, reader: Reader, scheduled: ScheduledBatch) -> dict[str, Any]:
+        values = [
+            np.zeros((scheduled.rows, *field.shape), FIELD_DTYPES[field.dtype]) for field in self._fields
+        ]
+        source_id = np.full(scheduled.rows, -1)
+        addresses = np.array([array.ctypes.data for array in values])
+        reader.run(_copy_fields, scheduled, self._sizes, addresses, source_id)
+        arrays = {field.name: array for field, array in zip(self._fields, values, strict=True)}
         return {"source_id": source_id.astype(self._dtype), "row_mask": source_id >= 0, **arrays}
 
 
 @lean_kernel
-def _gather(
-    plan: RowBlock,
+def _copy_fields(
+    block: RowBlock,
     handles: Array,
     buffer: Array,
     request: Request,
@@ -44,19 +55,20 @@ def _gather(
     addresses: Array,
     source_id: Array,
 ) -> tuple[int, int]:
-    """Deal each row's one record out to the arrays at `addresses`, `sizes` bytes to each."""
-    status, number = check_request(plan, handles, request)
+    """Copy each row's record to the fields' arrays at `addresses`. Field f takes `sizes[f]` bytes a row."""
+    status, index = check_request(block, handles, request)
     if status != FINE:
-        return status, number
-    width = 0
+        return status, index
+    record_bytes = 0
     for size in sizes:
-        width += size
+        record_bytes += size
     for row in range(len(source_id)):
-        i, last = slices_due(plan, request, row)
+        i, last = record_slices(block, request, row)
         if i == last:
             continue
-        shard, address = plan.shards[plan.samples[i, SHARD]], locate(plan, handles, buffer, i)
-        if shard["width"] != width:
+        shard = block.shards[block.samples[i, SHARD]]
+        address = locate(block, handles, buffer, i)
+        if shard["width"] != record_bytes:
             return BAD_SLICE, i
         if not address:
             return BAD_READ, i

@@ -6,79 +6,106 @@ from typing import Any
 
 import numpy as np
 
-from planfeed.executor.batch import TRIM_MULTIPLE, BatchOptions, chosen_outputs, round_up
-from planfeed.executor.collate.packed_kernel import PLANES, fill
-from planfeed.executor.read.mapped import Reader
+from planfeed.executor.collate.options import TRIM_MULTIPLE, BatchOptions, round_up
+from planfeed.executor.collate.outputs import PACKED_OUTPUTS, choose_outputs, default_outputs
+from planfeed.executor.collate.packed_kernel import PLANES, FillOptions, fill
+from planfeed.executor.read.reader import Reader
 from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.manifest import Layout
 
-_OUTPUTS = (*PLANES, "loss_mask", "cu_seqlens", "max_seqlen", "source_id")
-# What transformers calls some of them in a flattened batch.
-_FLAT_OUTPUTS = {
-    **dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], "cu_seqlens"),
-    **dict.fromkeys(["max_length_q", "max_length_k"], "max_seqlen"),
-    "seq_idx": "sequence_id",
-}
-
 
 class PackedCollator:
-    def __init__(self, layout: Layout, outputs: Iterable[str] | None, style: BatchOptions) -> None:
-        default = ("input_ids", "shift_labels" if style.context_split else "labels", "position_ids")
-        self.names = chosen_outputs(outputs, default, (*_OUTPUTS, *(_FLAT_OUTPUTS if style.flatten else ())))
-        if style.context_split and "labels" in self.names:
-            raise PlanfeedError(
-                "A model that shifts `labels` after a context split gets wrong targets at each cut. "
-                "Ask for `shift_labels` instead."
-            )
-        if style.flatten:
-            style.refuse("flattened batches, which have no padding", "padding_side", "trim")
-        needed = {"input_ids", *(_FLAT_OUTPUTS.get(name, name) for name in self.names)}
-        self._planes = list(enumerate(name for name in PLANES if name in needed))
-        self._kinds = np.array([PLANES.index(name) for _, name in self._planes])
-        self._has_mask, self._has_sources = "loss_mask" in needed, "source_id" in needed
-        self._has_segments = bool(needed & {"cu_seqlens", "max_seqlen"} or style.context_split)
-        self._unwanted = (np.empty((0, 0), np.float32), np.empty(0, np.int32), np.empty(0, style.dtype))
-        self._style, self._shape_varies = style, style.trim or style.flatten
-        pads_left = style.padding_side == "left"
-        self._options = (int(style.flatten), int(pads_left), layout.pad_id, int(style.ignore_index))
+    """Allocates the chosen outputs, and has one kernel call fill them."""
 
-    def arrays(self, reader: Reader, slot: ScheduledBatch) -> dict[str, Any]:
-        style, stage = self._style, slot.stage
-        rows, width = self._shape(reader, slot) if self._shape_varies else (slot.rows, stage.seq_len)
-        planes = np.empty((len(self._planes), rows, width), style.dtype)
+    def __init__(self, layout: Layout, outputs: Iterable[str] | None, options: BatchOptions) -> None:
+        self.names = _choose_outputs(outputs, options)
+        if options.flatten:
+            options.refuse("flattened batches, which have no padding", "padding_side", "trim")
+        self._options = options
+        self._pad_id = layout.pad_id
+        self._fill_options: dict[tuple[int, int], FillOptions] = {}  # by rows and `align`
+        self._aliases = {name: source for name in self.names if (source := PACKED_OUTPUTS[name].alias_of)}
+
+        needed = {"input_ids", *self.names, *self._aliases.values()}
+        self._plane_names = [name for name in PLANES if name in needed]
+        self._plane_kinds = np.array([PLANES.index(name) for name in self._plane_names])
+        self._needs_loss_mask = "loss_mask" in needed
+        self._needs_source_id = "source_id" in needed
+        self._needs_segments = bool(needed & {"cu_seqlens", "max_seqlen"} or options.context_split)
+        # The kernel skips an output whose array is empty.
+        self._skipped = (np.empty((0, 0), np.float32), np.empty(0, np.int32), np.empty(0, options.dtype))
+
+    def arrays(self, reader: Reader, scheduled: ScheduledBatch) -> dict[str, Any]:
+        options = self._options
+        rows, width = self._shape(reader, scheduled)
+        planes = np.empty((len(self._plane_names), rows, width), options.dtype)
         arrays: dict[str, Any] = {}
-        for plane, name in self._planes:
+        for plane, name in enumerate(self._plane_names):  # Indexing is quicker than iterating over an array.
             arrays[name] = planes[plane]
-        loss_mask, cu_seqlens, source_id = self._unwanted
-        if self._has_mask:
+        loss_mask, cu_seqlens, source_id = self._skipped
+        if self._needs_loss_mask:
             arrays["loss_mask"] = loss_mask = np.empty((rows, width), np.float32)
-        if self._has_segments:
-            cu_seqlens = np.empty(rows * width + 1, np.int32)
+        if self._needs_source_id:
+            arrays["source_id"] = source_id = np.empty(scheduled.rows, options.dtype)
+        if self._needs_segments:
+            cu_seqlens = np.empty(rows * width + 1, np.int32)  # room for a segment at every position
             cu_seqlens[0] = 0
-        if self._has_sources:
-            source_id = np.empty(slot.rows, style.dtype)
 
-        options = (slot.rows, stage.align, *self._options)
-        segments = reader.run(fill, slot, options, self._kinds, planes, loss_mask, cu_seqlens, source_id)
+        fill_options = self._fill_options_for(scheduled)
+        segments = reader.run(
+            fill, scheduled, fill_options, self._plane_kinds, planes, loss_mask, cu_seqlens, source_id
+        )
 
-        if self._has_segments:
-            cu_seqlens = cu_seqlens[: segments + 1].copy()
-            if style.context_split:
-                kept = style.context_split.kept(width, cu_seqlens)
-                arrays = {name: array.take(kept).reshape(rows, -1) for name, array in arrays.items()}
-            arrays |= {"cu_seqlens": cu_seqlens, "max_seqlen": np.asarray(np.diff(cu_seqlens).max())}
-        if self._has_sources:
-            arrays["source_id"] = source_id
-        for name in _FLAT_OUTPUTS.keys() & self.names if style.flatten else ():
-            array = arrays[_FLAT_OUTPUTS[name]]
-            arrays[name] = array.astype(np.int32) if array.ndim else int(array)
+        if self._needs_segments:
+            arrays["cu_seqlens"] = cu_seqlens = cu_seqlens[: segments + 1].copy()
+            arrays["max_seqlen"] = np.asarray(np.diff(cu_seqlens).max())
+        if options.context_split:
+            kept = options.context_split.kept_positions(width, cu_seqlens)
+            for name, array in arrays.items():
+                if PACKED_OUTPUTS[name].per == "position":
+                    arrays[name] = array.take(kept).reshape(rows, -1)
+        for alias, source in self._aliases.items():  # transformers takes int32 arrays and plain integers.
+            array = arrays[source]
+            arrays[alias] = array.astype(np.int32) if array.ndim else int(array)
         return arrays
 
-    def _shape(self, reader: Reader, slot: ScheduledBatch) -> tuple[int, int]:
-        lengths, split = reader.row_lengths(slot), self._style.context_split
-        multiple = math.lcm(slot.stage.align, split.pieces if split else 1)
-        if self._style.flatten:  # A batch of empty rows keeps some padding, since models need a token.
+    def _shape(self, reader: Reader, scheduled: ScheduledBatch) -> tuple[int, int]:
+        """The rows and width of a batch's arrays, before any context split."""
+        options = self._options
+        if not (options.trim or options.flatten):
+            return scheduled.rows, scheduled.stage.seq_len
+        lengths = reader.rows.row_lengths(scheduled)
+        split = options.context_split
+        multiple = math.lcm(scheduled.stage.align, split.parts if split else 1)
+        if options.flatten:  # A batch of empty rows keeps some padding, since models need a token.
             return 1, round_up(max(1, int(lengths.sum())), multiple)
         longest = round_up(int(lengths.max(initial=1)), math.lcm(multiple, TRIM_MULTIPLE))
-        return slot.rows, min(longest, slot.stage.seq_len)
+        return scheduled.rows, min(longest, scheduled.stage.seq_len)
+
+    def _fill_options_for(self, scheduled: ScheduledBatch) -> FillOptions:
+        """The kernel's options. They are kept, since making them anew would slow every batch."""
+        key = (scheduled.rows, scheduled.stage.align)
+        if key not in self._fill_options:
+            self._fill_options[key] = FillOptions(
+                rows=scheduled.rows,
+                align=scheduled.stage.align,
+                flattens=int(self._options.flatten),
+                pads_left=int(self._options.padding_side == "left"),
+                pad_id=self._pad_id,
+                ignore_index=int(self._options.ignore_index),
+            )
+        return self._fill_options[key]
+
+
+def _choose_outputs(asked: Iterable[str] | None, options: BatchOptions) -> tuple[str, ...]:
+    offered = {name: each for name, each in PACKED_OUTPUTS.items() if options.flatten or not each.alias_of}
+    if asked is None and options.context_split:
+        asked = ["shift_labels" if name == "labels" else name for name in default_outputs(offered)]
+    names = choose_outputs(asked, offered)
+    if options.context_split and "labels" in names:
+        raise PlanfeedError(
+            "A model that shifts `labels` after a context split gets wrong targets at each cut. "
+            "Ask for `shift_labels` instead."
+        )
+    return names

@@ -1,4 +1,11 @@
-"""The hot path: one call checks a batch's rows, fetches their tokens, and writes every output."""
+"""The hot path: one call checks a batch's rows, fetches their tokens, and writes every output.
+
+A row is a sequence of segments: one for each slice, which includes the gap that `align` leaves after
+it, and one for the row's padding. A segment's token ids are written first, with `~id` for a token that
+is no target. The other outputs are derived from those ids, and the ids are then made plain.
+"""
+
+from typing import NamedTuple
 
 from planfeed.executor.read.kernel_helpers import (
     ALL_SHARDS,
@@ -8,54 +15,61 @@ from planfeed.executor.read.kernel_helpers import (
     Request,
     check_request,
     fetch_ids,
+    make_ids_plain,
+    prefetch_slice,
     slice_length,
-    warm,
 )
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.jit import helper, int64, lean_kernel
 from planfeed.formats.plan.checksums import SHARD
 from planfeed.formats.plan.row_block import RowBlock
 
-# The outputs with an integer for each position are the planes of one array. The ids are always the first.
+# The outputs with an integer for each position are the planes of one array. A plane's kind is its index
+# here. The ids are always needed, and are the first plane.
 PLANES = ("input_ids", "labels", "position_ids", "shift_labels", "attention_mask", "sequence_id")
-_IDS, _LABELS, _POSITIONS, _SHIFTED, _ATTENTION, _SEQUENCE = range(6)
+_IDS, _LABELS, _POSITIONS, _SHIFT_LABELS, _ATTENTION_MASK, _SEQUENCE_ID = range(len(PLANES))
+
+
+class FillOptions(NamedTuple):
+    rows: int  # in the batch. Those beyond the request's rows are empty.
+    align: int
+    flattens: int  # 1 puts all rows end to end, and pads only the last
+    pads_left: int  # 0 or 1
+    pad_id: int
+    ignore_index: int
 
 
 @helper
-def _derive(kind: int, ids: Array, tokens: int, number: int, ignore: int, out: Array) -> None:
-    """Write one plane of a segment from its ids, in which a token that is no target is still `~id`."""
+def _fill_plane(kind: int, ids: Array, tokens: int, sequence_id: int, ignore_index: int, out: Array) -> None:
+    """Write one plane of a segment whose first `tokens` ids are real tokens."""
     if kind == _POSITIONS:
         for i in range(len(out)):
             out[i] = i
-    elif kind >= _ATTENTION:
+    elif kind == _ATTENTION_MASK:
         for i in range(len(out)):
-            out[i] = i < tokens if kind == _ATTENTION else number
+            out[i] = i < tokens
+    elif kind == _SEQUENCE_ID:
+        _fill_with(out, sequence_id)
     else:
-        shift = int64(kind == _SHIFTED)
+        shift = int64(kind == _SHIFT_LABELS)
         for i in range(len(out) - shift):
             label = ids[i + shift]
-            out[i] = label if label >= 0 else ignore
-        out[len(out) - 1 if shift else 0] = ignore
+            out[i] = label if label >= 0 else ignore_index
+        # Nothing predicts a segment's first token, and its last token predicts nothing.
+        out[len(out) - 1 if shift else 0] = ignore_index
 
 
 @helper
-def _weigh(ids: Array, loss_mask: Array) -> None:
+def _fill_loss_mask(ids: Array, loss_mask: Array) -> None:
     for i in range(len(ids) - 1):
         loss_mask[i] = ids[i + 1] >= 0
     loss_mask[-1] = 0
 
 
 @helper
-def _set(out: Array, value: int) -> None:
+def _fill_with(out: Array, value: int) -> None:
     for i in range(len(out)):
         out[i] = value
-
-
-@helper
-def _unmark(ids: Array) -> None:
-    for i in range(len(ids)):
-        value = ids[i]
-        ids[i] = value ^ value >> 31
 
 
 @helper
@@ -65,66 +79,77 @@ def _aligned(tokens: int, align: int) -> int:
 
 @lean_kernel
 def fill(
-    plan: RowBlock,
+    block: RowBlock,
     handles: Array,
     buffer: Array,
     request: Request,
-    style: tuple[int, int, int, int, int, int],
+    options: FillOptions,
     kinds: Array,
     planes: Array,
     loss_mask: Array,
     cu_seqlens: Array,
     source_id: Array,
 ) -> tuple[int, int]:
-    """Fill the planes, of these `kinds`, and the other outputs that have elements. Returns the segments.
+    """Fill `planes`, which are of these `kinds`, and the other outputs that are not empty.
 
-    Rows past the request's are empty. A flattened batch has its rows end to end, and pads only the last.
+    The result is the number of segments.
     """
-    boundaries, samples, shards = plan.boundaries, plan.samples, plan.shards
-    _, first_row, last_row, _, low, high = request
-    rows, align, flattens, pads_left, pad_id, ignore = style
-    status, number = check_request(plan, handles, request)
+    status, index = check_request(block, handles, request)
     if status != FINE:
-        return status, number
+        return status, index
 
-    width, last_slice = planes.shape[2], boundaries[last_row]
+    samples = block.samples
+    width = planes.shape[2]
+    last_slice = block.boundaries[request.last_row]
     segments = end = int64(0)  # With a literal here, helpers would be compiled twice.
-    for row in range(rows):
+    for row in range(options.rows):
+        row_in_block = request.first_row + row
         first = last = last_slice
-        if first_row + row < last_row:
-            first, last = boundaries[first_row + row], boundaries[first_row + row + 1]
-        line, end = (0, end) if flattens else (row, 0)
+        if row_in_block < request.last_row:
+            first, last = block.boundaries[row_in_block], block.boundaries[row_in_block + 1]
+        out_row = 0 if options.flattens else row
+        if not options.flattens:
+            end = int64(0)
+
         padding = width - end
         for i in range(first, last):
-            padding -= _aligned(slice_length(samples, i), align)
+            padding -= _aligned(slice_length(samples, i), options.align)
         if padding < 0:
-            return BAD_ROW, first_row + row
-        if flattens and row < rows - 1:
+            return BAD_ROW, row_in_block
+        if options.flattens and row < options.rows - 1:
             padding = 0
-        for i in range(first - pads_left, last + 1 - pads_left):  # One turn is for the padding.
+
+        # The row's slices, with one more index before or after them for the padding.
+        for i in range(first - options.pads_left, last + 1 - options.pads_left):
             is_slice = first <= i < last
             tokens = slice_length(samples, i) if is_slice else 0
-            start, end = end, end + (_aligned(tokens, align) if is_slice else padding)
-            ids = planes[0, line, start:end]
-            if is_slice and low <= samples[i, SHARD] < high:
+            start = end
+            end += _aligned(tokens, options.align) if is_slice else padding
+            ids = planes[_IDS, out_row, start:end]
+            if is_slice and request.first_shard <= samples[i, SHARD] < request.last_shard:
                 if i + 1 < last_slice:
-                    warm(plan, handles, i + 1, CACHE_LINE)
-                status = fetch_ids(plan, handles, buffer, i, ids[:tokens])
+                    prefetch_slice(block, handles, i + 1, CACHE_LINE)
+                status = fetch_ids(block, handles, buffer, i, ids[:tokens])
                 if status != FINE:
                     return status, i
-            if high < ALL_SHARDS or start == end:
-                continue
+            if request.last_shard < ALL_SHARDS or start == end:
+                continue  # A later call derives the outputs, or the row has no padding.
+
             pads = ids[tokens:]
-            _set(pads, ~pad_id)
-            number = -1 if not is_slice else segments if flattens else i - first
+            _fill_with(pads, ~options.pad_id)
+            sequence_id = int64(-1)
+            if is_slice:
+                sequence_id = segments if options.flattens else i - first
             for plane in range(1, len(kinds)):
-                _derive(kinds[plane], ids, tokens, number, ignore, planes[plane, line, start:end])
+                out = planes[plane, out_row, start:end]
+                _fill_plane(kinds[plane], ids, tokens, sequence_id, options.ignore_index, out)
             if len(loss_mask):
-                _weigh(ids, loss_mask[line, start:end])
-            _unmark(ids if is_slice and shards[samples[i, SHARD]]["masked"] else pads)
+                _fill_loss_mask(ids, loss_mask[out_row, start:end])
+            has_non_targets = is_slice and block.shards[samples[i, SHARD]]["masked"]
+            make_ids_plain(ids if has_non_targets else pads)
             segments += 1
             if len(cu_seqlens):
-                cu_seqlens[segments] = line * width + end
+                cu_seqlens[segments] = out_row * width + end
         if len(source_id):
-            source_id[row] = int64(shards[samples[first, SHARD]]["source"]) if last > first else -1
+            source_id[row] = int64(block.shards[samples[first, SHARD]]["source"]) if last > first else -1
     return FINE, segments

@@ -1,11 +1,11 @@
-"""Some of a plan's rows, read by range and checked."""
+"""Reading some of a plan's rows by byte range, and checking them. At a URL, each range is a request."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from planfeed.executor.read import kernel_helpers as fetch
+from planfeed.executor.read import kernel_helpers
 from planfeed.executor.read.kernel_helpers import BAD_ROW, BAD_STEP, FINE
 from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.common.arrays import Array, read_only
@@ -18,44 +18,54 @@ from planfeed.formats.storage.locations import retries_for
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import rereading
 
-_ROW_ARRAYS = ("boundaries", "samples", "positions", "checksums", "shards")  # in an excerpt's order
+_ROW_ARRAYS = ("boundaries", "samples", "positions", "checksums", "shards")  # in RowBlock's order
 ROW_FILES = tuple(ARRAYS[name].file for name in _ROW_ARRAYS)
 
-# To save a request, read on through the rows of other ranks while that costs a byte for this many tokens.
-_TOKENS_PER_SPARE_BYTE = 64
+# Two ranges are read in one request if the gap between them, which holds other ranks' rows, is small:
+# at most one byte for this many tokens that the rank reads in a step.
+_TOKENS_PER_GAP_BYTE = 64
 _REQUESTS_AT_ONCE = 32
 
 
-class Share(NamedTuple):
-    """Consecutive rows of one step."""
+class BatchRows(NamedTuple):
+    """The checked rows of one batch."""
 
-    excerpt: RowBlock
+    block: RowBlock
     baked: Array | None  # their lines of baked.npy
 
 
-def read_shares(plan: Plan, slots: Sequence[ScheduledBatch]) -> list[Share]:
-    """For slots in rising order. Rows that fail their checks are read again, in case the transfer was bad."""
-    shares: dict[int, Share] = {}
-    failures = 0
-    while pending := [number for number in range(len(slots)) if number not in shares]:
-        found = _read(plan, [slots[number] for number in pending])
-        good = {number: each for number, each in zip(pending, found, strict=True) if isinstance(each, Share)}
-        failures = 0 if good else failures + 1
-        if failures > retries_for(plan.path):
-            refuse_rows(plan, *next(each for each in found if not isinstance(each, Share)))
-        shares |= good
-    return [shares[number] for number in range(len(slots))]
+class _Fault(NamedTuple):
+    status: int
+    number: int  # of the step or row in the plan
+
+
+def read_batch_rows(plan: Plan, batches: Sequence[ScheduledBatch]) -> list[BatchRows]:
+    """Read the rows of batches that are in rising order.
+
+    Rows that fail their checks are read again, in case the transfer was bad.
+    """
+    done: dict[int, BatchRows] = {}
+    fruitless_rounds = 0
+    while pending := [index for index in range(len(batches)) if index not in done]:
+        results = _read_once(plan, [batches[index] for index in pending])
+        faults = [result for result in results if isinstance(result, _Fault)]
+        fruitless_rounds = fruitless_rounds + 1 if len(faults) == len(pending) else 0
+        if fruitless_rounds > retries_for(plan.path):
+            refuse_rows(plan, *faults[0])
+        for index, result in zip(pending, results, strict=True):
+            if isinstance(result, BatchRows):
+                done[index] = result
+    return [done[index] for index in range(len(batches))]
 
 
 def read_digest(plan: Plan, step: int) -> int:
-    """The digest of the run through a step."""
+    """Read the digest of all steps up to and including `step`."""
     no_rows = [plan.read(name, 0, 0) for name in _ROW_ARRAYS]
 
     def read() -> int:
         steps = plan.read("steps", step, step + 1)
-        if not fetch.check_step(
-            RowBlock._make([*no_rows, steps, plan.manifest.key, 0, step, NOT_GATHERED]), 0
-        ):
+        block = RowBlock._make([*no_rows, steps, plan.manifest.key, 0, step, NOT_GATHERED])
+        if not kernel_helpers.check_step(block, 0):
             refuse_rows(plan, BAD_STEP, step)
         return int(steps[0, DIGEST])
 
@@ -63,85 +73,111 @@ def read_digest(plan: Plan, step: int) -> int:
 
 
 def refuse_rows(plan: Plan, status: int, number: int) -> NoReturn:
+    """Raise the error for BAD_STEP or BAD_ROW. `number` is that step's or row's in the plan."""
     if status == BAD_STEP:
         plan.refuse(f"step {number:,} does not match its checksum", "steps.npy")
     baked = ["baked.npy"] if plan.manifest.baked else []
     plan.refuse(f"row {number:,} does not match its checksum", *ROW_FILES, *baked)
 
 
-def _read(plan: Plan, slots: Sequence[ScheduledBatch]) -> list[Share | tuple[int, int]]:
-    """Each slot's share, or else a status and the step or row that is at fault."""
-    sides, rows = plan.manifest.layout.sides, [(slot.first_row, slot.last_row) for slot in slots]
-    tokens = sum(slot.stage.seq_len * (slot.last_row - slot.first_row) for slot in slots)
-    spare = tokens // len({slot.step for slot in slots}) // _TOKENS_PER_SPARE_BYTE
+def _read_once(plan: Plan, batches: Sequence[ScheduledBatch]) -> list[BatchRows | _Fault]:
+    """Read in rounds, since the rows' boundaries say which slices to read, and the slices which shards."""
+    tokens = sum(batch.stage.seq_len * (batch.last_row - batch.first_row) for batch in batches)
+    max_gap_bytes = tokens // len({batch.step for batch in batches}) // _TOKENS_PER_GAP_BYTE
+
+    rows = [(batch.first_row, batch.last_row) for batch in batches]
     wanted = {
         "boundaries": [(first, last + 1) for first, last in rows],
         "checksums": rows,
-        "steps": [(slot.step, slot.step + 1) for slot in slots],
+        "steps": [(batch.step, batch.step + 1) for batch in batches],
         **({"baked": rows} if plan.manifest.baked else {}),
     }
-    found = _read_ranges(plan, wanted, spare)
+    found = _read_ranges(plan, wanted, max_gap_bytes)
+
+    max_row_tokens = [plan.manifest.layout.sides * batch.stage.seq_len for batch in batches]
     slices = [
-        _slices(own, plan.manifest.slices, sides * slot.stage.seq_len)
-        for own, slot in zip(found["boundaries"], slots, strict=True)
+        _slice_range(boundaries, plan.manifest.slices, limit)
+        for boundaries, limit in zip(found["boundaries"], max_row_tokens, strict=True)
     ]
-    found |= _read_ranges(plan, {"samples": slices, "positions": slices}, spare)
+    found |= _read_ranges(plan, {"samples": slices, "positions": slices}, max_gap_bytes)
+
     if isinstance(plan.path, Remote):
         shards = np.unique(np.concatenate([samples[:, SHARD] for samples in found["samples"]]))
-        plan.entries(shards[shards < plan.manifest.shards].tolist())
-    entries = plan.entries()
+        plan.entries(shards[shards < plan.manifest.shards].tolist())  # This downloads those entries.
+    shard_entries = plan.entries()
 
-    def share(number: int, slot: ScheduledBatch) -> Share | tuple[int, int]:
-        own = {name: arrays[number] for name, arrays in found.items()}
-        baked, boundaries = own.pop("baked", None), read_only(own.pop("boundaries") - slices[number][0])
-        excerpt = RowBlock(
-            boundaries,
-            **own,
-            shards=entries,
+    results = []
+    for index, batch in enumerate(batches):
+        block = RowBlock(
+            boundaries=read_only(found["boundaries"][index] - slices[index][0]),
+            samples=found["samples"][index],
+            positions=found["positions"][index],
+            checksums=found["checksums"][index],
+            shards=shard_entries,
+            steps=found["steps"][index],
             key=plan.manifest.key,
-            first_row=slot.first_row,
-            first_step=slot.step,
+            first_row=batch.first_row,
+            first_step=batch.step,
         )
-        if not fetch.check_step(excerpt, 0):
-            return BAD_STEP, slot.step
-        status, row = fetch.hash_rows(excerpt, 0, len(boundaries) - 1, sides * slot.stage.seq_len)
-        if status != FINE:
-            return status, slot.first_row + row
-        if baked is not None:
-            is_wrong = np.bitwise_xor.reduce(baked, axis=1) != excerpt.checksums
-            if is_wrong.any():
-                return BAD_ROW, slot.first_row + int(is_wrong.argmax())
-        return Share(excerpt, baked)
-
-    return [share(number, slot) for number, slot in enumerate(slots)]
+        baked = found["baked"][index] if plan.manifest.baked else None
+        results.append(_checked(block, baked, max_row_tokens[index]))
+    return results
 
 
-def _slices(boundaries: Array, count: int, most_a_row: int) -> tuple[int, int]:
-    """Boundaries are not checked yet. If they cannot be right, no slice is read, and the check fails."""
+def _checked(block: RowBlock, baked: Array | None, max_row_tokens: int) -> BatchRows | _Fault:
+    if not kernel_helpers.check_step(block, 0):
+        return _Fault(BAD_STEP, block.first_step)
+    status, row = kernel_helpers.hash_rows(block, 0, len(block.checksums), max_row_tokens)
+    if status != FINE:
+        return _Fault(status, block.first_row + row)
+    if baked is not None:
+        is_wrong = np.bitwise_xor.reduce(baked, axis=1) != block.checksums
+        if is_wrong.any():
+            return _Fault(BAD_ROW, block.first_row + int(is_wrong.argmax()))
+    return BatchRows(block, baked)
+
+
+def _slice_range(boundaries: Array, slices_in_plan: int, max_row_tokens: int) -> tuple[int, int]:
+    """The slices that some unchecked boundaries span.
+
+    Impossible boundaries give an empty range, so that nothing huge is read before the check fails.
+    """
     first, last = int(boundaries[0]), int(boundaries[-1])
-    return (first, last) if 0 <= first <= last <= min(count, first + most_a_row * len(boundaries)) else (0, 0)
+    limit = min(slices_in_plan, first + max_row_tokens * len(boundaries))
+    return (first, last) if 0 <= first <= last <= limit else (0, 0)
+
+
+class _Read(NamedTuple):
+    """One request, for items `first:last` of one of the plan's arrays."""
+
+    array: str
+    first: int
+    last: int
 
 
 def _read_ranges(
-    plan: Plan, wanted: Mapping[str, Sequence[tuple[int, int]]], spare_bytes: int
+    plan: Plan, wanted: Mapping[str, Sequence[tuple[int, int]]], max_gap_bytes: int
 ) -> dict[str, list[Array]]:
-    """Ranges of several arrays, all at once, with one request for those that lie close together."""
-    requests: list[tuple[str, int, int]] = []
-    served_by: dict[str, list[int]] = {name: [] for name in wanted}
+    """Read ranges of several arrays at once. Ranges that lie close together share a request."""
+    reads: list[_Read] = []
+    served_by: dict[str, list[int]] = {name: [] for name in wanted}  # each range's index in `reads`
     for name, ranges in wanted.items():
-        spare = spare_bytes // plan.files[name].item_bytes
+        max_gap = max_gap_bytes // plan.files[name].item_bytes
         for first, last in ranges:
-            if served_by[name] and requests[-1][1] <= first <= requests[-1][2] + spare:
-                requests[-1] = name, requests[-1][1], max(last, requests[-1][2])
+            if served_by[name] and reads[-1].first <= first <= reads[-1].last + max_gap:
+                reads[-1] = _Read(name, reads[-1].first, max(last, reads[-1].last))
             else:
-                requests.append((name, first, last))
-            served_by[name].append(len(requests) - 1)
-    width = _REQUESTS_AT_ONCE if isinstance(plan.path, Remote) else 1
-    answers = in_parallel(lambda each: plan.read(*each), requests, width)
+                reads.append(_Read(name, first, last))
+            served_by[name].append(len(reads) - 1)
+    threads = _REQUESTS_AT_ONCE if isinstance(plan.path, Remote) else 1
+    answers = in_parallel(lambda read: plan.read(*read), reads, threads)
     return {
         name: [
-            answers[number][first - requests[number][1] : last - requests[number][1]]
-            for (first, last), number in zip(ranges, served_by[name], strict=True)
+            answers[index][first - reads[index].first : last - reads[index].first]
+            for (first, last), index in zip(ranges, served_by[name], strict=True)
         ]
         for name, ranges in wanted.items()
     }
+
+
+read_shares = read_batch_rows

@@ -1,4 +1,4 @@
-"""Forks. `pid` is for code that looks for one at every batch, since `os.getpid` is a system call."""
+"""Surviving a fork. `pid` is this process's id, for checks at every batch: `os.getpid` is a system call."""
 
 import os
 

@@ -1,31 +1,41 @@
-"""Building a batch from a copy of its slices' bytes, and not from open shards."""
+"""Running a batch kernel on a copy of the batch's bytes, and not on open shards."""
 
 import numpy as np
 
-from planfeed.executor.read.kernel_helpers import ALL_SHARDS, FINE
-from planfeed.executor.read.mapped import Kernel, Reader
+from planfeed.executor.read.kernel_helpers import FINE, Request
+from planfeed.executor.read.reader import Kernel
+from planfeed.executor.read.rows import RowReader
 from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.plan.checksums import END, SHARD, START
 from planfeed.formats.plan.row_block import RowBlock
 
-
-class GatheringReader(Reader):
-    def _run_on(
-        self, gathered: bytes, excerpt: RowBlock, kernel: Kernel, slot: ScheduledBatch, *arguments: object
-    ) -> int:
-        """As `run`, given an excerpt of just the slot's rows, and their bytes end to end."""
-        data, sizes = np.frombuffer(gathered, np.uint8), slice_sizes(excerpt)
-        assert sizes.sum() == len(data)
-        excerpt = excerpt._replace(addresses=data.ctypes.data + sizes.cumsum() - sizes)
-        request = (0, 0, len(excerpt.checksums), self._sides * slot.stage.seq_len, 0, ALL_SHARDS)
-        status, number = kernel(excerpt, self._shards.handles, self._buffer, request, *arguments)
-        if status != FINE:
-            self._refuse(excerpt, status, number)
-        return number
+_UNUSED = np.empty(0, np.int64)  # in place of the shards' handles and of the buffer for plain reads
 
 
-def slice_sizes(excerpt: RowBlock) -> Array:
-    """In bytes."""
-    samples = excerpt.samples
-    return np.asarray((samples[:, END] - samples[:, START]) * excerpt.shards["width"][samples[:, SHARD]])
+def run_on_gathered(
+    kernel: Kernel,
+    scheduled: ScheduledBatch,
+    arguments: tuple[object, ...],
+    rows: RowReader,
+    block: RowBlock,
+    gathered: bytes,
+) -> int:
+    """Do what `Reader.run` does, given a block of just the batch's rows and its slices' bytes end to end."""
+    data = np.frombuffer(gathered, np.uint8)
+    sizes = slice_sizes(block)
+    assert sizes.sum() == len(data)
+    block = block._replace(addresses=data.ctypes.data + sizes.cumsum() - sizes)
+    request = Request(
+        step=0, first_row=0, last_row=len(block.checksums), max_row_tokens=rows.max_row_tokens(scheduled)
+    )
+    status, result = kernel(block, _UNUSED, _UNUSED, request, *arguments)
+    if status != FINE:
+        rows.refuse(block, status, result)
+    return result
+
+
+def slice_sizes(block: RowBlock) -> Array:
+    """The bytes of each slice in a block."""
+    samples = block.samples
+    return np.asarray((samples[:, END] - samples[:, START]) * block.shards["width"][samples[:, SHARD]])

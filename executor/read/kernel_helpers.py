@@ -1,10 +1,11 @@
 """What every batch kernel starts with: checking rows against their checksums, and finding their bytes.
 
-A kernel's first four arguments are an `RowBlock`, the handles of the shards, a buffer for plain
-reads, and a `Request`. It returns a status and a number.
+A batch kernel's first four arguments are a `RowBlock`, the `handles` of `OpenShards`, a buffer for plain
+reads, and a `Request`. It returns a status and an integer: its result if the status is FINE, and
+otherwise the index of the step, row or slice at fault. Here, `i` is always a slice's index in the block.
 """
 
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,17 +27,31 @@ from planfeed.formats.plan.checksums import (
 )
 from planfeed.formats.plan.row_block import RowBlock
 
-# The step, its rows `first:last`, the most tokens in one, and the shards `low:high` to fetch from.
-# A batch is finished by the call whose `high` is ALL_SHARDS, so one that needs more shards than may
-# be open at once is built in several calls.
-Request: TypeAlias = tuple[int, int, int, int, int, int]
 ALL_SHARDS = 1 << 32
 
-# The number beside a fault is that of the step, the row or the slice.
+
+class Request(NamedTuple):
+    """The work of one kernel call. Steps and rows count from the block's start, and ranges are half-open.
+
+    A batch that needs more shards than may be open at once takes several calls, each of which fetches
+    from one range of shards. The call whose `last_shard` is ALL_SHARDS finishes the batch.
+    """
+
+    step: int
+    first_row: int
+    last_row: int
+    max_row_tokens: int
+    first_shard: int = 0
+    last_shard: int = ALL_SHARDS
+
+
+# A kernel's statuses.
 FINE, NOT_OPEN, BAD_STEP, BAD_ROW, BAD_SLICE, BAD_READ, BAD_TOKEN = range(7)
 
-# Strides for `warm`, in bytes. Not Python's integers: numba compiles a helper again for each of those.
-CACHE_LINE, _HALF_A_PAGE = int64(64), int64(2048)
+# Strides for `prefetch_slice`, in bytes. As Python integers, each would make numba compile it again.
+CACHE_LINE = int64(64)
+_HALF_A_PAGE = int64(2048)
+_PREFETCHES_PER_SLICE = 16
 
 
 @helper
@@ -45,71 +60,90 @@ def slice_length(samples: Array, i: int) -> int:
 
 
 @helper
-def _step_is_intact(plan: RowBlock, step: int) -> bool:
-    own = plan.steps[step]
-    checksum = step_checksum(plan.first_step + step, own[FIRST_ROW], own[TARGETS], own[DIGEST])
-    return checksum ^ plan.key == int64(own[CHECKSUM])
+def _step_is_intact(block: RowBlock, step: int) -> bool:
+    entry = block.steps[step]
+    checksum = step_checksum(block.first_step + step, entry[FIRST_ROW], entry[TARGETS], entry[DIGEST])
+    return checksum ^ block.key == int64(entry[CHECKSUM])
 
 
 @helper
-def check_row(plan: RowBlock, row: int, most_tokens: int) -> tuple[bool, int]:
-    """Whether a row is as it was planned, and its hash. Nothing is indexed before it is bounded."""
-    samples, shards = plan.samples, plan.shards
-    first, last = plan.boundaries[row], plan.boundaries[row + 1]
-    if not 0 <= first <= last <= len(samples) or last - first > most_tokens:
+def check_row(block: RowBlock, row: int, max_row_tokens: int) -> tuple[bool, int]:
+    """Return whether a row is as it was planned, and its hash. Every index is checked before it is used."""
+    samples = block.samples
+    shards = block.shards
+    first, last = block.boundaries[row], block.boundaries[row + 1]
+    if not 0 <= first <= last <= len(samples) or last - first > max_row_tokens:
         return False, 0
     tokens = 0
     for i in range(first, last):
         if samples[i, SHARD] >= len(shards) or slice_length(samples, i) <= 0:
             return False, 0
         tokens += slice_length(samples, i)
-    what, where = hash_row(samples, plan.positions, shards, first, last)
-    checksum = row_checksum(plan.first_row + row, what, where)
-    return tokens <= most_tokens and checksum ^ plan.key == plan.checksums[row], what
+    content_hash, location_hash = hash_row(samples, block.positions, shards, first, last)
+    checksum = row_checksum(block.first_row + row, content_hash, location_hash)
+    return tokens <= max_row_tokens and checksum ^ block.key == block.checksums[row], content_hash
 
 
 @helper
-def check_request(plan: RowBlock, handles: Array, request: Request) -> tuple[int, int]:
-    """Whether the rows are intact, their shards open, and their slices inside them.
+def check_request(block: RowBlock, handles: Array, request: Request) -> tuple[int, int]:
+    """Check that the rows are intact, that their shards are open, and that each slice lies in its shard.
 
-    NOT_OPEN comes only once all the rows are known to be intact.
+    NOT_OPEN is returned only after all rows have passed, so the caller may then use them as indexes.
     """
-    step, first_row, last_row, most_tokens, low, high = request
-    if not _step_is_intact(plan, step):
-        return BAD_STEP, step
-    for row in range(first_row, last_row):
-        if not check_row(plan, row, most_tokens)[0]:
+    if not _step_is_intact(block, request.step):
+        return BAD_STEP, request.step
+    if request.first_row == request.last_row:
+        return FINE, 0
+    for row in range(request.first_row, request.last_row):
+        if not check_row(block, row, request.max_row_tokens)[0]:
             return BAD_ROW, row
-    for i in range(plan.boundaries[first_row], plan.boundaries[last_row] if first_row < last_row else 0):
-        shard = plan.samples[i, SHARD]
-        if low <= shard < high:
-            if not (len(plan.addresses) or handles[shard]):
+    for i in range(block.boundaries[request.first_row], block.boundaries[request.last_row]):
+        shard = block.samples[i, SHARD]
+        if request.first_shard <= shard < request.last_shard:
+            if not (len(block.addresses) or handles[shard]):
                 return NOT_OPEN, i
-            if not 0 <= plan.positions[i] <= plan.shards[shard]["tokens"] - slice_length(plan.samples, i):
+            if not 0 <= block.positions[i] <= block.shards[shard]["tokens"] - slice_length(block.samples, i):
                 return BAD_SLICE, i
-            warm(plan, handles, i, _HALF_A_PAGE)  # The processor can look up many pages at once.
+            # Touch every page early, since the processor can look up many pages at once.
+            prefetch_slice(block, handles, i, _HALF_A_PAGE)
     return FINE, 0
 
 
 @helper
-def _extent(plan: RowBlock, handles: Array, i: int) -> tuple[int, int, int]:
-    """Where slice i is: a handle as `OpenShards` has them, and an offset and a size in bytes."""
-    number = plan.samples[i, SHARD]
-    shard = plan.shards[number]
-    size = slice_length(plan.samples, i) * shard["width"]
-    if len(plan.addresses):
-        return plan.addresses[i], 0, size
-    return handles[number], shard["first_byte"] + plan.positions[i] * shard["width"], size
+def record_slices(block: RowBlock, request: Request, row: int) -> tuple[int, int]:
+    """The slices `first:last` of a batch's row, in layouts whose rows hold one record each.
+
+    The range is empty for an empty row, and for a row whose shard another call fetches from.
+    """
+    row_in_block = request.first_row + row
+    if row_in_block >= request.last_row:
+        return 0, 0
+    first, last = block.boundaries[row_in_block], block.boundaries[row_in_block + 1]
+    if first < last and request.first_shard <= block.samples[first, SHARD] < request.last_shard:
+        return first, last
+    return 0, 0
 
 
 @helper
-def locate(plan: RowBlock, handles: Array, buffer: Array, i: int) -> int:
-    """The address of slice i, where it is in memory or read into the buffer. 0 if the read fails."""
-    handle, offset, size = _extent(plan, handles, i)
+def _extent(block: RowBlock, handles: Array, i: int) -> tuple[int, int, int]:
+    """Return a slice's handle (see `OpenShards`), and its offset and size in bytes."""
+    number = block.samples[i, SHARD]
+    shard = block.shards[number]
+    size = slice_length(block.samples, i) * shard["width"]
+    if len(block.addresses):
+        return block.addresses[i], 0, size
+    return handles[number], shard["first_byte"] + block.positions[i] * shard["width"], size
+
+
+@helper
+def locate(block: RowBlock, handles: Array, buffer: Array, i: int) -> int:
+    """Return the address of a slice's bytes, after reading them into the buffer if need be. 0 on failure."""
+    handle, offset, size = _extent(block, handles, i)
     if handle >= 0:
         return handle + offset
-    address, done = int64(buffer.ctypes.data), 0
-    while done < size <= 8 * len(buffer):
+    address = int64(buffer.ctypes.data)
+    done = 0
+    while done < size <= buffer.itemsize * len(buffer):
         got = pread(~handle, address + done, size - done, offset + done)
         if got <= 0:
             break
@@ -118,18 +152,18 @@ def locate(plan: RowBlock, handles: Array, buffer: Array, i: int) -> int:
 
 
 @helper
-def warm(plan: RowBlock, handles: Array, i: int, stride: int) -> None:
-    """Have the processor load some lines of slice i, which is seldom in any of its caches."""
-    handle, offset, size = _extent(plan, handles, i)
+def prefetch_slice(block: RowBlock, handles: Array, i: int, stride: int) -> None:
+    """Have the processor start loading a slice, which is seldom in any of its caches."""
+    handle, offset, size = _extent(block, handles, i)
     at = 0
-    while handle > 0 and at < size and at < 16 * stride:
+    while handle > 0 and at < size and at < _PREFETCHES_PER_SLICE * stride:
         prefetch(handle + offset + at)
         at += stride
 
 
 @helper
 def _widen(source: Array, out: Array) -> int:
-    """Copy, and return the bits that any value has."""
+    """Copy `source` to `out`, and return the bitwise OR of all values, for a range check."""
     bits = source[0]
     for i in range(len(out)):
         out[i] = source[i]
@@ -138,12 +172,14 @@ def _widen(source: Array, out: Array) -> int:
 
 
 @helper
-def fetch_ids(plan: RowBlock, handles: Array, buffer: Array, i: int, out: Array) -> int:
-    """Copy the tokens of slice i. One that is no target comes as `~id`."""
-    shard, address = plan.shards[plan.samples[i, SHARD]], locate(plan, handles, buffer, i)
+def fetch_ids(block: RowBlock, handles: Array, buffer: Array, i: int, out: Array) -> int:
+    """Copy a slice's token ids to `out`, and return a status. A token that is no target comes as `~id`."""
+    shard = block.shards[block.samples[i, SHARD]]
+    address = locate(block, handles, buffer, i)
     if not address:
         return BAD_READ
-    width, count = shard["width"], len(out)
+    width = shard["width"]
+    count = len(out)
     if width == 2:
         _widen(array_at(address, count, np.uint16), out)
     elif width == 1:
@@ -156,35 +192,43 @@ def fetch_ids(plan: RowBlock, handles: Array, buffer: Array, i: int, out: Array)
     return FINE
 
 
-@lean_kernel
-def check_step(plan: RowBlock, step: int) -> bool:
-    return _step_is_intact(plan, step)
+@helper
+def make_ids_plain(ids: Array) -> None:
+    """Turn each `~id` that `fetch_ids` gave back into `id`, without a branch."""
+    for i in range(len(ids)):
+        value = ids[i]
+        ids[i] = value ^ (value >> 31)
 
 
 @lean_kernel
-def hash_rows(plan: RowBlock, first_row: int, last_row: int, most_tokens: int) -> tuple[int, int]:
-    """Whether some rows are intact, with a hash of them in their order or the row that is not."""
+def check_step(block: RowBlock, step: int) -> bool:
+    return _step_is_intact(block, step)
+
+
+@lean_kernel
+def hash_rows(block: RowBlock, first_row: int, last_row: int, max_row_tokens: int) -> tuple[int, int]:
+    """Check some rows. Return FINE and a hash of their content and order, or BAD_ROW and the row."""
     state = 0
     for row in range(first_row, last_row):
-        is_intact, what = check_row(plan, row, most_tokens)
+        is_intact, content_hash = check_row(block, row, max_row_tokens)
         if not is_intact:
             return BAD_ROW, row
-        state = fold(state, what)
+        state = fold(state, content_hash)
     return FINE, state
 
 
 @lean_kernel
-def advise(plan: RowBlock, handles: Array, first_row: int, last_row: int, most_tokens: int, page: int) -> int:
-    """Ask the system to start reading these rows' tokens. Returns the slices in shards not yet open."""
-    boundaries = plan.boundaries
+def advise(block: RowBlock, handles: Array, request: Request, page_size: int) -> int:
+    """Ask the system to start reading some rows' tokens. Return how many slices are in closed shards."""
+    boundaries = block.boundaries
     closed = 0
-    for row in range(first_row, last_row):
-        if not check_row(plan, row, most_tokens)[0]:
-            return 0  # It is reported when the row is due.
+    for row in range(request.first_row, request.last_row):
+        if not check_row(block, row, request.max_row_tokens)[0]:
+            return 0  # The damage is reported when the row is due.
         for i in range(boundaries[row], boundaries[row + 1]):
-            handle, offset, size = _extent(plan, handles, i)
+            handle, offset, size = _extent(block, handles, i)
             if handle > 0:
-                will_need_memory(handle + offset, size, page)
+                will_need_memory(handle + offset, size, page_size)
             elif handle < 0:
                 will_need_file(~handle, offset, size)
             else:

@@ -30,11 +30,11 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def map_descriptor(descriptor: int, size: int) -> int:
-    """The address of a new read-only map."""
+    """Map a file read-only, and return the address."""
     address = int(_libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0))
     if address == -1:
         raise OSError(ctypes.get_errno(), "mmap")
-    # By default each fault reads a long way around, and a shuffled read uses none of that.
+    # By default a page fault also reads many neighbouring pages, which a shuffled order does not use.
     _libc.madvise(address, size, mmap.MADV_RANDOM)
     return address
 

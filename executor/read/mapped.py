@@ -1,154 +1,99 @@
-"""One process's access to a plan: it runs kernels on a batch's rows, and says what is damaged."""
+"""The default reader: kernels read tokens straight from local shards, by maps or by plain reads."""
 
 import mmap
 import threading
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NoReturn, TypeAlias, cast
 
 import numpy as np
 
-from planfeed.executor.read import kernel_helpers as fetch
-from planfeed.executor.read.by_range import ROW_FILES, read_digest, read_shares, refuse_rows
-from planfeed.executor.read.kernel_helpers import (
-    ALL_SHARDS,
-    BAD_READ,
-    BAD_ROW,
-    BAD_SLICE,
-    BAD_STEP,
-    FINE,
-    NOT_OPEN,
-)
-from planfeed.executor.read.mixed_files import MixedFilesGuard
+from planfeed.executor.read import kernel_helpers
+from planfeed.executor.read.kernel_helpers import ALL_SHARDS, FINE, NOT_OPEN, Request
 from planfeed.executor.read.open_shards import OpenShards
-from planfeed.executor.schedule import ScheduledBatch
-from planfeed.formats.common.arrays import Array
+from planfeed.executor.read.page_advice import PageAdvisor
+from planfeed.executor.read.reader import Kernel
+from planfeed.executor.read.rows import RowReader
+from planfeed.executor.schedule import Schedule, ScheduledBatch
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan.checksums import END, RECORD, SHARD, START, TARGETS
+from planfeed.formats.plan.checksums import SHARD
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.plan.row_block import RowBlock
-
-Kernel: TypeAlias = Callable[..., tuple[int, int]]
 
 
-class Reader:
-    """It checks the rows of any plan, and reads the tokens of one that can be mapped."""
+class MappedReader:
+    """A `Reader` for a plan whose files are all local. Without `use_maps`, it reads each slice by `pread`."""
 
-    def __init__(self, plan: Plan, *, mapped: bool = True, cap: int | None = None) -> None:
-        self._plan, manifest = plan, plan.manifest
-        self._shards = OpenShards(plan, mapped=mapped, cap=cap)
-        self._guard = MixedFilesGuard(plan)
-        self._sides = manifest.layout.sides
-        longest = max(
-            sum(field.size for field in manifest.layout.fields), *(stage.seq_len for stage in manifest.stages)
-        )
-        self._buffer = np.empty(0 if mapped else longest, np.int64)
-        self._direct: dict[Kernel, Kernel] = {}
+    def __init__(self, plan: Plan, *, use_maps: bool, max_open_shards: int | None) -> None:
+        self.rows = RowReader(plan)
+        self._plan = plan
+        self._shards = OpenShards(plan, use_maps=use_maps, cap=max_open_shards)
+        record_bytes = sum(field.size for field in plan.manifest.layout.fields)
+        longest_slice = max(record_bytes, *(stage.seq_len for stage in plan.manifest.stages))
+        self._buffer = np.empty(0 if use_maps else longest_slice, np.int64)
         self._lock = threading.Lock()  # A shard must not be closed under another thread's kernel.
 
-    def run(self, kernel: Kernel, slot: ScheduledBatch, *arguments: object) -> int:
-        """Run a batch kernel, opening the shards that it needs, and return its number."""
-        request = (slot.step, slot.first_row, slot.last_row, self._sides * slot.stage.seq_len, 0, ALL_SHARDS)
-        plan, handles, direct = self._plan.whole, self._shards.handles, self._direct.get(kernel)
+    def run(self, kernel: Kernel, scheduled: ScheduledBatch, *arguments: object) -> int:
+        block = self._plan.whole
+        request = self._request(scheduled)
         with self._lock:
-            status, number = (direct or kernel)(plan, handles, self._buffer, request, *arguments)
-            if not direct:
-                self._direct[kernel] = _without_dispatch(kernel)
+            status, result = kernel(block, self._shards.handles, self._buffer, request, *arguments)
             if status == NOT_OPEN:
-                groups = self._shard_groups(slot)
-                highs = [*(min(later) for later in groups[1:]), ALL_SHARDS]
-                for group, high in zip(groups, highs, strict=True):
-                    self._shards.ensure(group)
-                    request = (*request[:4], min(group), high)
-                    status, number = kernel(plan, handles, self._buffer, request, *arguments)
-                    if status != FINE:
-                        break
+                status, result = self._open_and_run(kernel, request, arguments)
         if status != FINE:
-            self._refuse(plan, status, number)
-        return number
+            self.rows.refuse(block, status, result)
+        return result
 
-    def advise(self, slot: ScheduledBatch) -> None:
-        """Have the system start reading a batch that is not yet due. Its faults can wait until it is."""
-        rows = (slot.first_row, slot.last_row, self._sides * slot.stage.seq_len)
-        arguments = (self._plan.whole, self._shards.handles, *rows, mmap.PAGESIZE)
-        with self._lock:
-            for group in self._shard_groups(slot) if fetch.advise(*arguments) else []:
-                try:
-                    self._shards.ensure(group)
-                except PlanfeedError:
-                    return
-                fetch.advise(*arguments)
-
-    def excerpt(self, slot: ScheduledBatch) -> RowBlock:
-        """A slot's rows and its step, checked, and read by range."""
-        self._guard.check()
-        return read_shares(self._plan, [slot])[0].excerpt
-
-    def row_lengths(self, slot: ScheduledBatch) -> Array:
-        """The positions that each of a batch's rows fills, for outputs whose shape depends on them."""
-        self.hash_rows(slot)
-        rows = self._around(slot)
-        boundaries = rows.boundaries[slot.first_row - rows.first_row : slot.last_row - rows.first_row + 1]
-        slices, align = rows.samples[boundaries[0] : boundaries[-1]].astype(np.int64), slot.stage.align
-        ends = np.cumsum(np.append(0, -((slices[:, START] - slices[:, END]) // align) * align))
-        return np.asarray(np.diff(ends[boundaries - boundaries[0]]))
-
-    def loss_tokens(self, slot: ScheduledBatch) -> int:
-        """Call after `run`, which checks the step, and before the batch is handed over."""
-        self._guard.check()
-        rows = self._around(slot)
-        return int(rows.steps.item(slot.step - rows.first_step, TARGETS))
-
-    def hash_rows(self, slot: ScheduledBatch) -> int:
-        rows, most_tokens = self._around(slot), self._sides * slot.stage.seq_len
-        first, last = slot.first_row - rows.first_row, slot.last_row - rows.first_row
-        status, number = fetch.hash_rows(rows, first, last, most_tokens)
-        if status != FINE:
-            self._refuse(rows, status, number)
-        return number
-
-    def digest_before(self, step: int) -> int:
-        self._guard.check()
-        return read_digest(self._plan, step - 1) if step else 0
+    def read_ahead(self, schedule: Schedule, stride: int) -> PageAdvisor:
+        return PageAdvisor(self._advise, schedule)
 
     def close(self) -> None:
         with self._lock:
             self._shards.close()
 
-    def _shard_groups(self, slot: ScheduledBatch) -> list[dict[int, int]]:
-        """The shards of rows that were checked, in order, in groups that can be open together.
+    def _request(self, scheduled: ScheduledBatch) -> Request:
+        max_row_tokens = self.rows.max_row_tokens(scheduled)
+        return Request(scheduled.step, scheduled.first_row, scheduled.last_row, max_row_tokens)
 
-        Each comes with the position of its first slice in these rows.
+    def _open_and_run(
+        self, kernel: Kernel, request: Request, arguments: tuple[object, ...]
+    ) -> tuple[int, int]:
+        """Open a batch's shards, and call the kernel once for each group that can be open together."""
+        groups = self._shard_groups(request)
+        edges = [*map(min, groups), ALL_SHARDS]
+        for number, group in enumerate(groups):
+            self._shards.ensure_open(group)
+            request = request._replace(first_shard=edges[number], last_shard=edges[number + 1])
+            status, result = kernel(self._plan.whole, self._shards.handles, self._buffer, request, *arguments)
+            if status != FINE:
+                break
+        return status, result
+
+    def _advise(self, scheduled: ScheduledBatch) -> None:
+        """Ask the system to start reading a coming batch. Errors are left for when that batch is due."""
+        request = self._request(scheduled)
+        arguments = (self._plan.whole, self._shards.handles, request, mmap.PAGESIZE)
+        with self._lock:
+            slices_in_closed_shards = kernel_helpers.advise(*arguments)
+            if not slices_in_closed_shards:
+                return
+            for group in self._shard_groups(request):
+                try:
+                    self._shards.ensure_open(group)
+                except PlanfeedError:
+                    return
+                kernel_helpers.advise(*arguments)
+
+    def _shard_groups(self, request: Request) -> list[dict[int, int]]:
+        """The shards that some checked rows need, in rising order, in groups that fit the cap.
+
+        A group maps each shard to the position of its first slice in these rows.
         """
-        first, last = self._plan.boundaries[[slot.first_row, slot.last_row]]
-        shards, positions = self._plan.samples[first:last, SHARD], self._plan.positions[first:last]
-        firsts = dict(zip(shards[::-1].tolist(), positions[::-1].tolist(), strict=True))
-        needed, cap = sorted(firsts.items()), self._shards.cap
-        return [dict(needed[at : at + cap]) for at in range(0, len(needed), cap)]
-
-    def _around(self, slot: ScheduledBatch) -> RowBlock:
-        """An excerpt that includes a slot's rows."""
-        return self._plan.whole if isinstance(self._plan.path, Path) else self.excerpt(slot)
-
-    def _refuse(self, rows: RowBlock, status: int, number: int) -> NoReturn:
-        plan = self._plan
-        if status in (BAD_STEP, BAD_ROW):
-            refuse_rows(plan, status, number + (rows.first_step if status == BAD_STEP else rows.first_row))
-        path = plan.payload(plan.shard(int(rows.samples[number, SHARD])))
-        if status == BAD_SLICE:
-            row = rows.first_row + int(np.searchsorted(rows.boundaries, number, side="right")) - 1
-            plan.refuse(f"a slice of row {row:,} lies outside {path}", *ROW_FILES)
-        problem = "could not be read in full" if status == BAD_READ else "holds a value that is no token id"
-        raise PlanfeedError(
-            f"{path} is damaged: record {rows.samples[number, RECORD]} {problem}. Put back the file that "
-            "was planned."
-        )
+        first, last = self._plan.boundaries[[request.first_row, request.last_row]]
+        shards = self._plan.samples[first:last, SHARD]
+        positions = self._plan.positions[first:last]
+        # Reversed, so that a shard's first slice is the entry that stays.
+        first_positions = dict(zip(shards[::-1].tolist(), positions[::-1].tolist(), strict=True))
+        needed = sorted(first_positions.items())
+        cap = self._shards.cap
+        return [dict(needed[start : start + cap]) for start in range(0, len(needed), cap)]
 
 
-def _without_dispatch(kernel: Any) -> Kernel:
-    """A kernel that has been called, without numba's look at the types of its arguments.
-
-    That takes a tenth of a small batch's time, and a form always passes the same types.
-    """
-    only, *others = kernel.overloads.values()
-    return cast(Kernel, kernel if others else only.entry_point)
+class Reader(RowReader):
+    excerpt = RowReader.read

@@ -1,50 +1,56 @@
-"""Read-ahead: the plan says which bytes come next, so the system is asked for exactly those."""
+"""Telling the operating system which bytes come next. The plan knows them exactly."""
 
 import resource
 import time
+from collections.abc import Callable
 
-from planfeed.executor.read.mapped import Reader
-from planfeed.executor.schedule import Schedule
+from planfeed.executor.schedule import Schedule, ScheduledBatch
 
 _TOKENS_AHEAD = 1 << 20
-_MOST_BATCHES_AHEAD = 256
-_SECONDS_BETWEEN_LOOKS = 1e-3  # at an idle disk. One batch that has to wait for it takes longer.
+_MAX_BATCHES_AHEAD = 256
+# How often to look for disk activity while there is none. A batch that waits for the disk takes longer.
+_IDLE_POLL_SECONDS = 1e-3
+_BLOCKS_PER_PAGE = 8  # `getrusage` counts blocks of 512 bytes.
 
 
 class PageAdvisor:
-    """Advice costs more than copying warm data does, so it is given only while the disk is in use.
+    """The `ReadAhead` of local files. It calls `advise` for coming batches, but only while the disk is busy.
 
-    Advising a batch takes about as long as waiting for a page, so each page read pays for one batch.
+    On warm data, advice costs more than copying the tokens does. Advising one batch takes about as long
+    as waiting for one page, so each page that the process reads from disk earns credit for one batch.
     """
 
-    def __init__(self, reader: Reader, schedule: Schedule) -> None:
-        self._reader, self._schedule = reader, schedule
-        self._reads = _pages_read()
+    def __init__(self, advise: Callable[[ScheduledBatch], None], schedule: Schedule) -> None:
+        self._advise = advise
+        self._schedule = schedule
+        self._pages_read = _pages_read()
         self._credit = 0  # batches to advise before the disk has to show activity again
         self._advised = range(0)
-        self._next_look = 0.0
+        self._next_poll = 0.0
 
     def before(self, number: int) -> None:
-        """Call before building each batch."""
-        if (now := time.perf_counter()) < self._next_look:
+        now = time.perf_counter()
+        if now < self._next_poll:
             return
-        reads, before = _pages_read(), self._reads
-        if reads == before and not self._credit:
-            self._next_look = now + _SECONDS_BETWEEN_LOOKS
+        new_pages = _pages_read() - self._pages_read
+        if not new_pages and not self._credit:
+            self._next_poll = now + _IDLE_POLL_SECONDS
             return
-        slot = self._schedule.slot(number)
-        depth = max(2, min(_MOST_BATCHES_AHEAD, _TOKENS_AHEAD // (slot.rows * slot.stage.seq_len)))
-        self._reads, self._credit = reads, min(depth, self._credit + reads - before - 1)
+        scheduled = self._schedule.batch(number)
+        depth = max(2, min(_MAX_BATCHES_AHEAD, _TOKENS_AHEAD // (scheduled.rows * scheduled.stage.seq_len)))
+        self._pages_read += new_pages
+        self._credit = min(depth, self._credit + new_pages - 1)
         first = self._advised.stop if number in self._advised else number
-        # Go two ahead for each one used, so that no single batch waits for the whole lead.
+        # Advise two batches for each one built. The lead then grows gradually, and no batch pays for it all.
         self._advised = range(number, min(first + 2, number + depth, self._schedule.batches))
-        for ahead in range(first, self._advised.stop):
-            self._reader.advise(self._schedule.slot(ahead))
+        for coming in range(first, self._advised.stop):
+            self._advise(self._schedule.batch(coming))
 
     def close(self) -> None:
-        """Advice holds nothing that must be let go of."""
+        """There is nothing to release."""
 
 
 def _pages_read() -> int:
+    """A count that grows when this process reads from disk. Not all file systems count blocks."""
     usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_inblock // 8 + usage.ru_majflt  # Blocks have 512 bytes. Not all file systems count them.
+    return usage.ru_inblock // _BLOCKS_PER_PAGE + usage.ru_majflt

@@ -1,4 +1,4 @@
-"""Telling the planned payload from another file of its size, by a few of its pages."""
+"""Checking a few pages of a shard, to tell the planned file from another one of the same size."""
 
 import os
 import warnings
@@ -23,19 +23,19 @@ _HASHES_IN_ONE_READ = 2048
 
 
 class SpotCheck:
-    """Checks payloads as a process opens them. A plan may have thousands, so it makes few objects."""
+    """Checks shards as a process opens them. A plan may have thousands, so each check must be cheap."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._stores = plan.store_folders
         self._retries = retries_for(self._stores[-1])
         # How many shards are worth checking at once.
-        self.width = _REQUESTS_AT_ONCE if isinstance(self._stores[-1], Remote) else 1
-        self._stamps: dict[int, int] = {}  # of the files that passed, by shard
+        self.threads = _REQUESTS_AT_ONCE if isinstance(self._stores[-1], Remote) else 1
+        self._stamps: dict[int, int] = {}  # by shard: a hash of the inode and times of the file that passed
         self._has_warned = False
 
     def check(self, shard: int, line: ShardLine, descriptor: int, wanted_byte: int) -> None:
-        """Refuse an open file unless its pages match. One that has passed and is untouched is not read."""
+        """Refuse an open file unless its pages match. A file that passed and is untouched is skipped."""
         status = os.fstat(descriptor)
         stamp = hash((status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
         if self._stamps.get(shard) == stamp:
@@ -47,13 +47,16 @@ class SpotCheck:
 
     def _compare(self, shard: int, line: ShardLine, descriptor: int, pages: list[int]) -> None:
         key = self._plan.shards["content"].item(shard) % 2**64
-        for page, planned in zip(pages, self._planned(line, pages), strict=False):
+        for page, planned in zip(pages, self._planned_hashes(line, pages), strict=False):
             found = xxhash.xxh3_64_intdigest(os.pread(descriptor, PAGE_BYTES, page * PAGE_BYTES))
             if found ^ key != int.from_bytes(planned, "little"):
                 raise Payloads(self._plan).file(shard).mismatch(page * PAGE_BYTES)
 
-    def _planned(self, line: ShardLine, pages: list[int]) -> list[bytes]:
-        """The hashes of those pages, or none: files that are read in place can train without a store."""
+    def _planned_hashes(self, line: ShardLine, pages: list[int]) -> list[bytes]:
+        """Read the hashes of some pages from the store.
+
+        If that fails, warn once and return none, since files that are read in place train without a store.
+        """
         failure = None
         for store in self._stores:
             try:
@@ -62,7 +65,7 @@ class SpotCheck:
                 failure = error
         if failure and not self._has_warned:
             self._has_warned = True
-            # No other shard need sit through a server's retries.
+            # Give up on remote stores, so that later shards do not wait through the same retries.
             self._stores = [store for store in self._stores if isinstance(store, Path)]
             warnings.warn(
                 f"{self._plan.payload(line)} is read unchecked, and so may other token files be, since the "
@@ -74,7 +77,7 @@ class SpotCheck:
 
 
 def _read_hashes(store: Location, name: str, pages: list[int]) -> list[bytes]:
-    """Of some pages, in rising order."""
+    """Read the hashes of `pages`, which are in rising order, from a file in the store."""
     if isinstance(store, Remote):
         file = store / name
         return _hashes_of(pages, lambda size, start: file.read(start, start + size))
@@ -86,7 +89,7 @@ def _read_hashes(store: Location, name: str, pages: list[int]) -> list[bytes]:
 
 
 def _hashes_of(pages: list[int], read: Callable[[int, int], bytes]) -> list[bytes]:
-    """`read` takes a size and a first byte."""
+    """Get the hashes through `read(size, first_byte)`, in one read if they are all near the start."""
     if pages[-1] >= _HASHES_IN_ONE_READ:
         return [read(HASH_BYTES, FIRST_HASH + page * HASH_BYTES) for page in pages]
     data = read((pages[-1] + 1) * HASH_BYTES, FIRST_HASH)

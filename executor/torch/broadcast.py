@@ -11,31 +11,38 @@ from planfeed.formats.topology import Topology
 
 
 class Broadcast:
-    """Every rank of the job must make one at the same point, as with any process group."""
+    """Sends batches within each model-parallel group.
 
-    def __init__(self, topology: Topology, terms: Mapping[str, object], *, splits_context: bool) -> None:
-        """`terms` name all that decides what a batch of some number holds. A group must agree on them."""
+    Every rank of the job must construct one at the same point, as with any process group.
+    """
+
+    def __init__(self, topology: Topology, settings: Mapping[str, object], *, splits_context: bool) -> None:
+        """`settings` are all that decides a batch's content. The ranks of a group must agree on them."""
         if not (dist.is_available() and dist.is_initialized()):
             raise PlanfeedError("broadcast=True needs torch.distributed. Call init_process_group first.")
-        rank, world_size = dist.get_rank(), dist.get_world_size()
+        rank = dist.get_rank()
+        world_size = dist.get_world_size()
         if sorted(topology.rank_list) != list(range(world_size)) or topology.rank != rank:
             raise PlanfeedError(
                 f"broadcast=True needs the mesh of the whole job. This is rank {rank} of {world_size}, and "
                 f"the loader was told rank {topology.rank} of {len(topology.rank_list)}. Pass mesh=, and "
                 "neither rank= nor data_rank=."
             )
-        if splits_context:  # Ranks along `cp` have different pieces, as if they had different rows.
+        if splits_context:  # Ranks along `cp` have different parts, as if they had different rows.
             layout = topology.mesh_shape, topology.dim_names, topology.rank_list
             topology = Topology.from_layout(*layout, rank, (*topology.dp_dims, "cp"))
-        self._topology, self._terms, self.is_sender = topology, terms, topology.is_constructor
-        # A group of its own on the host keeps batches out of the way of the model's collectives.
+        self.is_sender = topology.is_constructor
+        self._topology = topology
+        self._settings = settings
+        # A separate group on the host keeps batches out of the way of the model's collectives.
         self._group, _ = dist.new_subgroups_by_enumeration(  # type: ignore[no-untyped-call]
             [list(ranks) for ranks in topology.model_parallel_rank_groups], backend="gloo"
         )
 
     def share(self, read: Callable[[int], Batch], number: int) -> Batch:
-        """The constructor's `read(number)`. A failure goes to every rank, so none is left waiting."""
-        wanted, source = {**self._terms, "batch": number}, self._topology.constructor_rank
+        """Return the sender's `read(number)` on every rank. Errors are sent too, so that no rank hangs."""
+        wanted = {**self._settings, "batch": number}
+        source = self._topology.constructor_rank
         message: list[Any] = [None]
         if self.is_sender:
             try:

@@ -13,19 +13,19 @@ _Arrays = Mapping[str, Any]
 IGNORED = -100  # the label that torch leaves out of a loss, and the loader's default
 
 # All of these trainers pad on the right, take int64 and split the context themselves.
-_STYLE = ("outputs", "dtype", "ignore_index", "padding_side", "flatten", "context_split")
+_DECIDED_BY_TRAINER = ("outputs", "dtype", "ignore_index", "padding_side", "flatten", "context_split")
 
 
 @dataclass(frozen=True)
-class _Convention:
-    """What to ask a loader for, and how to rearrange what it gives."""
+class Convention:
+    """The loader's arguments for one trainer, and a function that rearranges each batch for it."""
 
     options: Mapping[str, Any] = field(default_factory=dict)
     arrange: Callable[[_Arrays], _Arrays] = dict
 
 
 def _for_transformers(batch: _Arrays) -> _Arrays:
-    # With a cache, SDPA and eager attention would run across the records of a row, and say nothing.
+    # With a cache, SDPA and eager attention would silently attend across the records of a row.
     return {**batch, "use_cache": False}
 
 
@@ -35,7 +35,8 @@ def _for_megatron(batch: _Arrays) -> _Arrays:
     # Each row has its own boundaries, filled up with `seq_len` so that they stack.
     cu_seqlens = np.full((rows, seq_len + 1), seq_len, np.int32)
     row, start = np.nonzero(positions == 0)
-    cu_seqlens[row, np.arange(len(row)) - np.searchsorted(row, row)] = start
+    segment_in_row = np.arange(len(row)) - np.searchsorted(row, row)
+    cu_seqlens[row, segment_in_row] = start
     return {
         "tokens": batch["input_ids"],
         "labels": batch["shift_labels"],
@@ -47,7 +48,8 @@ def _for_megatron(batch: _Arrays) -> _Arrays:
 
 
 def _for_torchtitan(batch: _Arrays) -> _Arrays:
-    labels, is_padding = batch["shift_labels"].ravel(), batch["attention_mask"].ravel() == 0
+    labels = batch["shift_labels"].ravel()
+    is_padding = batch["attention_mask"].ravel() == 0
     return {
         "input": batch["input_ids"].ravel(),
         "labels": labels,
@@ -59,32 +61,32 @@ def _for_torchtitan(batch: _Arrays) -> _Arrays:
 
 
 # What transformers hands to flash attention.
-_FLASH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_FLASH_INPUTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
-_CONVENTIONS = {
-    "transformers": _Convention(
-        {"outputs": ("input_ids", "labels", "position_ids", "seq_idx", *_FLASH), "flatten": True},
+CONVENTIONS = {
+    "transformers": Convention(
+        {"outputs": ("input_ids", "labels", "position_ids", "seq_idx", *_FLASH_INPUTS), "flatten": True},
         _for_transformers,
     ),
-    "megatron": _Convention(
-        # Its labels are all token ids: `loss_mask` alone says which count.
+    "megatron": Convention(
+        # Megatron's labels must all be token ids. Only `loss_mask` says which of them count.
         {"outputs": ("input_ids", "shift_labels", "loss_mask", "position_ids"), "ignore_index": 0},
         _for_megatron,
     ),
-    "torchtitan": _Convention(
+    "torchtitan": Convention(
         {"outputs": ("input_ids", "shift_labels", "position_ids", "attention_mask")}, _for_torchtitan
     ),
-    "llm_foundry": _Convention({"outputs": ("input_ids", "labels", "attention_mask", "sequence_id")}),
+    "llm_foundry": Convention({"outputs": ("input_ids", "labels", "attention_mask", "sequence_id")}),
 }
 
 
-def convention_of(trainer: str | None, plan: PathLike, options: Mapping[str, Any]) -> _Convention:
-    """A trainer's convention, unless the plan or the loader's other arguments are at odds with it."""
+def convention_of(trainer: str | None, plan: PathLike, options: Mapping[str, Any]) -> Convention:
+    """Look up a trainer's convention, and refuse a plan or arguments that conflict with it."""
     if trainer is None:
-        return _Convention()
-    if not isinstance(trainer, str) or trainer not in _CONVENTIONS:
-        raise PlanfeedError(f"trainer={brief(trainer)} is unknown. {choices(trainer, _CONVENTIONS)}")
-    for name in _STYLE:
+        return Convention()
+    if not isinstance(trainer, str) or trainer not in CONVENTIONS:
+        raise PlanfeedError(f"trainer={brief(trainer)} is unknown. {choices(trainer, CONVENTIONS)}")
+    for name in _DECIDED_BY_TRAINER:
         if name in options:
             raise PlanfeedError(f"trainer={trainer!r} decides {name}= itself. Leave out one of the two.")
     if (kind := read_manifest(plan, options.get("storage")).layout.kind) != "decoder_only":
@@ -92,4 +94,4 @@ def convention_of(trainer: str | None, plan: PathLike, options: Mapping[str, Any
             f"trainer={trainer!r} arranges packed tokens, and {plan} is a plan of {kind} batches, which "
             "need no arranging. Leave it out."
         )
-    return _CONVENTIONS[trainer]
+    return CONVENTIONS[trainer]

@@ -1,4 +1,4 @@
-"""From a batch of arrays to a batch of tensors, on the device by the time it is needed."""
+"""Turning a batch's arrays into tensors, and copying them to the device before they are needed."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
@@ -15,7 +15,7 @@ _WITH_STREAMS = ("cuda", "xpu")
 
 
 def with_values(batch: Batch, values: Mapping[str, Any]) -> Batch:
-    """A batch in the same place of the plan that holds something else."""
+    """Make a batch with the same attributes, such as `step`, and other values."""
     other = Batch(values)
     vars(other).update(vars(batch))
     return other
@@ -35,7 +35,7 @@ class Transfer(NamedTuple):
             stream.wait_event(self.copied)
             for value in self.batch.values():
                 if isinstance(value, torch.Tensor) and not value.is_cpu:
-                    value.record_stream(stream)  # Or a later copy could get its memory while it is in use.
+                    value.record_stream(stream)  # Otherwise a later copy could reuse its memory too early.
         return self.batch
 
 
@@ -50,7 +50,7 @@ class Mover:
             reason = str(error).partition("\n")[0]
             raise PlanfeedError(f"device={brief(device)} cannot be used: {reason}") from error
         has_streams = self.device is not None and self.device.type in _WITH_STREAMS
-        self._stream = torch.SourceStream(self.device) if has_streams else None
+        self._stream = torch.Stream(self.device) if has_streams else None
         self._pins = has_streams or (pin_memory and torch.accelerator.is_available())
 
     def start(self, batch: Batch) -> Transfer:
@@ -62,7 +62,7 @@ class Mover:
         if not isinstance(value, np.ndarray):
             return value
         tensor = torch.from_numpy(value)
-        if tensor.ndim == 0:  # The host needs these, and reading one back would wait for the device.
+        if tensor.ndim == 0:  # The host needs scalars, and reading one back would wait for the device.
             return tensor
         if self._pins:
             tensor = tensor.pin_memory()
@@ -70,21 +70,23 @@ class Mover:
 
 
 @dataclass
-class OneAhead:
-    """Starts each batch's transfer as the one before it is handed over, if that is below `count`.
+class TransferPipeline:
+    """Starts the next batch's transfer when a batch is handed over. Only numbers below `count` start early.
 
-    It all happens on the caller's thread: device calls from another would break CUDA graph capture.
+    It runs on the caller's thread: device calls from another thread would break CUDA graph capture.
     """
 
     start: Callable[[int], Transfer]
     close: Callable[[], None]
     count: int
-    _ahead: tuple[int, Transfer] | None = None
+    _started: tuple[int, Transfer] | None = None  # a batch's number, and its transfer
 
     def get(self, number: int) -> Batch:
-        ahead, self._ahead = self._ahead, None
-        batch = (ahead[1] if ahead and ahead[0] == number else self.start(number)).finish()
+        started = self._started
+        self._started = None
+        transfer = started[1] if started and started[0] == number else self.start(number)
+        batch = transfer.finish()
         if number + 1 < self.count:
-            with suppress(PlanfeedError):  # It comes again when that batch is due.
-                self._ahead = number + 1, self.start(number + 1)
+            with suppress(PlanfeedError):  # The error is raised again when that batch is due.
+                self._started = number + 1, self.start(number + 1)
         return batch

@@ -1,6 +1,6 @@
 """The loader for PyTorch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -8,8 +8,8 @@ from torch.utils.data import get_worker_info
 
 from planfeed.executor.batch import Batch
 from planfeed.executor.torch.broadcast import Broadcast
-from planfeed.executor.torch.conventions import convention_of
-from planfeed.executor.torch.device import Mover, OneAhead, Transfer, with_values
+from planfeed.executor.torch.conventions import CONVENTIONS, Convention, convention_of
+from planfeed.executor.torch.device import Mover, Transfer, TransferPipeline, with_values
 from planfeed.executor.torch.workers import WorkerLoader
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import PathLike
@@ -25,8 +25,17 @@ class TorchLoader(WorkerLoader):
         pin_memory: Give pinned tensors, to a trainer that makes the copies itself.
         broadcast: In loops, one rank of each model-parallel group reads, and sends to the others.
         trainer: Give batches the names and shapes that this trainer takes.
-        options: Those of `Loader`.
+        options: The arguments of `Loader`.
     """
+
+    _OWN_ATTRIBUTES = WorkerLoader._OWN_ATTRIBUTES | {
+        "_trainer",
+        "_convention",
+        "_mover",
+        "_pin_memory",
+        "_broadcast",
+        "_needs_main_process",
+    }
 
     def __init__(
         self,
@@ -38,18 +47,20 @@ class TorchLoader(WorkerLoader):
         trainer: Literal["transformers", "megatron", "torchtitan", "llm_foundry"] | None = None,
         **options: Any,
     ) -> None:
+        self._trainer = trainer
         self._convention = convention_of(trainer, plan, options)
         super().__init__(plan, **options, **self._convention.options)
         self._mover = Mover(device, pin_memory=pin_memory)
+        self._pin_memory = pin_memory
         self._broadcast = None
         if broadcast and len(self.topology.rank_list) > 1:
             if options.get("context_rank") is not None:
                 raise PlanfeedError(
                     "broadcast=True must know every rank's piece. Give the mesh a `cp`, and no context_rank=."
                 )
-            terms = {"plan": self.fingerprint, "count of batches": len(self), "outputs": self.outputs}
+            settings = {"plan": self.fingerprint, "count of batches": len(self), "outputs": self.outputs}
             self._broadcast = Broadcast(
-                self.topology, terms | vars(self._style), splits_context=self.context_size > 1
+                self.topology, settings | vars(self._options), splits_context=self.context_size > 1
             )
         self._needs_main_process = broadcast or pin_memory or device is not None
 
@@ -64,16 +75,35 @@ class TorchLoader(WorkerLoader):
     def nth(self, number: int) -> Batch:
         return self._transfer(super().nth(number)).finish()
 
-    def _prefetcher(self) -> OneAhead:  # type: ignore[override]
-        arrays, broadcast = super()._prefetcher(), self._broadcast
+    def _save(self) -> dict[str, Any]:
+        return super()._save() | {
+            "trainer": self._trainer,
+            "device": self._mover.device,
+            "pin_memory": self._pin_memory,
+            "broadcast": self._broadcast,  # It holds a process group, which refuses to be pickled.
+            "needs_main_process": self._needs_main_process,
+        }
+
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        super()._restore(saved)
+        self._trainer = saved["trainer"]
+        self._convention = CONVENTIONS[self._trainer] if self._trainer else Convention()
+        self._pin_memory = saved["pin_memory"]
+        self._mover = Mover(saved["device"], pin_memory=self._pin_memory)
+        self._broadcast = saved["broadcast"]
+        self._needs_main_process = saved["needs_main_process"]
+
+    def _prefetcher(self) -> TransferPipeline:  # type: ignore[override]
+        arrays = super()._prefetcher()
+        broadcast = self._broadcast
 
         def start(number: int) -> Transfer:
             batch = broadcast.share(arrays.get, number) if broadcast else arrays.get(number)
-            if broadcast and self._tracer and not broadcast.is_sender:  # whether or not the sender traces
+            if broadcast and self._tracer and not broadcast.is_sender:  # The sender may not be tracing.
                 batch.content_hash = content_hash(batch)
             return self._transfer(batch)
 
-        return OneAhead(start, arrays.close, 0 if self._mover.device is None else len(self))
+        return TransferPipeline(start, arrays.close, 0 if self._mover.device is None else len(self))
 
     def _transfer(self, batch: Batch) -> Transfer:
         return self._mover.start(with_values(batch, self._convention.arrange(batch)))

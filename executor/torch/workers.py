@@ -1,4 +1,4 @@
-"""A loader as the dataset of a `DataLoader`, whose workers each have a copy and take turns."""
+"""A loader as the dataset of a `DataLoader`, whose workers each have a copy and share out the batches."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -12,26 +12,25 @@ from planfeed.executor.loader import Loader
 from planfeed.executor.ranks import check_still_alone
 from planfeed.formats.errors import PlanfeedError
 
-# The places in the memory that a loader shares with its workers.
-_WORKERS_HAVE_RUN, _ONE_HAS_ENDED, _SOUGHT_IN_PARENT = range(3)
+# Indexes into the memory that a loader shares with its workers' copies.
+_WORKERS_HAVE_RUN = 0  # If set, the parent's position is out of date.
+_A_WORKER_HAS_ENDED = 1  # If set, that worker's start point is back at 0.
+_PARENT_START = 2  # the parent's start point after its latest seek
 
 
 class WorkerLoader(Loader, IterableDataset[Batch]):
     """Of n workers, worker w gives batches w, w + n, ... counted from where the loop began."""
 
+    _OWN_ATTRIBUTES = Loader._OWN_ATTRIBUTES | {"_origin", "_parent_start", "_has_looped", "_shared"}
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._origin = 0  # where the loop began, which is before the start point if a worker has resumed it
-        self._sought = 0  # the last start point that was set outside a worker
+        self._origin = 0  # where the loop began: before the start point, if this worker resumed mid-loop
+        self._parent_start = 0  # the parent's start point when this copy was made
         self._has_looped = False  # in this worker
-        # All that passes between the copies. It serves only to refuse answers that would be out of date.
+        # The copies share nothing else. It is used only to refuse what would be out of date.
         with torch.inference_mode(False):
             self._shared = torch.zeros(3, dtype=torch.int64, device="cpu")
-        self._shared.share_memory_()  # type: ignore[no-untyped-call]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        # A worker's copy is shared already, but not one by `deepcopy` or `pickle`.
         self._shared.share_memory_()  # type: ignore[no-untyped-call]
 
     def __iter__(self) -> Iterator[Batch]:
@@ -46,9 +45,10 @@ class WorkerLoader(Loader, IterableDataset[Batch]):
             )
         if self._is_taken_as_alone:
             check_still_alone()
-        self._position, self._origin = self._start, min(self._origin, self._start)
+        self._position = self._start
+        self._origin = min(self._origin, self._start)
         first = self._start + (self._origin + worker.id - self._start) % worker.num_workers
-        return self._turns(range(first, len(self), worker.num_workers))
+        return self._worker_loop(range(first, len(self), worker.num_workers))
 
     def state_dict(self, *, after: int | Batch | None = None) -> dict[str, Any]:
         """The position after the last batch handed over, after a given batch, or after that many."""
@@ -65,9 +65,9 @@ class WorkerLoader(Loader, IterableDataset[Batch]):
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a loader's state, or from that of a `StatefulDataLoader` with any number of workers."""
+        """Continue from the state of a loader, or of a `StatefulDataLoader` with any number of workers."""
         if get_worker_info() is None or "worker" not in state_dict:
-            super().load_state_dict(_furthest(state_dict))
+            super().load_state_dict(_furthest_state(state_dict))
             return
         try:
             super().load_state_dict(state_dict)
@@ -80,38 +80,59 @@ class WorkerLoader(Loader, IterableDataset[Batch]):
             ) from error
         self._origin = state_dict["worker"]["origin"]
 
-    def _turns(self, numbers: range) -> Iterator[Batch]:
-        if self._has_looped and self._start and self._shared[_ONE_HAS_ENDED]:
+    def _worker_loop(self, numbers: range) -> Iterator[Batch]:
+        """Yield this worker's batches, unless the parent or another worker has moved meanwhile."""
+        if self._has_looped and self._start and self._shared[_A_WORKER_HAS_ENDED]:
             raise PlanfeedError(
                 "The last loop was left so near its end that some persistent workers would now begin at step "
                 "0, and others at the start point. Seek, and make a new DataLoader."
             )
         self._has_looped = True
-        with closing(self._read_ahead(numbers.step)) as ahead:
+        with closing(self._reader().read_ahead(self._schedule, numbers.step)) as read_ahead:
             for number in numbers:
                 self._shared[_WORKERS_HAVE_RUN] = True
-                if self._sought != self._shared[_SOUGHT_IN_PARENT]:
+                if self._parent_start != self._shared[_PARENT_START]:
                     raise PlanfeedError(
                         "The loader was moved after the workers took their copies of it. Leave the loop, "
                         "seek, and make a new DataLoader."
                     )
-                ahead.before(number)
+                read_ahead.before(number)
                 batch = self.nth(number)
                 self._position = number + 1
                 yield batch
-        self._start, self._shared[_ONE_HAS_ENDED] = 0, True
+        self._start = 0
+        self._shared[_A_WORKER_HAS_ENDED] = True
+
+    def _save(self) -> dict[str, Any]:
+        return super()._save() | {
+            "origin": self._origin,
+            "parent_start": self._parent_start,
+            "has_looped": self._has_looped,
+            "shared": self._shared,
+        }
+
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        super()._restore(saved)
+        self._origin = saved["origin"]
+        self._parent_start = saved["parent_start"]
+        self._has_looped = saved["has_looped"]
+        # A worker's copy is in shared memory already, but a copy by `deepcopy` or `pickle` is not.
+        self._shared = saved["shared"].share_memory_()
 
     def _move(self, number: int) -> None:
         super()._move(number)
         self._origin = number
         if get_worker_info() is None:
-            self._sought = self._shared[_SOUGHT_IN_PARENT] = number
-            self._shared[_WORKERS_HAVE_RUN] = self._shared[_ONE_HAS_ENDED] = False
+            self._parent_start = self._shared[_PARENT_START] = number
+            self._shared[_WORKERS_HAVE_RUN] = self._shared[_A_WORKER_HAS_ENDED] = False
 
 
-def _furthest(saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A `StatefulDataLoader` keeps each worker's state as of the last batch of its that was handed over."""
-    if not isinstance(saved, Mapping) or "_iterator_finished" not in saved:  # It is not one of theirs.
+def _furthest_state(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Find the loader's state inside a `StatefulDataLoader`'s. Any other state is returned as it is.
+
+    Each worker's state is from its last batch that was handed over, so the furthest one is right.
+    """
+    if not isinstance(saved, Mapping) or "_iterator_finished" not in saved:
         return saved
     if saved.get("_steps_since_snapshot"):
         raise PlanfeedError(
@@ -122,6 +143,7 @@ def _furthest(saved: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _states_in(saved: object) -> Iterator[Mapping[str, Any]]:
+    """Yield every loader state in some nested dicts."""
     if isinstance(saved, Mapping):
         if {"step", "micro_step", "digest"} <= saved.keys():
             yield saved
