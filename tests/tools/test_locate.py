@@ -16,7 +16,7 @@ from support.commands import ask, call
 from support.data_files import mds
 
 from planfeed.executor import view
-from planfeed.tools.audit.locate import piles, whereabouts
+from planfeed.tools.audit.locate import locator, spill
 
 TEXTS = ['say "two", then', "1984", "absent"]
 FOUND = [(TEXTS[0], 1), (TEXTS[1], 1), (TEXTS[2], 0)]
@@ -136,13 +136,13 @@ def test_the_truncated_end_of_a_context_is_listed():
 
 def use_small_pieces(monkeypatch, size):
     for module, name in [
-        (piles, "PILE_SIZE"),
-        (whereabouts, "PILE_SIZE"),
-        (whereabouts, "_SKIPPED_AT_ONCE"),
+        (spill, "PILE_SIZE"),
+        (locator, "PILE_SIZE"),
+        (locator, "_SKIPPED_AT_ONCE"),
         (view, "_SLICES_AT_ONCE"),
     ]:
         monkeypatch.setattr(module, name, size)
-    monkeypatch.setattr(piles, "_READ_BYTES", 12 * size)
+    monkeypatch.setattr(spill, "_READ_BYTES", 12 * size)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from planfeed.executor.view import PlanView
+from planfeed.tools.audit.locate.locator import Whereabouts
 from planfeed.tools.audit.locate.queries import Query, read_queries
 from planfeed.tools.audit.locate.wanted import Wanted, matches_of, records_of
-from planfeed.tools.audit.locate.whereabouts import Whereabouts
 from planfeed.tools.named_plan import NamedPlan
 
 _PLANNED_ONLY = (

@@ -14,7 +14,7 @@ from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.plan.checksums import END, RECORD, SHARD, START
 from planfeed.planner.explain.token_ranges import TokenRanges
 from planfeed.planner.explain.why_not_trained import Absence, Gaps
-from planfeed.tools.audit.locate.piles import PILE_SIZE, Piles
+from planfeed.tools.audit.locate.spill import PILE_SIZE, Piles
 from planfeed.tools.audit.locate.wanted import Wanted
 
 _SKIPPED_AT_ONCE = 1 << 18
