@@ -136,8 +136,8 @@ def test_the_truncated_end_of_a_context_is_listed():
 
 def use_small_pieces(monkeypatch, size):
     for module, name in [
-        (spill, "PILE_SIZE"),
-        (locator, "PILE_SIZE"),
+        (spill, "PARTITION_SIZE"),
+        (locator, "PARTITION_SIZE"),
         (locator, "_SKIPPED_AT_ONCE"),
         (view, "_SLICES_AT_ONCE"),
     ]:

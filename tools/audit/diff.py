@@ -1,4 +1,4 @@
-"""`planfeed diff`."""
+"""Where two plans first differ, and why."""
 
 from typing import Any
 
@@ -8,13 +8,15 @@ from planfeed.planner.explain.plan_diff import Outline, differences, doubts
 
 
 def diff(a: Plan, b: Plan) -> dict[str, Any]:
-    """What `--json` prints."""
-    step, steps = shared_steps(a, b), [a.manifest.steps, b.manifest.steps]
+    """What `planfeed diff --json` prints."""
+    step = shared_steps(a, b)
+    steps = [a.manifest.steps, b.manifest.steps]
     is_same = step == max(steps)
     tokens = {}
     for name in a.manifest.sources | b.manifest.sources:
-        was, now = (account.planned if (account := plan.manifest.sources.get(name)) else 0 for plan in (a, b))
-        tokens[name] = {"a": was, "b": now, "change": now - was}
+        in_a = _planned_tokens(a, name)
+        in_b = _planned_tokens(b, name)
+        tokens[name] = {"a": in_a, "b": in_b, "change": in_b - in_a}
     return {
         "same": is_same,
         "first_different_step": None if is_same else step,
@@ -23,3 +25,8 @@ def diff(a: Plan, b: Plan) -> dict[str, Any]:
         "tokens": tokens,
         "notes": list(doubts(a.lines(), b.lines())) if step and a.manifest.unhashed_files else [],
     }
+
+
+def _planned_tokens(plan: Plan, source: str) -> int:
+    account = plan.manifest.sources.get(source)
+    return account.planned if account else 0

@@ -16,7 +16,11 @@ from planfeed.formats.storage.client import RefusedError, UnreachableError
 from planfeed.tools.audit.padding import narrow_windows
 from planfeed.tools.text import counted, printable
 
-_FILES_LOOKED_AT, _FILES_WITH_BAD_RECORDS, _BAD_RECORDS_A_FILE = 1024, 10, 5
+# Limits on the bad records that a summary lists.
+_FILES_LOOKED_AT = 1024
+_FILES_WITH_BAD_RECORDS = 10
+_BAD_RECORDS_PER_FILE = 5
+
 STAGE_HEADER = "stage", "first step", "steps", "rows a step", "seq_len", "packing", "tokens"
 SOURCE_HEADER = (
     "source",
@@ -41,13 +45,15 @@ def mesh_text(mesh: dict[str, int]) -> str:
 
 
 def stage_cells(stage: StageSummary) -> list[str]:
-    sizes = [span.global_batch_size for span in stage.spans]
+    """A line of the table under `STAGE_HEADER`."""
+    sizes = [run.global_batch_size for run in stage.spans]
     rows = " to ".join(f"{count:,}" for count in dict.fromkeys(sizes[:1] + sizes[-1:]))
     counts = f"{stage.first_step:,}", f"{stage.steps:,}", rows, f"{stage.seq_len:,}"
     return [stage.name, *counts, stage.packing, f"{sum(stage.tokens.values()):,}"]
 
 
 def source_cells(name: str, account: Account, manifest: Manifest) -> list[str]:
+    """A line of the table under `SOURCE_HEADER`."""
     counts = (
         account.tokens_in,
         account.planned,
@@ -61,8 +67,8 @@ def source_cells(name: str, account: Account, manifest: Manifest) -> list[str]:
 
 
 def notes(manifest: Manifest) -> list[tuple[str, str]]:
-    """What was cut, left out or padded, each with the name of its source."""
-    found = [(name, note) for name, account in manifest.sources.items() for note in _notes(account)]
+    """(subject, note) pairs on what was truncated, dropped or padded. A subject is usually a source."""
+    found = [(name, note) for name, account in manifest.sources.items() for note in _source_notes(account)]
     found += narrow_windows(manifest)
     found += _unevaluated(manifest)
     if manifest.imported:
@@ -71,11 +77,12 @@ def notes(manifest: Manifest) -> list[tuple[str, str]]:
     return found
 
 
-def _notes(account: Account) -> Iterator[str]:
+def _source_notes(account: Account) -> Iterator[str]:
     if account.truncated_records:
         yield f"truncated {counted(account.truncated_records, 'record')}"
     for reason in account.dropped_records | account.dropped:
-        records, tokens = account.dropped_records.get(reason, 0), account.dropped.get(reason, 0)
+        records = account.dropped_records.get(reason, 0)
+        tokens = account.dropped.get(reason, 0)
         yield f"dropped {counted(records, 'record')}, {counted(tokens, 'token')} ({reason})"
     if account.rows_cut_off:
         yield f"{counted(account.rows_cut_off, 'row')} did not fill a last step, and went unread"
@@ -84,6 +91,7 @@ def _notes(account: Account) -> Iterator[str]:
 
 
 def _unevaluated(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    """In the plan of a held-out part, a note for each source that adds nothing to it."""
     if manifest.settings["holdout_used"] is None:
         return
     for name, account in manifest.sources.items():
@@ -106,7 +114,7 @@ def bad_record_lines(plan: Plan) -> Iterator[str]:
         return
     for line in itertools.islice(itertools.compress(lines, is_listed), _FILES_WITH_BAD_RECORDS):
         folder, shard = plan.described_shard(line)
-        for bad in itertools.islice(bad_records(folder, shard), _BAD_RECORDS_A_FILE):
+        for bad in itertools.islice(bad_records(folder, shard), _BAD_RECORDS_PER_FILE):
             yield printable(f"skipped {line.file}, {bad}")
         yield printable(f"  all are listed in {folder / 'skipped.jsonl'}")
     if sum(is_listed) > _FILES_WITH_BAD_RECORDS or len(lines) == _FILES_LOOKED_AT:
@@ -114,7 +122,7 @@ def bad_record_lines(plan: Plan) -> Iterator[str]:
 
 
 def _shards_of(plan: Plan, source: int) -> range:
-    """Shards are numbered by source, so this reads little of their table."""
+    """The numbers of a source's shards. Shards are sorted by source, so a binary search finds them."""
     numbers = range(plan.manifest.shards)
     first, end = (
         bisect.bisect_left(numbers, each, key=lambda number: int(plan.entries([number])[number]["source"]))

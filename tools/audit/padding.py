@@ -7,28 +7,28 @@ from typing import Any
 from planfeed.formats.plan.manifest import Account, Manifest, StageSummary
 
 _WORTH_A_NOTE = 0.1  # the share of a source's rows that a wider window would save
-_ROWS_A_WINDOW = 100  # A window leaves about one row partly filled, so this many waste 1% at most.
+_ROWS_PER_WINDOW = 100  # A window leaves about one row partly filled, so this many waste 1% at most.
 
 
 def narrow_windows(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    """A note for each such source, with its name."""
+    """(source, note) for each source that a wider packing window would pad much less."""
     for name, account in manifest.sources.items():
         stages = [stage for stage in manifest.stages if stage.tokens.get(name) and _is_padded(stage)]
         if not stages or not account.epoch_records:
             continue
         stage = max(stages, key=lambda each: each.seq_len)
         window, keys = _window(manifest.settings, name)
-        records_a_row = _records_a_row(account, stage)
-        if _share_of_rows_wasted(account.epoch_records, window, records_a_row) >= _WORTH_A_NOTE:
-            wider = min(_ROWS_A_WINDOW * records_a_row, account.epoch_records)
-            cause = f"a row of {stage.seq_len:,} holds about {records_a_row:,} of its records"
+        records_per_row = _records_per_row(account, stage)
+        if _share_of_rows_wasted(account.epoch_records, window, records_per_row) >= _WORTH_A_NOTE:
+            wider = min(_ROWS_PER_WINDOW * records_per_row, account.epoch_records)
+            cause = f"a row of {stage.seq_len:,} holds about {records_per_row:,} of its records"
             remedy = f"Raise {keys} to about {wider:,} for less padding; that changes the order"
             yield name, f"{cause}, and only {window:,} are packed at once. {remedy}"
 
 
 def _is_padded(stage: StageSummary) -> bool:
-    """Only best fit ends a row with each window: `concat` carries the row over to the next."""
-    positions = stage.seq_len * sum(span.steps * span.global_batch_size for span in stage.spans)
+    """Whether a stage has much padding that windows can cause. `concat` carries a row across windows."""
+    positions = stage.seq_len * sum(run.steps * run.global_batch_size for run in stage.spans)
     return stage.packing == "best_fit" and sum(stage.tokens.values()) <= (1 - _WORTH_A_NOTE / 2) * positions
 
 
@@ -40,16 +40,16 @@ def _window(settings: dict[str, Any], source: str) -> tuple[int, str]:
     return settings["pack_window"], "`pack_window`"
 
 
-def _records_a_row(account: Account, stage: StageSummary) -> int:
-    """For records of the source's mean length."""
+def _records_per_row(account: Account, stage: StageSummary) -> int:
+    """How many records of the source's mean length fit in a row."""
     length = max(account.epoch_tokens / account.epoch_records, 1)
     if stage.align > 1:
         length = math.ceil(length / stage.align) * stage.align
     return max(1, int(stage.seq_len / length))
 
 
-def _share_of_rows_wasted(records: int, window: int, records_a_row: int) -> float:
-    """Of an epoch's rows, against packing the whole epoch at once."""
+def _share_of_rows_wasted(records: int, window: int, records_per_row: int) -> float:
+    """The share of an epoch's rows that packing the whole epoch at once would save."""
     windows, rest = divmod(records, window)
-    rows = windows * math.ceil(window / records_a_row) + math.ceil(rest / records_a_row)
-    return 1 - math.ceil(records / records_a_row) / rows
+    rows = windows * math.ceil(window / records_per_row) + math.ceil(rest / records_per_row)
+    return 1 - math.ceil(records / records_per_row) / rows

@@ -6,7 +6,7 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 
-Runs = tuple[tuple[int, int], ...]  # half-open
+Runs = tuple[tuple[int, int], ...]  # half-open ranges
 
 
 def runs_of(mask: Array) -> Runs:

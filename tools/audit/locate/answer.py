@@ -1,4 +1,4 @@
-"""`planfeed locate`: where a file, a record or a text is trained, or why it is not."""
+"""The answer of `locate`: where a file, a record or a text is trained on, or why it is not."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from planfeed.executor.view import PlanView
-from planfeed.tools.audit.locate.locator import Whereabouts
+from planfeed.tools.audit.locate.locator import Locator
 from planfeed.tools.audit.locate.queries import Query, read_queries
 from planfeed.tools.audit.locate.wanted import Wanted, matches_of, records_of
 from planfeed.tools.named_plan import NamedPlan
 
-_PLANNED_ONLY = (
+_BAKED_NOTE = (
     "A baked plan holds only the tokens that are trained, so a match that lies even partly in others is not "
-    "found. The plan that it was baked from can tell."
+    "locator. The plan that it was baked from can tell."
 )
 
 
@@ -32,7 +32,10 @@ def locate(
     mesh: dict[str, int] | None = None,
     tokenizer: str | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """What `--json` prints. The lists may not fit in memory, so they are iterators, to be read in turn."""
+    """What `planfeed locate --json` prints, for a `file` or else for `texts` and `queries`.
+
+    The lists may not fit in memory, so they are iterators. Read them inside the `with`, and in their order.
+    """
     view = PlanView(named.open(), mesh)
     wanted: Wanted
     if file:
@@ -42,20 +45,20 @@ def locate(
         asked = [*texts, *(read_queries(queries, column) if queries else [])]
         wanted = matches_of(view.plan, asked, ngram, tokenizer)
     with tempfile.TemporaryDirectory(prefix="planfeed-") as scratch:
-        found = Whereabouts(view, wanted, limit, Path(scratch))
+        locator = Locator(view, wanted, limit, Path(scratch))
         matches = wanted.count_by_query(len(asked))
         summaries = (
             {
                 "query": query,
                 "matches": matches[number],
-                "places": found.counts[number],
-                "first_step": found.first_steps.get(number),
+                "places": locator.counts[number],
+                "first_step": locator.first_steps.get(number),
             }
             for number, query in enumerate(asked)
         )
         yield {
-            "places": found.places(),
-            "not_trained": found.not_trained(),
+            "places": locator.places(),
+            "not_trained": locator.not_trained(),
             "queries": summaries,
-            "notes": [_PLANNED_ONLY] if view.plan.manifest.baked and not file else [],
+            "notes": [_BAKED_NOTE] if view.plan.manifest.baked and not file else [],
         }

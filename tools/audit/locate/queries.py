@@ -20,13 +20,13 @@ from planfeed.formats.shards.shard import MAX_TOKEN_ID
 from planfeed.planner.config.inputs import Limits
 
 _USUAL_COLUMNS = "text", "tokens", "input_ids"
-_ROOM = 8 << 20
+_READER_MEMORY_BYTES = 8 << 20
 
 Query = str | list[int]
 
 
 def read_queries(path: Path, column: str | None) -> list[Query]:
-    """A query for each record. A file whose name implies no other format has a text a line."""
+    """A query for each record of a file. If its name implies no format, each line is a text."""
     with explaining("read", path):
         if path.is_file():
             return _read(path, path, column)
@@ -38,6 +38,7 @@ def read_queries(path: Path, column: str | None) -> list[Query]:
 
 
 def _read(path: Path, content: Path, column: str | None) -> list[Query]:
+    """`path` gives the format, and the name for messages. `content` holds the bytes."""
     name = detect(path) or "text"
     reader = FORMATS[name]
     parts = reader.parts(path)
@@ -47,7 +48,7 @@ def _read(path: Path, content: Path, column: str | None) -> list[Query]:
         options=Options(records="line"),
         max_record_bytes=limits.max_record_bytes,
         max_row_group_bytes=limits.max_row_group_bytes,
-        room=_ROOM,
+        room=_READER_MEMORY_BYTES,
         hold=lambda *_: None,
         advance=lambda _: None,
         parts=parts,
@@ -67,7 +68,7 @@ def _read(path: Path, content: Path, column: str | None) -> list[Query]:
     if name == "text":
         return [line for line in queries if not str(line).isspace()]
     if name in ("csv", "tsv") and all(str(cell).startswith("[") for cell in queries):
-        with suppress(PlanfeedError):  # Every cell there is text, so only its content shows a list of ids.
+        with suppress(PlanfeedError):  # A CSV cell has no type, so only its content shows a list of ids.
             return list(_column_queries(file, reader, column, "tokens"))
     return queries
 
@@ -89,18 +90,20 @@ def _column_queries(file: DataFile, reader: RecordFormat, column: str, kind: Kin
     for chunk in reader.read(file, {column: kind}):
         records = chunk.decode()
         faults = dict(records.faults)
-        for place, value in enumerate(plain_values(records.columns[column], column, faults)):
+        for position, value in enumerate(plain_values(records.columns[column], column, faults)):
             query = _as_query(value)
-            if query is None or place in faults:
-                where = f"line {records.lines[place]}" if records.lines else f"record {first + place}"
-                problem = faults.get(place, f"{column!r} is {brief(value)}, not text or a list of token ids")
+            if query is None or position in faults:
+                where = f"line {records.lines[position]}" if records.lines else f"record {first + position}"
+                problem = faults.get(
+                    position, f"{column!r} is {brief(value)}, not text or a list of token ids"
+                )
                 raise PlanfeedError(f"{file.path}, {where}: {problem}.")
             yield query
         first += records.count
 
 
 def _json_line_queries(file: DataFile, reader: RecordFormat) -> Iterator[Query]:
-    """Unlike a column, these lines may differ: one has `text`, one `tokens`, and one is a bare string."""
+    """A query for each line. Lines may differ: one may have `text`, one `tokens`, and one be a bare string."""
     for line, _, number in json_lines(file, utf8_chunks(file)):
         try:
             value = parse_json(line)
@@ -117,7 +120,7 @@ def _json_line_queries(file: DataFile, reader: RecordFormat) -> Iterator[Query]:
 
 
 def _bare_json_list(file: DataFile, reader: RecordFormat) -> list[Query]:
-    """The queries of a file such as `["a", "b"]`, which has no columns. Of any other file, none."""
+    """The queries of a file such as `["a", "b"]`, which has no columns. For any other file, []."""
     if reader.columns(file):
         return []
     try:
@@ -133,7 +136,8 @@ def _token_records(file: DataFile, reader: TokenFormat) -> Iterator[Query]:
     start = 0
     for lengths in layout.lengths():
         for length in lengths.tolist():
-            if (query := _as_query(read_tokens(file, layout, start, start + length))) is None:
+            query = _as_query(read_tokens(file, layout, start, start + length))
+            if query is None:
                 raise PlanfeedError(
                     f"{file.path} holds a number that is no token id (0 to {MAX_TOKEN_ID:,})."
                 )
@@ -142,6 +146,7 @@ def _token_records(file: DataFile, reader: TokenFormat) -> Iterator[Query]:
 
 
 def _as_query(value: object) -> Query | None:
+    """The value, if it is a text or a list of token ids."""
     match value.tolist() if isinstance(value, np.ndarray) else value:
         case str(text):
             return text

@@ -1,6 +1,5 @@
-"""Ranges of tokens that come in the order of training, set aside on disk to be read in that of records."""
+"""Regrouping more entries than fit in memory, by appending them to a file for each partition."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -9,36 +8,41 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import explaining
 from planfeed.planner.explain.token_ranges import TokenRanges
 
-PILE_SIZE = 1 << 16
+PARTITION_SIZE = 1 << 16  # range numbers
 
-_ENTRY = np.dtype([("number", "<u4"), ("start", "<u4"), ("end", "<u4")])  # The number counts in its pile.
+_ENTRY = np.dtype([("number", "<u4"), ("start", "<u4"), ("end", "<u4")])  # `number` counts in its partition.
 _READ_BYTES = _ENTRY.itemsize << 18
 
 
-class Piles:
-    """Each range has a number, and each `PILE_SIZE` numbers share a file."""
+def spill(entries: Array, partitions: Array, folder: Path) -> None:
+    """Append each entry to the file in `folder` that has its partition's number for a name."""
+    order = np.argsort(partitions, kind="stable")
+    distinct, firsts = np.unique(partitions[order], return_index=True)
+    for partition, chosen in zip(distinct.tolist(), np.split(order, firsts)[1:], strict=True):
+        with explaining("write to", folder), (folder / str(partition)).open("ab") as file:
+            file.write(entries[chosen].tobytes())
 
-    def __init__(self, prefix: Path) -> None:
-        self._prefix = prefix
+
+class SpilledRanges:
+    """Numbered token ranges, added in any order and read back a partition of numbers at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        with explaining("write to", folder.parent):
+            folder.mkdir()
+        self._folder = folder
 
     def add(self, numbers: Array, starts: Array, ends: Array) -> None:
-        piles, in_pile = np.divmod(numbers, PILE_SIZE)
-        entries = np.rec.fromarrays([in_pile, starts, ends], dtype=_ENTRY)
-        order = np.argsort(piles, kind="stable")
-        used, firsts = np.unique(piles[order], return_index=True)
-        for pile, own in zip(used.tolist(), np.split(order, firsts)[1:], strict=True):
-            with explaining("write to", self._prefix.parent), open(self._path(pile), "ab") as file:
-                file.write(entries[own].tobytes())
+        partitions, in_partition = np.divmod(numbers, PARTITION_SIZE)
+        spill(np.rec.fromarrays([in_partition, starts, ends], dtype=_ENTRY), partitions, self._folder)
 
-    def union(self, pile: int) -> TokenRanges:
-        """A pile's ranges, with each one's number in the pile as its record."""
+    def union(self, partition: int) -> TokenRanges:
+        """A partition's ranges, merged. A range's number in the partition stands in for its record."""
         union = TokenRanges.none()
-        if os.path.exists(self._path(pile)):
-            with open(self._path(pile), "rb") as file:
-                while data := file.read(_READ_BYTES):  # Each epoch adds the same ranges again.
+        path = self._folder / str(partition)
+        if path.exists():
+            with path.open("rb") as file:
+                # Each epoch adds the same ranges again, so merging chunk by chunk keeps memory flat.
+                while data := file.read(_READ_BYTES):
                     entries = np.frombuffer(data, _ENTRY)
                     union |= TokenRanges.of(entries["number"], entries["start"], entries["end"])
         return union
-
-    def _path(self, pile: int) -> str:
-        return f"{self._prefix}-{pile}"

@@ -33,11 +33,11 @@ class Ranges:
 
 
 class Wanted(Protocol):
-    """Ranges that are numbered in the order of their keys and starts."""
+    """The ranges to look for. They are numbered in the order of their record keys, and then their starts."""
 
     @property
     def shards(self) -> Array:
-        """Those that have any."""
+        """The shards that hold any of the ranges."""
 
     def __len__(self) -> int: ...
 
@@ -46,11 +46,11 @@ class Wanted(Protocol):
     def count_by_query(self, queries: int) -> list[int]: ...
 
     def near(self, keys: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
-        """For each of some slices, the numbers `first:last` of the ranges that may share tokens with it."""
+        """For each slice, the numbers `first:last` of the ranges that may share tokens with the slice."""
 
 
 class WholeRecords:
-    """In each of some shards, a run of records. They are computed when asked for, as they may be billions."""
+    """Consecutive whole records in each of some shards. They may be billions, so none is stored."""
 
     def __init__(self, shards: Array, first_record: int, counts: Array) -> None:
         self.shards = shards
@@ -84,7 +84,8 @@ class Matches:
         self.shards = np.unique(ranges.keys >> 32)
         self._ranges = ranges
         self._longest = int((ranges.ends - ranges.starts).max(initial=0))
-        # A key fills 64 bits, so its first range stands for it where it is joined with a start.
+        # A record and a start, as one sortable number. A key fills all 64 bits, so the number of the record's
+        # first range stands in for it.
         self._sorted_starts = np.searchsorted(ranges.keys, ranges.keys) << 32 | ranges.starts
 
     def __len__(self) -> int:
@@ -100,7 +101,7 @@ class Matches:
         return list(np.bincount(self._ranges.queries, minlength=queries).tolist())
 
     def near(self, keys: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
-        """Not all of the record's: one long record may have a million matches, and as many slices."""
+        """Only the matches that start close to the slice: a long record may have a million of both."""
         record = np.searchsorted(self._ranges.keys, keys)
         has_any = record < np.searchsorted(self._ranges.keys, keys, side="right")
         first = np.searchsorted(self._sorted_starts, record << 32 | np.maximum(starts - self._longest, 0))
@@ -114,27 +115,32 @@ def records_of(plan: Plan, file: str, record: int | None) -> WholeRecords:
     counts = np.array([plan.shard(shard).records for shard in shards.tolist()])
     if record is None:
         return WholeRecords(shards, 0, counts)
-    if record >= (most := int(counts.max())):
+    most = int(counts.max())
+    if record >= most:
         raise PlanfeedError(f"{file} has no record {record:,}. It has {most:,}, numbered from 0.")
     shards = shards[record < counts]  # Two sources may cut one file into different records.
     return WholeRecords(shards, record, np.ones_like(shards))
 
 
 def _shards_of(plan: Plan, file: str) -> list[int]:
-    """A file is named by its path, or by the end of it."""
-    lines, place = plan.lines(), location(file, Path.cwd(), plan.storage)
-    names = [(line.file, line.payload or line.file) for line in lines]
-    paths = {relative(each, root) for each in (place, place.resolve()) for root in plan.data_folders}
-    shards = [number for number, own in enumerate(names) if paths.intersection(own)]
-    if not shards and not os.path.exists(file):  # A file that is here, and is another, must not pass for it.
-        end, root = os.sep + os.path.normpath(file), plan.data_folders[-1]
+    """The shards that were made from a file, which is named by its path or by the end of its path."""
+    lines = plan.lines()
+    path = location(file, Path.cwd(), plan.storage)
+    names_by_shard = [(line.file, line.payload or line.file) for line in lines]
+    paths = {relative(each, root) for each in (path, path.resolve()) for root in plan.data_folders}
+    shards = [number for number, names in enumerate(names_by_shard) if paths.intersection(names)]
+    # A path that exists names that very file, so it is not tried as the end of another path.
+    if not shards and not os.path.exists(file):
+        end = os.sep + os.path.normpath(file)
+        root = plan.data_folders[-1]
         shards = [
             number
-            for number, own in enumerate(names)
-            if any(str(joined(root, name, plan.storage)).endswith(end) for name in own)
+            for number, names in enumerate(names_by_shard)
+            if any(str(joined(root, name, plan.storage)).endswith(end) for name in names)
         ]
-        if len(rivals := sorted({lines[shard].file for shard in shards})) > 1:
-            raise PlanfeedError(f"{file} could be several of the plan's files. {choices(file, rivals)}")
+        candidates = sorted({lines[shard].file for shard in shards})
+        if len(candidates) > 1:
+            raise PlanfeedError(f"{file} could be several of the plan's files. {choices(file, candidates)}")
     if not shards:
         raise PlanfeedError(
             f"The plan does not read {file}. {choices(file, (line.file for line in lines), 10)}"
@@ -143,6 +149,7 @@ def _shards_of(plan: Plan, file: str) -> list[int]:
 
 
 def matches_of(plan: Plan, asked: list[Query], ngram: int | None, tokenizer_name: str | None) -> Matches:
+    """Search the plan's records for each query, or for any `ngram` consecutive tokens of it."""
     if plan.manifest.layout.fields or not asked:
         raise PlanfeedError("There is nothing to search: the plan holds fields, or no query was given.")
     tokenizer = tokenizer_of(plan, tokenizer_name) if any(isinstance(each, str) for each in asked) else None
@@ -152,9 +159,9 @@ def matches_of(plan: Plan, asked: list[Query], ngram: int | None, tokenizer_name
         if not len(forms[0]):
             raise PlanfeedError(f"Query {number}, {brief(query)}, has no tokens.")
         windows = (sliding_window_view(form, min(ngram or len(form), len(form))) for form in forms)
-        own = dict.fromkeys(tuple(window) for each in windows for window in each.tolist())
-        tokens.append(np.fromiter(itertools.chain.from_iterable(own), np.int32))
-        lengths.append(np.fromiter(map(len, own), np.int64))
+        distinct = dict.fromkeys(tuple(window) for each in windows for window in each.tolist())
+        tokens.append(np.fromiter(itertools.chain.from_iterable(distinct), np.int32))
+        lengths.append(np.fromiter(map(len, distinct), np.int64))
 
     patterns = Patterns.of(np.concatenate(tokens), np.concatenate(lengths))
     query_of_pattern = np.repeat(np.arange(len(asked)), list(map(len, lengths)))
@@ -163,12 +170,12 @@ def matches_of(plan: Plan, asked: list[Query], ngram: int | None, tokenizer_name
 
 
 def _forms_of(query: Query, tokenizer: Tokenizer | None) -> list[Array]:
-    """The tokens that it may have in a record."""
+    """The token sequences as which a query may appear in a record."""
     if not isinstance(query, str):
         return [np.array(query)]
     if tokenizer is None:
         raise PlanfeedError("The plan was made from token ids. Name their tokenizer with --tokenizer.")
     text = query.encode(errors="replace").decode()
     plain, spaced = (tokenizer.encode([each])[1] for each in (text, " " + text))
-    # After a space a word often has other tokens. If only a token was added, one form finds both.
+    # After a space a word often has other tokens. If the space only adds a token, `plain` finds both.
     return [plain] if spaced[-len(plain) :].tolist() == plain.tolist() else [plain, spaced]

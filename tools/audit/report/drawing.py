@@ -10,14 +10,16 @@ import numpy as np
 from planfeed.formats.common.arrays import Array
 from planfeed.tools.text import printable
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 1000, 56, 24, 24, 40
-_LETTER = 7.5  # the room that a letter of a label may need
+_WIDTH = 1000
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 24, 24, 40  # margins
+_LETTER_WIDTH = 7.5  # allowed for each letter of a label
 _MOST_GAPS = 7  # between the ticks of an axis
 
-Ticks = Sequence[tuple[float, str]]
+Ticks = Sequence[tuple[float, str]]  # values on an axis, with their labels
 
 
 def tag(name: str, /, *children: Element | str, css: str = "", **attributes: str | float) -> Element:
+    """An element of class `css`. In the name of an attribute, `_` stands for `-`."""
     values = {
         key.replace("_", "-"): printable(value) if isinstance(value, str) else f"{round(value, 1):g}"
         for key, value in attributes.items()
@@ -34,7 +36,8 @@ def tag(name: str, /, *children: Element | str, css: str = "", **attributes: str
 
 
 def short(number: float) -> str:
-    """
+    """A number as the label of a tick.
+
     >>> short(950), short(12_500), short(3e9)
     ('950', '12.5k', '3B')
     """
@@ -53,13 +56,13 @@ def ticks(low: float, high: float, label: Callable[[float], str], least: float) 
 
 @dataclass(frozen=True)
 class Plot:
-    """Values that are level between `edges`, on axes that run from the first tick of `y` to the last."""
+    """A step plot: each value is level between two `edges`. The y axis spans the ticks of `y`."""
 
     edges: Array
     x: Ticks
     x_name: str
     y: Ticks
-    marks: Ticks  # upright lines, each named to its right
+    dividers: Ticks  # vertical lines, each with its label to the right
     height: int = 240
 
     def band(self, low: Array, high: Array, css: str, name: str) -> Element:
@@ -70,7 +73,8 @@ class Plot:
         return tag("path", tag("title", name), css=f"line {css}", d=f"M{self._stairs(self.edges, values)}")
 
     def draw(self, title: str, shapes: Iterable[Element]) -> Element:
-        right, bottom = _WIDTH - _RIGHT, self.height - _BOTTOM
+        right = _WIDTH - _RIGHT
+        bottom = self.height - _BOTTOM
         svg = tag("svg", css="plot", viewBox=f"0 0 {_WIDTH} {self.height}", role="img", aria_label=title)
         for value, label in self.y:
             y = self._y(value)
@@ -83,12 +87,13 @@ class Plot:
                 svg.append(tag("text", label, x=x, y=bottom + 18, text_anchor="middle"))
         svg.append(tag("text", self.x_name, x=(_LEFT + right) / 2, y=bottom + 36, text_anchor="middle"))
         svg.extend(list(shapes))
-        places = [self._x(value) for value, _ in self.marks]
-        for x, end, (_, name) in zip(places, [*places[1:], _WIDTH], self.marks, strict=False):
+        xs = [self._x(value) for value, _ in self.dividers]
+        for x, end, (_, name) in zip(xs, [*xs[1:], _WIDTH], self.dividers, strict=False):
             svg.append(tag("line", tag("title", name), css="mark", x1=x, x2=x, y1=6, y2=bottom))
-            if (letters := int((end - x - 6) / _LETTER)) >= min(len(name), 3):
+            letters = int((end - x - 6) / _LETTER_WIDTH)
+            if letters >= min(len(name), 3):
                 label = name if len(name) <= letters else name[: letters - 1] + "…"
-                # A box of its own clips letters that are wider than most.
+                # A nested <svg> clips the label if its letters are wider than allowed for.
                 text = tag("text", label, tag("title", name), x=4, y=17)
                 svg.append(tag("svg", text, x=x, width=end - x, height=_TOP))
         return svg
@@ -100,6 +105,7 @@ class Plot:
         return float(np.interp(value, [self.y[0][0], self.y[-1][0]], [self.height - _BOTTOM, _TOP]))
 
     def _stairs(self, edges: Array, values: Array) -> str:
+        """The path data of a step line, without its first command letter."""
         levels = (f"V{self._y(y):.1f}H{self._x(x):.1f}" for x, y in zip(edges[1:], values, strict=True))
         return f"{self._x(edges[0]):.1f} {self._y(values[0]):.1f}{''.join(levels)}"
 

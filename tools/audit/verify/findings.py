@@ -6,11 +6,13 @@ from typing import Any
 from planfeed.formats.common.arrays import Array
 from planfeed.tools.audit.runs import Runs, runs_of
 
-_MOST_LISTED = 12
+_MOST_LISTED = 12  # ranges in one message
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A fault, or else a note. docs/audit.md lists the kinds that a trace can give."""
+
     kind: str
     message: str
     is_fault: bool = True
@@ -18,7 +20,7 @@ class Finding:
 
     @classmethod
     def about(cls, kind: str, mask: Array, before: str, after: str, *, is_fault: bool = True) -> "Finding":
-        """Its message lists the numbers that `mask` marks, between two texts."""
+        """A finding whose message lists the numbers at which `mask` is true, between two texts."""
         runs = runs_of(mask)
         listed = ", ".join(
             f"{start}" if end == start + 1 else f"{start} to {end - 1}" for start, end in runs[:_MOST_LISTED]
