@@ -11,27 +11,27 @@ _CLEANUP_SECONDS = 5  # after Ctrl-C, to remove drafts and stop threads
 
 
 def main() -> None:
-    interrupts = _heed_interrupts()
+    interrupts = _handle_interrupts()
     warnings.formatwarning = _format_warning
     try:
-        from planfeed.tools.cli import run  # Here, because Ctrl-C may come during a slow import.
+        from planfeed.tools.cli import run  # Imported late, so that Ctrl-C during it is handled.
 
         sys.exit(run(sys.argv[1:]))
     except (KeyboardInterrupt, Exception):
         if interrupts:  # A compiler that is interrupted may raise an error of its own instead.
             _exit_interrupted()
         traceback.print_exc()
-        sys.exit(2)  # Python would exit 1, and a fault of ours or a lack of memory is no failed check.
+        sys.exit(2)  # Python would exit 1, which is reserved for a check that failed.
 
 
-def _format_warning(message: object, *_place: object, **_named: object) -> str:
-    """Without the line of planfeed that raised it."""
+def _format_warning(message: object, *_location: object, **_named: object) -> str:
+    """A warning as one line, without the source line that raised it."""
     from planfeed.tools.text import printable
 
     return f"Warning: {printable(str(message))}\n"
 
 
-def _heed_interrupts() -> list[int]:
+def _handle_interrupts() -> list[int]:
     """Make Ctrl-C and a scheduler's SIGTERM end the process. Returns a list that collects those signals.
 
     Raising KeyboardInterrupt is not enough: Python drops it inside a callback from C, of which LLVM

@@ -1,4 +1,4 @@
-"""Writing a command's output where the user said, whole, and over nothing but an output of its kind."""
+"""Writing a command's output atomically. It may replace an earlier output, but never other data."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -15,13 +15,15 @@ from planfeed.formats.storage.remote import Remote
 
 @dataclass(frozen=True)
 class Kind:
+    """A kind of output, and how to recognize an earlier one."""
+
     name: str  # for messages
     fits: Callable[[Location], bool] = lambda _: False  # for a file: whether one that exists is of this kind
     marker: str | None = None  # for a folder: the file without which it cannot be read
 
 
 def outside_of(plan: Plan, output: str) -> Location:
-    """The location of an output that is made from a plan. It may not lie in the plan's folder."""
+    """The location of an output that is written from a plan. It may not lie in the plan's folder."""
     target = location(output, Path.cwd(), plan.storage)
     if is_inside(target, plan.path):
         raise PlanfeedError(
@@ -36,21 +38,22 @@ def starts_with(path: Location, start: bytes) -> bool:
 
 @contextmanager
 def writing(output: Location, kind: Kind, *, force: bool) -> Iterator[Path]:
-    """A path to write a file or a folder of files to, which takes the name `output` if all goes well."""
+    """Yield a temporary path for a file or a flat folder. If the block succeeds, it is moved to `output`."""
     target = output if isinstance(output, Remote) else output.absolute()
-    _check_place(output, kind, force=force)
+    _check_replaceable(output, kind, force=force)
     parent = draft_parent(target)
     with explaining("write", output), drafting(parent) as draft:
-        made = draft / "output"
-        yield made
-        _check_place(output, kind, force=force)  # Hours may have passed.
+        written = draft / "output"
+        yield written
+        _check_replaceable(output, kind, force=force)  # Hours may have passed.
         if kind.marker:
-            _install_folder(made, target, kind.marker)
+            _install_folder(written, target, kind.marker)
         else:
-            publish_file(made, target)
+            publish_file(written, target)
 
 
-def _check_place(output: Location, kind: Kind, *, force: bool) -> None:
+def _check_replaceable(output: Location, kind: Kind, *, force: bool) -> None:
+    """Refuse an output that exists, unless it is of this kind and `force` is set."""
     if not is_taken(output):
         return
     with explaining("read", output):
@@ -67,27 +70,30 @@ def _check_place(output: Location, kind: Kind, *, force: bool) -> None:
         raise PlanfeedError(f"{output} exists. Choose another name, or use --force to replace it.")
 
 
-def _install_folder(made: Path, target: Location, marker: str) -> None:
-    """Other files there stay. Beside them, the marker is the first file to go and the last to come."""
+def _install_folder(written: Path, target: Location, marker: str) -> None:
+    """Move a folder's files to `target`, and leave other files there alone.
+
+    The old marker is removed first and the new one comes last, so a mix of old and new cannot be read.
+    """
     if isinstance(target, Remote):
         if (target / marker).is_file():
             (target / marker).delete()
-        upload(made, target, marker)
+        upload(written, target, marker)
         return
-    names = set(os.listdir(made))
-    for path in [*made.iterdir(), made]:
+    names = set(os.listdir(written))
+    for path in [*written.iterdir(), written]:
         sync(path)
     if not target.exists():
-        made.rename(target)
+        written.rename(target)
     elif set(os.listdir(target)) <= names and can_be_renamed(target):
-        replace_folder(made, target)
+        replace_folder(written, target)
     else:
         (target / marker).unlink(missing_ok=True)
         for name in [*names - {marker}, marker]:
-            (made / name).replace(target / name)
+            (written / name).replace(target / name)
 
 
 def can_be_renamed(folder: Path) -> bool:
-    """Whether another folder may take its name, without harm to a link, a mount or the user's shell."""
+    """Whether a folder may be swapped for another without breaking a link, a mount or the user's shell."""
     is_fixed = folder.is_symlink() or folder.is_mount() or Path.cwd().is_relative_to(folder)
     return not is_fixed and os.access(folder.parent, os.W_OK)

@@ -28,6 +28,7 @@ set_option = click.option(
 
 
 def ingest_options(function: F) -> F:
+    """Add the flags that say how and where to ingest."""
     for option in (
         storage_option,
         click.option("--rehash", is_flag=True, help="Read each file again, whatever its size and time."),
@@ -46,14 +47,17 @@ def ingest_options(function: F) -> F:
 def overrides_from(
     pairs: tuple[str, ...], flags: Mapping[str, Any], storage: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """The config keys that `--set` pairs, other flags and `--storage` give."""
     if any("=" not in pair for pair in pairs):
         raise click.BadParameter("expected KEY=VALUE.", param_hint="--set")
     keys = {name: _value(name, value) for name, _, value in (pair.partition("=") for pair in pairs)}
     keys |= {name: value for name, value in flags.items() if value is not None}
     # A path in a flag starts at the working folder, not at the config.
-    if (store := flags["store"]) and not url_scheme(store):
+    store = flags["store"]
+    if store and not url_scheme(store):
         keys["store"] = os.path.abspath(os.path.expanduser(store))
-    if (tokenizer := flags["tokenizer"]) not in (None, "bytes") and os.path.exists(tokenizer):
+    tokenizer = flags["tokenizer"]
+    if tokenizer not in (None, "bytes") and os.path.exists(tokenizer):
         keys["tokenizer"] = os.path.abspath(tokenizer)
     if storage and "storage" in keys:
         raise click.UsageError("Give `storage` with --storage or with --set, not both.")
@@ -61,13 +65,17 @@ def overrides_from(
 
 
 def _value(key: str, text: str) -> Any:
-    """YAML would misread the braces, colons and # of a pattern. In quotes it gives escapes, such as \\n."""
+    """The value of a `--set` pair, read as YAML.
+
+    An unquoted pattern is taken as it is, since YAML would misread its braces, colons and #.
+    """
     is_pattern = key in ("prompt", "response") and not text.startswith(('"', "'"))
     return text if is_pattern else read_value(text)
 
 
 @contextmanager
 def executor_at(scheduler: str | None) -> Iterator[Executor | None]:
+    """An executor on the Dask cluster at an address, or None without an address."""
     if scheduler is None:
         yield None
         return

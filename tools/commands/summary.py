@@ -1,4 +1,4 @@
-"""A plan in a screenful."""
+"""Printing a plan's summary, as `plan`, `info` and `import` do."""
 
 import json
 
@@ -22,6 +22,7 @@ from planfeed.tools.text import printable, size
 
 
 def print_summary(manifest: Manifest, plan: Plan | None, *, as_json: bool) -> None:
+    """With the opened `plan`, the text also lists the first bad records that were skipped."""
     if as_json:
         click.echo(json.dumps(info(manifest), indent=1))
     else:
@@ -30,7 +31,7 @@ def print_summary(manifest: Manifest, plan: Plan | None, *, as_json: bool) -> No
 
 def _summary(manifest: Manifest) -> str:
     empty = f" ({manifest.empty_rows:,} empty)" if manifest.empty_rows else ""
-    waits = manifest.imbalance
+    imbalance = manifest.imbalance
     lines = [
         f"fingerprint  {manifest.fingerprint}",
         f"steps        {manifest.steps:,}, with {manifest.records / manifest.steps:,.1f} records a step",
@@ -42,7 +43,11 @@ def _summary(manifest: Manifest) -> str:
         if manifest.baked
         else f"cache        {size(manifest.cache_bytes)} a node, if it is read from a bucket",
         *([f"mesh         {printable(mesh_text(manifest.mesh))}"] if manifest.mesh else []),
-        *([f"imbalance    {waits.after:.3f} ({waits.before:.3f} before balancing)"] if waits else []),
+        *(
+            [f"imbalance    {imbalance.after:.3f} ({imbalance.before:.3f} before balancing)"]
+            if imbalance
+            else []
+        ),
         "",
         *table(STAGE_HEADER, [stage_cells(stage) for stage in manifest.stages]),
         "",

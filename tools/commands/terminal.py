@@ -16,7 +16,7 @@ from planfeed.tools.text import printable
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """Aligned lines, with the first column to the left. Unlike a fitted table, it cuts no figure."""
+    """A table's lines, with the first column aligned left. No cell is cut to fit the terminal."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     lines = []
@@ -43,7 +43,7 @@ def progress_bars() -> Iterator[Progress]:
 
 
 def print_json(fields: Mapping[str, Any]) -> None:
-    """Print one object. A field that is an iterator is written as it yields, an item a line."""
+    """Print one object. A field that is an iterator is streamed, one item a line."""
     write = sys.stdout.write
     for number, (name, value) in enumerate(fields.items()):
         write(f"{',' if number else '{'}\n {json.dumps(name)}: ")

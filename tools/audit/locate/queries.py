@@ -103,7 +103,7 @@ def _column_queries(file: DataFile, reader: RecordFormat, column: str, kind: Kin
 
 
 def _json_line_queries(file: DataFile, reader: RecordFormat) -> Iterator[Query]:
-    """A query for each line. Lines may differ: one may have `text`, one `tokens`, and one be a bare string."""
+    """A query for each line. Each may have `text`, or `tokens`, or be a bare string."""
     for line, _, number in json_lines(file, utf8_chunks(file)):
         try:
             value = parse_json(line)

@@ -123,8 +123,8 @@ def _colours(manifest: Manifest, timeline: Timeline) -> list[str]:
 
 
 def _over_steps(manifest: Manifest, timeline: Timeline, y: Ticks, height: int) -> Plot:
-    marks = [(stage.first_step, stage.name) for stage in manifest.stages if stage.steps]
-    return Plot(timeline.edges, ticks(0, manifest.steps, short, 1), "step", y, marks, height)
+    dividers = [(stage.first_step, stage.name) for stage in manifest.stages if stage.steps]
+    return Plot(timeline.edges, ticks(0, manifest.steps, short, 1), "step", y, dividers, height)
 
 
 def _mix(manifest: Manifest, timeline: Timeline, colours: list[str]) -> Iterator[Element]:

@@ -19,7 +19,8 @@ from planfeed.tools.text import printable
 def command(a: str, b: str, storage: dict[str, Any], as_json: bool) -> int:
     """Compare two plans. Exit 0 if their steps are the same, whichever rank gets a row, and 1 if not."""
     found = diff(Plan(a, storage=storage), Plan(b, storage=storage))
-    step, (steps_a, steps_b) = found["first_different_step"], found["steps"]
+    step = found["first_different_step"]
+    steps_a, steps_b = found["steps"]
     if as_json:
         print_json(found)
     elif step is None:
@@ -35,8 +36,8 @@ def command(a: str, b: str, storage: dict[str, Any], as_json: bool) -> int:
         )
         click.echo("".join(f"  {printable(cause)}\n" for cause in found["causes"]))
         rows = [
-            [name, f"{own['a']:,}", f"{own['b']:,}", f"{own['change']:+,}"]
-            for name, own in found["tokens"].items()
+            [name, f"{tokens['a']:,}", f"{tokens['b']:,}", f"{tokens['change']:+,}"]
+            for name, tokens in found["tokens"].items()
         ]
         click.echo("\n".join(table(["tokens of", a, b, "change"], rows)))
     for note in [] if as_json else found["notes"]:

@@ -81,7 +81,7 @@ def command(
             return
         searched = "the trained tokens" if found["notes"] else "the data"
         lines = map(_line, itertools.chain(found["places"], found["not_trained"]))
-        verdicts = (_summary_line(each, searched) for each in found["queries"])
+        verdicts = (_query_line(each, searched) for each in found["queries"])
         for line in itertools.chain(lines, verdicts, found["notes"]):
             click.echo(printable(line))
 
@@ -93,8 +93,9 @@ def _line(found: dict[str, Any]) -> str:
     return "step {step}  rank {rank}  row {row}  column {column}  ".format_map(found) + origin
 
 
-def _summary_line(summary: dict[str, Any], searched: str) -> str:
-    query, step = brief(summary["query"], 200), summary["first_step"]
+def _query_line(summary: dict[str, Any], searched: str) -> str:
+    query = brief(summary["query"], 200)
+    step = summary["first_step"]
     if step is None:
         return f"{query}: {'never trained' if summary['matches'] else f'not in {searched}'}."
     return (

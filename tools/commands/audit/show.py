@@ -53,6 +53,7 @@ def _can_print(text: str) -> bool:
 
 
 def _lines(row: dict[str, Any], brackets: tuple[str, str]) -> Iterator[str]:
+    """The lines that print one row: a heading, and each slice's origin and text."""
     opening, closing = brackets
     where = "row {row}: rank {rank}, micro-step {micro_step}, row {batch_row} of its batch".format_map(row)
     yield "\n" + click.style(where + ("" if row["slices"] else ", empty"), bold=True)
@@ -80,5 +81,5 @@ def _lines(row: dict[str, Any], brackets: tuple[str, str]) -> Iterator[str]:
 
 
 def _escaped(text: str) -> str:
-    """Text in which each backslash begins an escape, so that no two texts print alike."""
+    """Escape backslashes, control characters and our brackets, so that no two texts print alike."""
     return printable(text.replace("\\", "\\\\")).replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")
