@@ -13,16 +13,16 @@ def is_pattern(given: str) -> bool:
 
 
 def columns_in(given: str) -> list[str]:
-    """Raises ValueError if the text is malformed.
+    """The columns that a name or a pattern uses. Raises ValueError if a pattern is malformed.
 
     >>> columns_in("Q: {question} {{in braces}} {meta.hint}")
     ['question', 'meta.hint']
     """
-    return [column for _, column in _pieces(given) if column] if is_pattern(given) else [given]
+    return [column for _, column in _parse(given) if column] if is_pattern(given) else [given]
 
 
 def fill(pattern: str, record: Mapping[str, Any]) -> str:
-    return "".join(text + (_text(record, column) if column else "") for text, column in _pieces(pattern))
+    return "".join(text + (_text(record, column) if column else "") for text, column in _parse(pattern))
 
 
 def _text(record: Mapping[str, Any], column: str) -> str:
@@ -32,9 +32,10 @@ def _text(record: Mapping[str, Any], column: str) -> str:
 
 
 @cache
-def _pieces(pattern: str) -> list[tuple[str, str | None]]:
-    pieces = list(string.Formatter().parse(pattern))
-    for _, column, spec, conversion in pieces:
+def _parse(pattern: str) -> list[tuple[str, str | None]]:
+    """A pattern as pairs: literal text, and the column that follows it, if any."""
+    parsed = list(string.Formatter().parse(pattern))
+    for _, column, spec, conversion in parsed:
         if column == "" or spec or conversion:
             raise ValueError("braces may hold only the name of a column")
-    return [(text, column) for text, column, _, _ in pieces]
+    return [(text, column) for text, column, _, _ in parsed]

@@ -16,16 +16,19 @@ from planfeed.planner.config.roles import check_roles
 from planfeed.planner.config.schema import ByteLimit, Bytes, Count, Name, Number, Settings, Size, TokenId, Uri
 from planfeed.planner.layouts import LAYOUTS
 
-# The ways to say where an input's files are, and the keys that go with each.
-_PLACES = {
+# The three ways to say where an input's files are, and the other keys that go with each way.
+_FILE_KEYS = {
     "files": (),
     "manifest": ("split", "curriculum_stages"),
     "dataset": ("split", "subset", "revision"),
 }
+_MAX_DIMS = 30  # of a field
 _TOKEN_KEYS = ("text", "tokens", "loss_mask", "labels", "prompt", "messages", "turns", "tools", "bos", "eos")
 
 
 class FileEntry(Settings, frozen=True, kw_only=True):
+    """An entry of `files`: a path, folder or glob, or one file with what is declared of it."""
+
     uri: Uri
     size_bytes: Bytes | None = None
     rows: Number | None = None
@@ -48,7 +51,7 @@ class Field(Settings, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         self._at_most_one("length", "shape")
-        if math.prod(self.dims) >= 2**31 or len(self.dims) > 30:
+        if math.prod(self.dims) >= 2**31 or len(self.dims) > _MAX_DIMS:
             raise ValueError(f"a shape of {list(self.dims)} is too large. Keep it under 2^31 values.")
         if self.dtype[0] == "i":
             limits = np.iinfo(FIELD_DTYPES[self.dtype])
@@ -84,7 +87,7 @@ class InputOptions(Settings, frozen=True, kw_only=True):
     roles: dict[str, Name] = {}
     chat_template: Name | None = None
     template_kwargs: dict[str, Any] = {}
-    # Each of the rest is for some formats only.
+    # The keys below apply to some formats only.
     dtype: Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"] | None = None
     separator: TokenId | None = None
     record_length: Size | None = None
@@ -157,16 +160,18 @@ class Input(InputOptions, frozen=True, kw_only=True):
     def expand(given: ConfigValue) -> dict[str, ConfigValue]:
         entries = given.entries() if given.is_mapping else {"files": given}
         present = [name for name, entry in entries.items() if entry.value is not None]
-        if set(entries) <= fields(Input).keys():  # Else the unknown key is the news.
-            places = [name for name in _PLACES if name in present]
-            if not places:
+        if set(entries) <= fields(Input).keys():  # Otherwise the decoder reports the unknown key instead.
+            given_ways = [name for name in _FILE_KEYS if name in present]
+            if not given_ways:
                 raise given.error("`files` is missing. Give it, or a `manifest` or a `dataset`.")
-            if len(places) > 1:
-                raise given.error(f"`{places[0]}` and `{places[1]}` exclude each other. Keep one.")
+            if len(given_ways) > 1:
+                raise given.error(f"`{given_ways[0]}` and `{given_ways[1]}` exclude each other. Keep one.")
             for name in present:
-                owners = [f"`{place}`" for place, keys in _PLACES.items() if name in keys]
-                if owners and name not in _PLACES[places[0]]:
-                    raise entries[name].error(f"this key goes with {' or '.join(owners)}, not `{places[0]}`.")
+                owners = [f"`{way}`" for way, keys in _FILE_KEYS.items() if name in keys]
+                if owners and name not in _FILE_KEYS[given_ways[0]]:
+                    raise entries[name].error(
+                        f"this key goes with {' or '.join(owners)}, not `{given_ways[0]}`."
+                    )
         return entries
 
 

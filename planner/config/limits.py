@@ -10,6 +10,7 @@ def memory_limit(limits: Limits) -> int:
 
 
 def require_memory(limits: Limits, bound: int, work: str, remedy: str) -> None:
+    """Refuse `work` if it may need more than the limit. `bound` is the most bytes that it can need."""
     if bound > (limit := memory_limit(limits)):
         origin = "" if limits.memory_bytes else " (half of this machine's memory)"
         raise PlanfeedError(

@@ -1,4 +1,4 @@
-"""The config: its keys, their defaults, and the rules between them. docs/config.md explains each."""
+"""The config of a run: its top level, sources and stages, and the rules between their keys."""
 
 import math
 from collections.abc import Mapping
@@ -45,9 +45,9 @@ class Source(SourceOptions, frozen=True, kw_only=True):
         for name, entry in entries.items():
             if name not in valid:
                 raise entry.error(f"unknown key. {choices(name, valid)}")
-        own = {name: entries.pop(name) for name in fields(SourceOptions) if name in entries}
+        source_options = {name: entries.pop(name) for name in fields(SourceOptions) if name in entries}
         return {
-            **own,
+            **source_options,
             "inputs": ConfigValue({name: entry.value for name, entry in entries.items()}, given.path),
         }
 
@@ -91,7 +91,7 @@ class StageOptions(Settings, frozen=True, kw_only=True):
 
     @property
     def batch_sizes(self) -> range:
-        """The sizes that the stage's steps have, in turn."""
+        """The global batch sizes that the stage goes through, in order."""
         size = self.global_batch_size
         if isinstance(size, Ramp):
             return range(size.start, size.end + 1, size.increment)
@@ -162,6 +162,7 @@ class Config(Settings, frozen=True, kw_only=True):
 
 
 def _refuse_input_keys(entries: dict[str, ConfigValue]) -> None:
+    """Refuse keys such as `files` and `text` above an input, where they cannot be defaults."""
     for name, entry in entries.items():
         if name in fields(Input) and name not in fields(InputOptions):
             raise entry.error("this key has no default, so it cannot stand here. Put it in each input.")
@@ -198,14 +199,14 @@ def parse_config(raw: Any, overrides: Mapping[str, Any]) -> Config:
 
 
 def storage_of(*layers: Mapping[str, Any]) -> Storage:
-    """From the top-level keys of a config, and of what overrides it."""
+    """The storage settings of a config's top-level keys and its overrides. A later layer's keys win."""
     return storage_from(
-        {key: value for each in layers for key, value in _storage(each.get("storage")).items()}
+        {key: value for layer in layers for key, value in _storage(layer.get("storage")).items()}
     )
 
 
 def _storage(value: Any) -> dict[str, Any]:
-    """One layer's keys. An access key that is made of digits stays text."""
+    """The keys of one `storage` value. An access key that is made of digits stays text."""
     if value is None:
         return {}
     if not (given := ConfigValue(value, "storage", is_secret=True)).is_mapping:
@@ -219,30 +220,34 @@ def data_parallel_size(config: Config) -> int:
     return math.prod(size for name, size in (config.mesh or {}).items() if name in DATA_DIMS)
 
 
-def _check_mix(config: Config, stage: Stage, path: str) -> None:
+def _check_mix(config: Config, stage: Stage, key_path: str) -> None:
     if stage.mix is None:
         if len(config.stages) > 1:
             raise PlanfeedError(
-                f"{path}: each of several stages needs a mix, so that a source added later cannot change "
-                "it. `planfeed info --json` gives the weights that an existing plan used."
+                f"{key_path}: each of several stages needs a mix, so that a source added later cannot "
+                "change it. `planfeed info --json` gives the weights that an existing plan used."
             )
         return
     for name in stage.mix:
         if name not in config.sources:
-            raise PlanfeedError(f"{path}.{name}: there is no such source. {choices(name, config.sources)}")
+            raise PlanfeedError(
+                f"{key_path}.{name}: there is no such source. {choices(name, config.sources)}"
+            )
     if not any(stage.mix.values()):
-        raise PlanfeedError(f"{path}: no source has a weight above 0.")
+        raise PlanfeedError(f"{key_path}: no source has a weight above 0.")
 
 
 def _check_batch(config: Config, stage: Stage, name: str) -> None:
-    ranks, sizes = data_parallel_size(config), stage.batch_sizes
-    for size in sizes[:2]:  # The rest follow from these.
+    ranks = data_parallel_size(config)
+    sizes = stage.batch_sizes
+    for size in sizes[:2]:  # If the first two sizes of a ramp divide, all do.
         if size % ranks:
             raise PlanfeedError(
                 f"Stage {name}: a global_batch_size of {size} does not split over the mesh's {ranks} "
                 f"data ranks. Use a multiple of {ranks}."
             )
-    # A stage with smaller steps may inherit a micro-batch that is meant for the others.
+    # A stage with small steps may inherit a micro-batch size that is meant for the other stages, so it is
+    # enough that the size divides a rank's share in one of the stages that have it.
     micro = stage.micro_batch_size
     shares = [other.batch_sizes[-1] // ranks for other in config.stages if other.micro_batch_size == micro]
     if micro and all(share % micro for share in shares):

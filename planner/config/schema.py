@@ -6,10 +6,6 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from planfeed.formats.common.decode import ConfigValue as ConfigValue
-from planfeed.formats.common.decode import build as build
-from planfeed.formats.common.decode import fields as fields
-from planfeed.formats.common.decode import plain as plain
 from planfeed.formats.shards.shard import MAX_TOKEN_ID
 
 Count = Annotated[int, Meta(ge=1, le=2**62)]

@@ -1,4 +1,4 @@
-"""A config file's text as plain values."""
+"""Reading a YAML or JSON config file into plain values."""
 
 import json
 import re
@@ -11,11 +11,12 @@ import yaml
 from planfeed.formats.common.decode import Pairs, Unquoted
 from planfeed.formats.errors import PlanfeedError, explaining
 
+# Turns the stand-ins that `_load` puts around a variable's name back into braces.
 _BRACES = str.maketrans("\ufdd0\ufdd1", "{}")
 
 
 class _Loader(yaml.SafeLoader):
-    """Knows only null, true and false. The schema reads numbers, where it expects them.
+    """A YAML loader that recognises only null, true and false. The decoder reads numbers where they belong.
 
     YAML 1.1 would make a source named `no` false, `010` eight, and `1e9` text.
     """
@@ -27,13 +28,14 @@ class _Loader(yaml.SafeLoader):
         return text if node.style else Unquoted(text)
 
     def pairs(self, node: yaml.MappingNode) -> Pairs:
-        own = sum(not key.tag.endswith(":merge") for key, _ in node.value)
+        num_written = sum(not key.tag.endswith(":merge") for key, _ in node.value)
         self.flatten_mapping(node)  # This puts what `<<` brings in first.
         pairs = [
             (str(self.construct_scalar(key)).translate(_BRACES), self.construct_object(value, deep=True))
             for key, value in node.value
         ]
-        merged, written = dict(pairs[: len(pairs) - own]), pairs[len(pairs) - own :]
+        merged = dict(pairs[: len(pairs) - num_written])
+        written = pairs[len(pairs) - num_written :]
         for key, _ in written:
             merged.pop(key, None)
         return Pairs([*merged.items(), *written])
@@ -65,7 +67,7 @@ class _QuickLoader(_Loader):
 
 
 def _load(text: str, loader: type[_Loader] = _Loader) -> Any:
-    """Plain YAML would not take `{key: ${NAME}}`, so those braces pass the parser as non-characters."""
+    """Parse YAML. It forbids `{key: ${NAME}}`, so a variable's braces are first swapped for stand-ins."""
     return yaml.load(re.sub(r"\$\{(\w+)\}", "$\ufdd0\\1\ufdd1", text), loader)
 
 
@@ -96,15 +98,16 @@ def read_config_file(path: Path) -> Any:
         raise PlanfeedError(problem) from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = f"{path}, line {line}: not valid YAML: {error.problem}.{_unseen_cause(text, line)}"
-        raise PlanfeedError(problem) from None  # It quotes the line.
+        problem = f"{path}, line {line}: not valid YAML: {error.problem}.{_invisible_cause(text, line)}"
+        raise PlanfeedError(problem) from None  # The cause quotes the line, which may hold a secret.
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise PlanfeedError(f"{path} cannot be read as a config: {error}") from error
 
 
 def _json_cause(error: json.JSONDecodeError) -> str:
-    """Python's message says what it expected, and not what it found."""
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    """A hint for the two commonest mistakes in JSON. Python's message says only what it expected."""
+    before = error.doc[: error.pos].rstrip()
+    after = error.doc[error.pos :]
     if after.startswith(("//", "/*", "#")):
         return " JSON has no comments: remove it, or use YAML."
     if before.endswith(",") and after.startswith(("}", "]")):
@@ -112,8 +115,8 @@ def _json_cause(error: json.JSONDecodeError) -> str:
     return ""
 
 
-def _unseen_cause(text: str, line: int) -> str:
-    """An editor shows these as spaces, and YAML may stumble over one only on a later line."""
+def _invisible_cause(text: str, line: int) -> str:
+    """A hint if a tab or a no-break space stands at or above `line`. YAML may fail only on a later line."""
     for number, each in reversed(list(enumerate(text.splitlines()[:line], 1))):
         for character, name in {"\t": "tab", "\xa0": "no-break space"}.items():
             if character in each.partition("#")[0]:

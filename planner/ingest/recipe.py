@@ -17,12 +17,13 @@ from planfeed.planner.ingest.resources import Resources
 from planfeed.planner.layouts import LAYOUTS
 from planfeed.planner.tokenizer.load import Tokenizer
 
-# The keys that name a column, and what that column holds.
+# A role is a key of an input that names a column. This gives what each role's column holds.
 _ROLES: dict[str, Kind] = {"text": "text", "tokens": "tokens", "loss_mask": "tokens", "labels": "tokens"}
 _ROLES |= {"prompt": "text", "response": "text", "messages": "text", "turns": "text", "tools": "optional"}
-_KINDS = {"text", "tokens", "prompt", "messages", "turns"}  # One of these says what a record is.
+_KINDS = {"text", "tokens", "prompt", "messages", "turns"}  # the roles that say what kind a record is
 _MOST_SHOWN = 60  # columns, in a message
 _USUAL_MASKS = ("labels", "loss_mask", "attention_mask", "completion_mask", "assistant_masks")
+# The roles and column names that are recognised when an input names no column.
 _USUAL = [
     *({"tokens": column} for column in ("input_ids", "tokens")),
     *({"text": column} for column in ("text", "content")),
@@ -32,9 +33,11 @@ _USUAL = [
 
 
 class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
+    """Defaults are left out of the key, so a new field with a default changes no existing shard's key."""
+
     format: str
     options: Options = Options()
-    preprocess: str | None = None
+    preprocess: str | None = None  # a digest, as are `template` and `tokenizer`
     text: str | None = None
     tokens: str | None = None
     loss_mask: str | None = None
@@ -48,11 +51,12 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
     template: str | None = None
     fields: tuple[Field, ...] = ()
     tokenizer: str | None = None
-    strip: tuple[int, ...] = ()
-    after: tuple[int, ...] = ()
+    strip: tuple[int, ...] = ()  # the ids of `strip_tokens`
+    after: tuple[int, ...] = ()  # the ids added after each document
 
     @property
     def columns(self) -> Wanted:
+        """The columns to read, and what each must hold."""
         if self.fields:
             return dict.fromkeys([field.column for field in self.fields], "value")
         roles = [role for role in _ROLES if getattr(self, role)]
@@ -68,20 +72,21 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def keeps_tokens(self) -> bool:
-        """Whether a file of tokens is its own payload."""
+        """Whether tokens pass unchanged, so that a file of tokens can be read in place."""
         return not (self.masked or self.preprocess or self.strip or self.before or self.after)
 
     @property
     def width(self) -> int | None:
+        """The bytes of a record's fields, or None if it has tokens."""
         return record_width(self.fields) or None
 
     @property
     def meaning(self) -> object:
-        """What a payload's bytes stand for."""
+        """What a payload's bytes stand for: the fields' types, or the tokenizer's digest."""
         return [(field.name, field.dtype, field.dims) for field in self.fields] or self.tokenizer
 
-    def overlooked(self, found: Sequence[str]) -> list[str]:
-        """The columns that it does not read, although their names say that they matter."""
+    def ignored_columns(self, found: Sequence[str]) -> list[str]:
+        """The `found` columns that the recipe does not read, although their names say that they matter."""
         usual: tuple[str, ...] = ()
         if self.messages:
             usual = ("tools", "system")
@@ -92,7 +97,9 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
 
 def make_recipe(file: ListedFile, found: Sequence[str] | None, resources: Resources) -> Recipe:
     """The recipe for a file whose columns are `found`, which is None if it shows none."""
-    settings, tokenizer, preprocess = file.settings, resources.tokenizer, resources.preprocess(file.settings)
+    settings = file.settings
+    tokenizer = resources.tokenizer
+    preprocess = resources.preprocess(settings)
     digest = preprocess.digest if preprocess else None
     recipe = Recipe(format=file.format, options=file.options, preprocess=digest)
     if settings.fields:
@@ -102,7 +109,7 @@ def make_recipe(file: ListedFile, found: Sequence[str] | None, resources: Resour
     roles = {role: getattr(settings, role) for role in _ROLES if getattr(settings, role)}
     for role, given in roles.items():
         for column in _columns_of(role, given):
-            if not role == column == "tools":  # That is no typing error, and its first use may come late.
+            if not role == column == "tools":  # The first record with tools may come late in the file.
                 _require(file, found, column, f"`{role}`")
     if not roles.keys() & _KINDS:
         roles = _recognise(file, found, roles)
@@ -126,7 +133,9 @@ def make_recipe(file: ListedFile, found: Sequence[str] | None, resources: Resour
 
 
 def _with_targets(recipe: Recipe, file: ListedFile, resources: Resources) -> Recipe:
-    settings, tokenizer = file.settings, resources.tokenizer
+    """Complete the recipe of fine-tuning examples: the template, the added ids, and the targets."""
+    settings = file.settings
+    tokenizer = resources.tokenizer
     if settings.strip_tokens:
         raise PlanfeedError(f"{file.path} holds examples, to which `strip_tokens` does not apply. Unset it.")
     separates_context = LAYOUTS[settings.layout].separates_context
@@ -171,33 +180,35 @@ def _column_error(file: ListedFile, problem: str) -> PlanfeedError:
 
 
 def _recognise(file: ListedFile, found: Sequence[str] | None, given: dict[str, Any]) -> dict[str, Any]:
-    """The roles of a file's usual columns. Those that are `given` say which kind to look for."""
-    if found is None:  # It has no good record, so any kind that needs nothing more will do.
+    """Guess roles from a file's column names. A `given` role, such as `tools`, narrows the guess."""
+    if found is None:  # The file has no good record, so choose a kind that needs no tokenizer or other key.
         if "tools" in given:
             return {"messages": ["messages"]}
         if LAYOUTS[file.settings.layout].separates_context:
             return {"turns": "turns"}
         return {"tokens": "tokens"} | given
-    spelt = {name.lower(): name for name in found} | {name: name for name in found}  # `Text` will do.
+    spelling = {name.lower(): name for name in found} | {name: name for name in found}  # `Text` will do.
     kind = "messages" if "tools" in given else "tokens" if given else None
-    fits = [usual for usual in _USUAL if set(usual.values()) <= spelt.keys() and kind in (None, *usual)]
-    if "turns" in spelt and not (fits or given):  # Beside other columns, it is more often a count.
+    fits = [usual for usual in _USUAL if set(usual.values()) <= spelling.keys() and kind in (None, *usual)]
+    if "turns" in spelling and not (fits or given):  # Beside a usual column, `turns` is mostly a count.
         fits = [{"turns": "turns"}]
     if len(fits) == 1 and not given:
         if "tokens" in fits[0]:
-            given = {name: spelt[name] for name in ("loss_mask", "labels") if name in spelt}
+            given = {name: spelling[name] for name in ("loss_mask", "labels") if name in spelling}
         elif "messages" in fits[0]:  # The first record with tools may come late in the file.
-            given = {"tools": spelt.get("tools", "tools")}
+            given = {"tools": spelling.get("tools", "tools")}
     if len(fits) != 1:
         raise _unclear_error(file, found, [[*usual.values()][-1] for usual in fits])
     if len(given) > 1:
         raise _unclear_error(file, found, list(given))
-    roles = {role: spelt[name] for role, name in fits[0].items()}
+    roles = {role: spelling[name] for role, name in fits[0].items()}
     return {role: [column] if role == "messages" else column for role, column in roles.items()} | given
 
 
-def _unclear_error(file: ListedFile, found: Sequence[str], rivals: list[str]) -> PlanfeedError:
-    problem = f"could be read by {' or by '.join(map(repr, rivals))}" if rivals else "has no usual column"
+def _unclear_error(file: ListedFile, found: Sequence[str], candidates: list[str]) -> PlanfeedError:
+    problem = (
+        f"could be read by {' or by '.join(map(repr, candidates))}" if candidates else "has no usual column"
+    )
     shown = ", ".join(found[:_MOST_SHOWN]) + " and more" * (len(found) > _MOST_SHOWN)
     return _column_error(
         file,
@@ -209,7 +220,7 @@ def _unclear_error(file: ListedFile, found: Sequence[str], rivals: list[str]) ->
 def _added_ids(
     settings: Input, tokenizer: Tokenizer | None, *, bos: bool, eos: bool
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The ids before and after a record. `bos` and `eos` say which it gets unless the settings say."""
+    """The ids to add before and after a record. `bos` and `eos` are the defaults for those settings."""
 
     def resolve(name: str, asked: bool | int, known: int | None) -> tuple[int, ...]:
         if asked is not True:

@@ -37,7 +37,8 @@ def spec_of_record_file(job: FileJob, reader: RecordFormat, earlier: EarlierShar
         if columns is None:
             raise
     recipe = make_recipe(job.file, columns, job.resources)
-    notes = tuple(f"files_whose_column_{name}_is_ignored" for name in recipe.overlooked(columns or []))
+    ignored = recipe.ignored_columns(columns or [])
+    notes = tuple(f"files_whose_column_{name}_is_ignored" for name in ignored)
     return ShardSpec(origin, recipe, partial(copy_records, job, recipe, reader.read), notes=notes)
 
 

@@ -1,4 +1,4 @@
-"""What a config names for turning records into tokens. Each is loaded once, when a file first needs it."""
+"""The tokenizer, chat templates and `preprocess` functions of a config. Each is loaded only once."""
 
 import json
 import threading
@@ -23,8 +23,10 @@ class Resources:
     def __init__(
         self, tokenizer: Tokenizer | None, base: Path, template_files: Mapping[str, tuple[str, bytes | None]]
     ) -> None:
-        """`template_files` has, for each `chat_template`, the path that it would be and what is there."""
-        self.tokenizer, self.base, self.template_files = tokenizer, base, template_files
+        """`template_files` maps each `chat_template` to its path and bytes, or None if it names no file."""
+        self.tokenizer = tokenizer
+        self.base = base
+        self.template_files = template_files
         self._loaded: dict[str, Any] = {}
         self._lock = threading.Lock()
 
@@ -33,7 +35,8 @@ class Resources:
         return self._once(["chat_tokenizer"], self.tokenizer.load_chat_tokenizer)
 
     def template(self, settings: Input) -> ChatTemplate:
-        asked, chat_tokenizer = settings.chat_template, self.chat_tokenizer()
+        asked = settings.chat_template
+        chat_tokenizer = self.chat_tokenizer()
 
         def load() -> ChatTemplate:
             file = self.template_files[asked] if asked else ("", None)
@@ -50,7 +53,8 @@ class Resources:
 
     def _once(self, key: list[Any], load: Callable[[], T]) -> T:
         with self._lock:
-            if (name := json.dumps(key)) not in self._loaded:
+            name = json.dumps(key)
+            if name not in self._loaded:
                 self._loaded[name] = load()
             return cast(T, self._loaded[name])
 

@@ -21,7 +21,7 @@ VERSIONS = {
     # What several encoders use.
     "tokenizer": 1,
     "preprocess": 1,
-    # Which files a `dataset` has, and what its card says of them. Plans and locks record it, and no key.
+    # Which files a `dataset` has, and what its card says of them. Plans and locks record it. No key does.
     "listing": 2,
     # Readers, by the name of their format. One that is not listed is at version 1.
     "jsonl": 1,
@@ -38,11 +38,11 @@ VERSIONS = {
     "flat": 1,
 }
 
-# Where a store says that no record of a file could be read, it is asked again with this in the key. Raise
-# it when a reader learns a kind of file that it could not read at all. That reader's other shards stay.
+# If a file's shard has only bad records, the file is ingested again with this in its key. Raise the number
+# when a reader learns a kind of file that it could not read at all. That reader's other shards stay valid.
 SECOND_TRY = {"second_try": 1}
 
-# The code that a key of a recipe brings in.
+# For each key of a recipe, the code that runs if the key is set.
 _USED_FOR = {
     "text": ["documents"],
     "tokens": ["tokens"],
@@ -57,7 +57,7 @@ _USED_FOR = {
 
 
 def raised_versions(*names: str) -> dict[str, int]:
-    """The versions of `names` that are past the first. Keys and memos leave the first one out."""
+    """The versions of `names` that are above 1. Keys and memos leave version 1 out."""
     return {name: VERSIONS[name] for name in sorted(names) if VERSIONS.get(name, 1) > 1}
 
 

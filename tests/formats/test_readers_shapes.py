@@ -12,6 +12,7 @@ from support.commands import call
 from support.data_files import notes_of, texts_of
 
 from planfeed.formats import PlanfeedError
+from planfeed.planner.ingest.versions import SECOND_TRY
 
 CHATS = [chat("what", "42"), chat("weather", "fine", "in Paris", "fine")]
 JOINED_ROWS = "quoted_cells_that_hold_whole_rows"
@@ -85,7 +86,7 @@ def test_a_store_that_found_no_good_record_in_a_file_does_not_keep_it_from_being
     with monkeypatch.context() as earlier:  # as the first release read them
         earlier.setattr("planfeed.formats.readers.columnar.arrow_columns._AS_TEXT", [])
         earlier.setattr("planfeed.formats.readers.compression._LZ4_MAGIC", b"unknown")
-        earlier.setattr("planfeed.planner.ingest.run.SECOND_TRY", {})
+        earlier.delitem(SECOND_TRY, "second_try")
         assert read([binary, plain], on_error="skip") == ["three"]
         assert read([packed, plain], format="jsonl", on_error="skip") == ["three"]
     assert read([binary, plain]) == ["one", "three"]

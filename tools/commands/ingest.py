@@ -7,10 +7,10 @@ from typing import Any
 import click
 import msgspec
 
+from planfeed.formats.common.decode import fields
 from planfeed.formats.readers import detect
 from planfeed.planner import build_lock
 from planfeed.planner.config.run import Config
-from planfeed.planner.config.schema import fields
 from planfeed.tools.commands.config_options import (
     executor_at,
     ingest_options,

@@ -68,7 +68,7 @@ def _storage(_context: click.Context, _option: click.Parameter, given: tuple[str
 
 
 def _storage_in(path: Path) -> dict[str, Any]:
-    from planfeed.planner.config.schema import ConfigValue, plain
+    from planfeed.formats.common.decode import ConfigValue, plain
     from planfeed.planner.config.yaml_file import read_config_file  # The planner is slow to import.
 
     found = plain(ConfigValue(read_config_file(path), ""))

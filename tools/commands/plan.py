@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from planfeed.formats.common.decode import fields
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.readers import FORMATS, detect
@@ -18,7 +19,6 @@ from planfeed.planner import build_plan
 from planfeed.planner.build import storage_for
 from planfeed.planner.config.inputs import Input, InputOptions
 from planfeed.planner.config.run import Config
-from planfeed.planner.config.schema import fields
 from planfeed.planner.discovery.paths import in_order, is_hidden
 from planfeed.tools.commands.config_options import (
     executor_at,

@@ -1,4 +1,4 @@
-"""The user's own function, which maps each record before it is read. Only a config can name one."""
+"""The user's users_frames function, which maps each record before it is read. Only a config can name one."""
 
 import importlib.util
 import inspect
@@ -22,18 +22,18 @@ from planfeed.planner.ingest.preprocess.local_imports import (
     local_imports,
 )
 
-# Columns are looked for in the first records that the function gives, unless it fails too often before.
-_SAMPLE, _MOST_TRIED = 100, 10_000
+_SAMPLE = 100  # good records in which columns are looked for
+_MOST_TRIED = 10_000  # good and bad records, after which the search ends
 
 
 @dataclass(frozen=True)
 class Preprocess:
     function: Callable[[dict[str, Any]], Any]
     digest: str  # of the function's name, its module's whole text, and the local modules that it imports
-    digest_without_imports: str  # what stands in its place in the shards of the first release
+    digest_without_imports: str  # the digest that shards of version 0.1.0 have
 
     def columns(self, chunks: Iterator[Chunk]) -> list[str] | None:
-        """The names in the first records that the function gives, or None if it gives none.
+        """The column names in the first records that the function gives, or None if it gives none.
 
         The sample runs across chunks, because their size depends on the limits and a shard must not.
         """
@@ -42,33 +42,40 @@ class Preprocess:
         return list(dict.fromkeys(name for each in islice(given, _SAMPLE) for name in _flat(each))) or None
 
     def apply(self, records: Records, wanted: Wanted) -> tuple[Records, list[int]]:
-        """The new records, and the places of those that the function leaves out, which are among the bad."""
+        """The mapped records, and the positions of those that the function leaves out.
+
+        Those positions also have a fault, so that the encoders give them no tokens.
+        """
         faults: Faults = {}
         columns: dict[str, list[Any]] = {name: [None] * records.count for name in wanted}
         left_out = []
-        for place, outcome in enumerate(self._outcomes(records)):
+        for position, outcome in enumerate(self._outcomes(records)):
             if outcome is None:
-                left_out.append(place)
+                left_out.append(position)
             if outcome is None or isinstance(outcome, str):
-                faults[place] = outcome or ""
+                faults[position] = outcome or ""
                 continue
             values = _flat(outcome)
             for name, column in columns.items():
                 if name in values:
-                    column[place] = values[name].tolist() if hasattr(values[name], "tolist") else values[name]
+                    column[position] = (
+                        values[name].tolist() if hasattr(values[name], "tolist") else values[name]
+                    )
                 elif wanted[name] != "optional":
-                    faults[place] = f"`preprocess` gave no column {name!r}, only {brief(list(outcome), 200)}"
+                    faults[position] = (
+                        f"`preprocess` gave no column {name!r}, only {brief(list(outcome), 200)}"
+                    )
         return Records(records.count, columns, faults, records.lines), left_out
 
     def _outcomes(self, records: Records) -> Iterator[Mapping[str, Any] | str | None]:
         """For each record: the new one, or why it is bad, or None if the function leaves it out."""
         faults = dict(records.faults)
         columns = {name: plain_values(column, name, faults) for name, column in records.columns.items()}
-        for place in range(records.count):
-            if place in faults:
-                yield faults[place]
+        for position in range(records.count):
+            if position in faults:
+                yield faults[position]
             else:
-                record = {name: values[place] for name, values in columns.items()}
+                record = {name: values[position] for name, values in columns.items()}
                 yield self._call(record.get(WHOLE_RECORD, record))
 
     def _call(self, record: dict[str, Any]) -> Mapping[str, Any] | str | None:
@@ -90,59 +97,66 @@ def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def load_preprocess(name: str, base: Path) -> Preprocess:
     """`module:function` or `file.py:function`. Modules beside the config come first."""
-    where, _, function_name = name.rpartition(":")
-    if not (where and function_name.isidentifier()):
+    module_path, _, function_name = name.rpartition(":")
+    if not (module_path and function_name.isidentifier()):
         raise PlanfeedError(f"preprocess: {name!r} is not of the form `module:function`.")
     sys.path.insert(0, str(base))
     try:
-        module, source, imports = _load(where, base)
-    except (Exception, SystemExit) as error:  # The module's own code may raise anything.
+        module, source, imports = _load(module_path, base)
+    except (Exception, SystemExit) as error:  # The module's users_frames code may raise anything.
         raise PlanfeedError(
-            f"preprocess: cannot load {where}: {_described(error)}. Put the module beside the config, "
-            "or on PYTHONPATH."
+            f"preprocess: cannot load {module_path}: {_described(error)}. Put the module beside the "
+            "config, or on PYTHONPATH."
         ) from error
     finally:
         sys.path.remove(str(base))
     functions = {key: value for key, value in vars(module).items() if callable(value)}
     if function_name not in functions:
         raise PlanfeedError(
-            f"preprocess: {where} has no function {function_name!r}. {choices(function_name, functions)}"
+            f"preprocess: {module_path} has no function {function_name!r}. "
+            + choices(function_name, functions)
         )
-    alone = digest_of(function_name, source)
-    return Preprocess(functions[function_name], digest_of(alone, imports) if imports else alone, alone)
+    without_imports = digest_of(function_name, source)
+    return Preprocess(
+        functions[function_name],
+        digest_of(without_imports, imports) if imports else without_imports,
+        without_imports,
+    )
 
 
-def file_beside(where: str, base: Path) -> Path:
-    """Where a module is if it lies beside the config."""
-    return base / (where if where.endswith(".py") else where.replace(".", "/") + ".py")
+def file_beside(module_path: str, base: Path) -> Path:
+    """The path that a module has if it lies beside the config."""
+    return base / (module_path if module_path.endswith(".py") else module_path.replace(".", "/") + ".py")
 
 
-def digest_of_imports(where: str, base: Path) -> str | None:
-    """Of the local modules that a module beside the config imports, if there are any. Nothing is run."""
-    path = file_beside(where, base)
-    imports = local_imports(_module_name(where), path.read_bytes(), base) if os.path.isfile(path) else {}
+def digest_of_imports(module_path: str, base: Path) -> str | None:
+    """The digest of the local modules that a module beside the config imports, or None. Nothing is run."""
+    path = file_beside(module_path, base)
+    imports = (
+        local_imports(_module_name(module_path), path.read_bytes(), base) if os.path.isfile(path) else {}
+    )
     return digest_of_modules(imports)
 
 
-def _module_name(where: str) -> str:
-    return where.removesuffix(".py").replace("/", ".")
+def _module_name(module_path: str) -> str:
+    return module_path.removesuffix(".py").replace("/", ".")
 
 
-def _load(where: str, base: Path) -> tuple[ModuleType, str, str | None]:
+def _load(module_path: str, base: Path) -> tuple[ModuleType, str, str | None]:
     """The module, its text, and the digest of its local imports if it has any.
 
     This runs the very text that goes into the key. An imported module or its bytecode may be older.
     """
-    if where == "__main__":  # Running it again would plan again.
-        source = inspect.getsource(sys.modules[where])
-        imports = local_imports(where, source, base)
-        return sys.modules[where], source, digest_of_modules(imports)
+    if module_path == "__main__":  # Running it again would plan again.
+        source = inspect.getsource(sys.modules[module_path])
+        imports = local_imports(module_path, source, base)
+        return sys.modules[module_path], source, digest_of_modules(imports)
     importlib.invalidate_caches()
-    beside = file_beside(where, base)
-    if where.endswith(".py") or beside.is_file():
-        spec = importlib.util.spec_from_file_location(_module_name(where), beside)
+    beside = file_beside(module_path, base)
+    if module_path.endswith(".py") or beside.is_file():
+        spec = importlib.util.spec_from_file_location(_module_name(module_path), beside)
     else:
-        spec = importlib.util.find_spec(where)
+        spec = importlib.util.find_spec(module_path)
     if spec is None or not (spec.origin or "").endswith(".py"):
         raise ModuleNotFoundError("there is no such Python file")
     assert spec.origin
@@ -160,7 +174,12 @@ def _load(where: str, base: Path) -> tuple[ModuleType, str, str | None]:
 
 
 def _described(error: BaseException) -> str:
+    """An exception, with the first line of the user's code that it passed through."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [frame for frame in frames if frame.filename != __file__ and not frame.filename.startswith("<")]
-    place = f" ({Path(own[0].filename).name}, line {own[0].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
+    users_frames = [
+        frame for frame in frames if frame.filename != __file__ and not frame.filename.startswith("<")
+    ]
+    location = (
+        f" ({Path(users_frames[0].filename).name}, line {users_frames[0].lineno})" if users_frames else ""
+    )
+    return f"{type(error).__name__}: {error}{location}"

@@ -23,7 +23,7 @@ class LocalModule:
     source: bytes
 
 
-_last_seen: dict[str, LocalModule] = {}  # by this process
+_last_seen: dict[str, LocalModule] = {}  # each module as this process last loaded it, to notice an edit
 
 
 def local_imports(name: str, source: str | bytes, base: Path) -> dict[str, LocalModule]:
@@ -41,7 +41,7 @@ def local_imports(name: str, source: str | bytes, base: Path) -> dict[str, Local
 
 
 def digest_of_modules(modules: Mapping[str, LocalModule]) -> str | None:
-    """None if there are none. Line ends do not count, since git may change them."""
+    """A digest of the modules' text, or None if there are none. Line ends, which git changes, are ignored."""
     texts = {name: each.source.replace(b"\r\n", b"\n").hex() for name, each in modules.items()}
     return digest_of(texts) if texts else None
 
@@ -52,7 +52,7 @@ def _file_of(name: str, base: Path) -> Path | None:
 
 
 def _imported_names(source: str | bytes, package: str) -> Iterator[str]:
-    """Every name that may be a module, with the packages above it."""
+    """Every imported name that may be a module, with the packages above it."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):  # Importing it reports that.
@@ -79,7 +79,8 @@ def _names_in(node: ast.AST) -> list[str]:
 
 
 def _with_parents(name: str) -> list[str]:
-    """
+    """A module's packages, and then the module.
+
     >>> _with_parents("a.b.c")
     ['a', 'a.b', 'a.b.c']
     """
@@ -89,10 +90,10 @@ def _with_parents(name: str) -> list[str]:
 
 @contextmanager
 def importing_afresh(modules: Mapping[str, LocalModule]) -> Iterator[None]:
-    """Inside, importing these modules runs the given text. An imported copy or its bytecode may be older.
+    """Make imports of these modules run the given text, and not an older imported copy or its bytecode.
 
     Copies that were imported before are put back afterwards, since the calling program's objects refer to
-    them. After an edit they are not, or a function that imports one when it is called would get the old code.
+    them. If a module was edited, the new copies stay, because `preprocess` may import one while it runs.
     """
     names = {each for name in modules for each in _with_parents(name) if _is_replaced(each, modules)}
     before = {name: sys.modules.pop(name) for name in names if name in sys.modules}
@@ -111,7 +112,10 @@ def importing_afresh(modules: Mapping[str, LocalModule]) -> Iterator[None]:
 
 
 def _is_replaced(name: str, modules: Mapping[str, LocalModule]) -> bool:
-    """A folder with no `__init__.py` is too, because it holds on to the modules imported from it."""
+    """Whether an imported module must be set aside.
+
+    A namespace package must be too, because it holds on to the modules that were imported from it.
+    """
     if name.partition(".")[0] in sys.stdlib_module_names:
         return False
     return name in modules or getattr(sys.modules.get(name), "__file__", None) is None
