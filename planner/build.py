@@ -16,16 +16,10 @@ from planfeed.formats.storage.settings import Storage
 from planfeed.planner.arguments import check_arguments, check_keep, check_work, progress_or_silence
 from planfeed.planner.catalog.build import make_catalog
 from planfeed.planner.config.run import storage_of
-from planfeed.planner.corpus.corpus import (
-    Corpus,
-    ingest_corpus,
-    load_config,
-    locked_corpus,
-    recall_corpus,
-    store_of,
-)
+from planfeed.planner.corpus.corpus import Corpus, ingest_corpus, load_config, locked_corpus, store_of
+from planfeed.planner.corpus.from_plan import recall_corpus
 from planfeed.planner.corpus.holdout import part_of, without_empty_sources
-from planfeed.planner.corpus.lock import Ingested, check_replaceable, past_of_lock, write_lock
+from planfeed.planner.corpus.lock import Ingested, past_of_lock, write_lock
 from planfeed.planner.corpus.past import past_of_plan
 from planfeed.planner.discovery.paths import local_path
 from planfeed.planner.explain.keep import KeepGuard, KeptSteps
@@ -196,7 +190,6 @@ def build_lock(
     progress = progress_or_silence(progress)
     settings, base = load_config(config, overrides or {})
     path = _lock_path(config, output)
-    check_replaceable(path)
     past, notes = past_of_lock(path, settings, base)
     corpus = ingest_corpus(
         settings,
