@@ -21,7 +21,7 @@ class Phase(Enum):
     DRAW = auto()  # steps/order.py
     EXCLUDE = auto()  # steps/source_stream.py
     PACK = auto()  # steps/pack.py
-    SKIP = auto()  # steps/run.py
+    SKIP = auto()  # steps/skip.py
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,15 @@
-"""Ordering, packing, mixing and balancing: the catalog becomes steps. Start with run.py."""
+"""Ordering, packing, mixing and balancing: the catalog becomes steps. Start with run.py.
+
+run             joins the parts below, stage after stage
+order           which record a source draws at each position of an epoch
+pack            a window of records becomes rows, with best_fit for that packing
+source_stream   order and pack, as one source's endless stream of rows
+fair_queue      which source gives the next row
+mix             the streams' rows become the steps of a stage
+stages          a stage's weights and batch sizes
+skip            takes the steps of `skip_steps` out of the run
+balance         orders a step's rows so that ranks take equal time
+finalize        steps become the plan's arrays, with digests and checksums
+token_accounts  where each source's tokens went
+memory_bound    the most memory that all this can take
+"""

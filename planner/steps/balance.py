@@ -1,7 +1,8 @@
 """Balance: order each step's rows so that ranks take equal time at each micro-step.
 
-A row's cost is that of attention: the sum of its slices' squared lengths. Rows of like cost share a
-micro-step, where each in turn, the costliest first, goes to the cheapest rank that has room.
+A row's cost is that of attention: the sum of its slices' squared lengths. A step's rows are sorted by cost,
+so that rows of like cost share a micro-step. Within a micro-step, each row, the costliest first, goes to the
+rank that has the least cost so far and still has room. A step that this would not speed up keeps its order.
 """
 
 import numpy as np
@@ -11,48 +12,65 @@ from planfeed.formats.common.jit import lean_kernel
 from planfeed.formats.plan.manifest import Imbalance, micro_batch_size_for
 from planfeed.planner.slices import SLICE, Rows, length
 
-_FULL = 1 << 62
+_FULL = 1 << 62  # the load of a rank that has no room
 
 
 class Balancer:
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        self._total = self._before = self._after = 0.0
+        # The time of all steps so far, in units of cost.
+        self._ideal_time = 0.0
+        self._time_before = 0.0
+        self._time_after = 0.0
 
     def balance(self, rows: Rows, batch_size: int, micro_batch_size: int | None, *, reorder: bool) -> Rows:
         """Measure the imbalance of some whole steps, and if `reorder`, lower it."""
         if self._ranks == 1:
             return rows
-        micro = micro_batch_size_for(batch_size // self._ranks, micro_batch_size)
-        costs = np.empty(len(rows), np.int64)
-        _measure(rows.boundaries, rows.slices, costs)
-        by_step = costs.reshape(-1, batch_size)
-
-        def waits(ordered: Array) -> Array:
-            """For each step, the sum over its micro-steps of the costliest rank."""
-            cells = ordered.reshape(len(by_step), self._ranks, -1, micro).sum(axis=3)
-            return np.asarray(cells.max(axis=1).sum(axis=1))
-
-        before = after = waits(costs)
+        micro_size = micro_batch_size_for(batch_size // self._ranks, micro_batch_size)
+        costs = np.empty((len(rows) // batch_size, batch_size), np.int64)
+        _measure(rows.boundaries, rows.slices, costs.ravel())
+        before = after = _step_times(costs, self._ranks, micro_size)
         if reorder:
-            order, costliest = np.empty_like(by_step), np.argsort(-by_step, axis=1, kind="stable")
-            load, held, best = (np.empty(each * self._ranks, np.int64) for each in (1, 1, 2))
-            _deal(by_step, costliest, micro, order, load, held, best)
-            after = waits(np.take_along_axis(by_step, order, axis=1))
-            order[after >= before], after = np.arange(batch_size), np.minimum(before, after)
-            order += np.arange(0, len(rows), batch_size)[:, None]
-            moved = Rows(np.zeros(len(rows) + 1, np.int64), np.empty(len(rows.slices), SLICE))
-            _reorder(rows.boundaries, rows.slices, order.ravel(), moved.boundaries, moved.slices)
-            rows = moved
-        self._total += costs.sum(dtype=float) / self._ranks
-        self._before += before.sum(dtype=float)
-        self._after += after.sum(dtype=float)
+            order = _balanced_order(costs, self._ranks, micro_size)
+            balanced = _step_times(np.take_along_axis(costs, order, axis=1), self._ranks, micro_size)
+            order[balanced >= before] = np.arange(batch_size)
+            after = np.minimum(before, balanced)
+            rows = _reordered(rows, order)
+        self._ideal_time += costs.ravel().sum(dtype=float) / self._ranks
+        self._time_before += before.sum(dtype=float)
+        self._time_after += after.sum(dtype=float)
         return rows
 
     def imbalance(self) -> Imbalance | None:
-        if not self._total:
+        """The time of the steps so far over their ideal time, before and after balancing."""
+        if not self._ideal_time:
             return None
-        return Imbalance(*(round(float(waits / self._total), 4) for waits in (self._before, self._after)))
+        times = self._time_before, self._time_after
+        return Imbalance(*(round(float(time / self._ideal_time), 4) for time in times))
+
+
+def _step_times(costs: Array, ranks: int, micro_size: int) -> Array:
+    """For each step, the sum over its micro-steps of the costliest rank's cost. `costs` is [step, row]."""
+    by_micro_batch = costs.reshape(len(costs), ranks, -1, micro_size).sum(axis=3)  # [step, rank, micro-step]
+    return np.asarray(by_micro_batch.max(axis=1).sum(axis=1))
+
+
+def _balanced_order(costs: Array, ranks: int, micro_size: int) -> Array:
+    """For each step and position in it, the row of that step that goes there."""
+    order = np.empty_like(costs)
+    costliest_first = np.argsort(-costs, axis=1, kind="stable")
+    loads, counts = np.empty((2, ranks), np.int64)
+    _assign_to_ranks(costs, costliest_first, micro_size, order, loads, counts, np.empty(2 * ranks, np.int64))
+    return order
+
+
+def _reordered(rows: Rows, order: Array) -> Rows:
+    step_starts = np.arange(0, len(rows), order.shape[1])
+    moved = Rows(np.zeros(len(rows) + 1, np.int64), np.empty(len(rows.slices), SLICE))
+    sources = (order + step_starts[:, None]).ravel()
+    _take_rows(rows.boundaries, rows.slices, sources, moved.boundaries, moved.slices)
+    return moved
 
 
 @lean_kernel
@@ -64,39 +82,52 @@ def _measure(boundaries: Array, slices: Array, costs: Array) -> None:
 
 
 @lean_kernel
-def _deal(
-    costs: Array, costliest: Array, micro: int, order: Array, load: Array, held: Array, best: Array
+def _assign_to_ranks(
+    costs: Array,
+    costliest_first: Array,
+    micro_size: int,
+    order: Array,
+    loads: Array,
+    counts: Array,
+    tree: Array,
 ) -> None:
-    """Longest processing time first. `best` is a tournament tree, whose root is the cheapest rank."""
-    ranks = len(load)
-    share = costs.shape[1] // ranks
+    """Fill `order` by the rule of longest processing time first.
+
+    `loads` and `counts` are each rank's cost and rows in one micro-step. `tree` is a tournament of the ranks:
+    leaf `ranks + r` is rank r, a node is the less loaded of its two children, and node 1 is the root.
+    """
+    ranks = len(loads)
+    rows_per_rank = costs.shape[1] // ranks
+    rows_per_micro_step = ranks * micro_size
     for step in range(len(costs)):
-        for micro_step in range(share // micro):
+        for micro_step in range(rows_per_rank // micro_size):
             for rank in range(ranks):
-                load[rank], held[rank], best[ranks + rank] = 0, 0, rank
+                loads[rank] = counts[rank] = 0
+                tree[ranks + rank] = rank
             for node in range(ranks - 1, 0, -1):
-                best[node] = best[2 * node]
-            for turn in range(micro_step * ranks * micro, (micro_step + 1) * ranks * micro):
-                row, rank = costliest[step, turn], best[1]
-                # Alternate, so that the same rank does not get the costliest row of each micro-step.
-                seat = ranks - 1 - rank if micro_step % 2 else rank
-                order[step, seat * share + micro_step * micro + held[rank]] = row
-                held[rank] += 1
-                load[rank] = _FULL if held[rank] == micro else load[rank] + costs[step, row]
+                tree[node] = tree[2 * node]
+            for i in range(micro_step * rows_per_micro_step, (micro_step + 1) * rows_per_micro_step):
+                row = costliest_first[step, i]
+                rank = tree[1]
+                # Mirror every other micro-step, so that one rank does not always get the costliest row.
+                receiver = ranks - 1 - rank if micro_step % 2 else rank
+                order[step, receiver * rows_per_rank + micro_step * micro_size + counts[rank]] = row
+                counts[rank] += 1
+                loads[rank] = _FULL if counts[rank] == micro_size else loads[rank] + costs[step, row]
                 node = (ranks + rank) >> 1
                 while node:
-                    left, right = best[2 * node], best[2 * node + 1]
-                    best[node] = right if load[right] < load[left] else left
+                    left, right = tree[2 * node], tree[2 * node + 1]
+                    tree[node] = right if loads[right] < loads[left] else left
                     node >>= 1
 
 
 @lean_kernel
-def _reorder(
-    boundaries: Array, slices: Array, order: Array, out_boundaries: Array, out_slices: Array
+def _take_rows(
+    boundaries: Array, slices: Array, rows: Array, out_boundaries: Array, out_slices: Array
 ) -> None:
     count = 0
-    for place in range(len(order)):
-        for i in range(boundaries[order[place]], boundaries[order[place] + 1]):
+    for position in range(len(rows)):
+        for i in range(boundaries[rows[position]], boundaries[rows[position] + 1]):
             out_slices[count] = slices[i]
             count += 1
-        out_boundaries[place + 1] = count
+        out_boundaries[position + 1] = count

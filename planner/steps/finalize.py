@@ -1,6 +1,7 @@
-"""Steps as they are stored: in the plan's columns, with their target counts, digests and checksums."""
+"""Steps as they are stored: in the plan's arrays, with their target counts, digests and checksums."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.shard_rules import count_targets
 from planfeed.planner.slices import Rows, length
 
-# What the steps so far hold of one source. `records` counts the slices that begin one.
+# What the steps so far hold of one source. `records` counts the slices that begin a record.
 _TALLY = np.dtype([(name, "i8") for name in ("rows", "slices", "records", "tokens", "targets")])
 
 
@@ -40,82 +41,107 @@ class FinalSteps:
     steps: Array
 
 
+class _Chunk(NamedTuple):
+    """Where some steps lie in the run, and their shape."""
+
+    first_step: int
+    first_row: int
+    digest_before: int
+    batch_size: int
+    shape_key: int
+
+
 class Finalizer:
-    """Seals the plan's steps in turn, since each digest chains the one before."""
+    """Finalizes a run's steps, which must come in order, since each step's digest covers all before it."""
 
     def __init__(self, catalog: Catalog, table: Array) -> None:
-        self.steps = self.rows = self.slices = self.digest = 0
+        self.steps = self.rows = self.slices = 0  # so far
+        self.digest = 0
         self.tally = np.zeros(len(catalog.sources), _TALLY)
-        self._catalog, self._table = catalog, table
+        self._catalog = catalog
+        self._table = table
 
-    def seal(self, rows: Rows, batch_size: int, shape_key: int) -> FinalSteps:
-        """`shape_key` names the settings that shape these steps' batches."""
-        sealed = FinalSteps(
+    def finalize(self, rows: Rows, batch_size: int, shape_key: int) -> FinalSteps:
+        """Finalize the next steps. `shape_key` is a hash of the settings that shape their batches."""
+        final = FinalSteps(
             boundaries=rows.boundaries[1:] + self.slices,
             samples=np.empty((len(rows.slices), 4), np.uint32),
             positions=np.empty(len(rows.slices), np.int64),
             checksums=np.empty(len(rows), np.int64),
             steps=np.empty((len(rows) // batch_size, 4), np.int64),
         )
-        self.digest = _seal(
+        self.digest = _finalize(
             rows.boundaries,
             rows.slices,
+            _Chunk(self.steps, self.rows, self.digest, batch_size, shape_key),
             self._table,
             self._catalog.rules,
             self._catalog.target_ranges,
-            (self.steps, self.rows, self.digest, batch_size, shape_key),
-            sealed.samples,
-            sealed.positions,
-            sealed.checksums,
-            sealed.steps,
+            final.samples,
+            final.positions,
+            final.checksums,
+            final.steps,
             self.tally,
         )
-        self.steps += len(sealed.steps)
+        self.steps += len(final.steps)
         self.rows += len(rows)
         self.slices += len(rows.slices)
-        return sealed
+        return final
 
 
 @lean_kernel
-def _seal(
+def _finalize(
     boundaries: Array,
     slices: Array,
+    chunk: _Chunk,
     table: Array,
     rules: Array,
     target_ranges: Array,
-    context: tuple[int, int, int, int, int],
     samples: Array,
     positions: Array,
     checksums: Array,
     steps: Array,
     tally: Array,
 ) -> int:
-    first_step, first_row, digest, batch_size, shape_key = context
+    """Fill the four arrays of `FinalSteps`, and add to `tally`. Returns the digest through the last step."""
+    digest = chunk.digest_before
     for step in range(len(steps)):
-        # One loop over all the step's slices, since the end of each short loop is a missed branch.
-        targets = unordered = 0
-        for i in range(boundaries[step * batch_size], boundaries[(step + 1) * batch_size]):
-            piece = slices[i]
-            shard, start, position, tokens = piece["shard"], piece["start"], piece["position"], length(piece)
-            samples[i, SHARD], samples[i, RECORD] = shard, piece["record"]
-            samples[i, START], samples[i, END] = start, start + tokens
+        first_row = step * chunk.batch_size
+        end_row = first_row + chunk.batch_size
+
+        # One loop over all the step's slices, since the end of each row's short loop would be mispredicted.
+        step_targets = 0
+        for i in range(boundaries[first_row], boundaries[end_row]):
+            shard = slices[i]["shard"]
+            start = slices[i]["start"]
+            position = slices[i]["position"]
+            tokens = length(slices[i])
+            samples[i, SHARD] = shard
+            samples[i, RECORD] = slices[i]["record"]
+            samples[i, START] = start
+            samples[i, END] = start + tokens
             positions[i] = position
-            found = count_targets(target_ranges, rules[shard], position, tokens)
-            targets += found
-            own = tally[table[shard]["source"]]
-            own["slices"] += 1
-            own["records"] += start == 0
-            own["tokens"] += tokens
-            own["targets"] += found
-        for row in range(step * batch_size, (step + 1) * batch_size):
-            first, last = boundaries[row], boundaries[row + 1]
-            if first < last:
+            targets = count_targets(target_ranges, rules[shard], position, tokens)
+            step_targets += targets
+            source_tally = tally[table[shard]["source"]]
+            source_tally["slices"] += 1
+            source_tally["records"] += start == 0
+            source_tally["tokens"] += tokens
+            source_tally["targets"] += targets
+
+        rows_hash = 0  # It does not depend on the order of the step's rows.
+        for row in range(first_row, end_row):
+            first, end = boundaries[row], boundaries[row + 1]
+            if first < end:
                 tally[table[slices[first]["shard"]]["source"]]["rows"] += 1
-            what, where = hash_row(samples, positions, table, first, last)
-            checksums[row] = row_checksum(first_row + row, what, where)
-            unordered = with_row(unordered, what, shape_key)
-        digest = fold(digest, unordered)
-        start = first_row + step * batch_size
-        steps[step, FIRST_ROW], steps[step, TARGETS], steps[step, DIGEST] = start, targets, digest
-        steps[step, CHECKSUM] = step_checksum(first_step + step, start, targets, digest)
+            content_hash, position_hash = hash_row(samples, positions, table, first, end)
+            checksums[row] = row_checksum(chunk.first_row + row, content_hash, position_hash)
+            rows_hash = with_row(rows_hash, content_hash, chunk.shape_key)
+
+        digest = fold(digest, rows_hash)
+        row_in_run = chunk.first_row + first_row
+        steps[step, FIRST_ROW] = row_in_run
+        steps[step, TARGETS] = step_targets
+        steps[step, DIGEST] = digest
+        steps[step, CHECKSUM] = step_checksum(chunk.first_step + step, row_in_run, step_targets, digest)
     return digest

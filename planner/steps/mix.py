@@ -1,168 +1,241 @@
-"""Mix: the streams of the sources become the steps of each stage."""
+"""Mix: the rows of the sources' streams become the steps of each stage.
+
+The fair queue picks the source of each row, and copies rows in a kernel until some source runs low. This
+module then has that source's stream make more rows, and decides when a stage ends:
+
+- A stage of `steps` or `tokens` ends after a known number of steps. Its sources never run out: each goes on
+  into its next epoch, and passing `max_epochs` is an error.
+- A stage of `epochs: N` is N rounds. In a round each source gives its rows up to the end of one epoch, and
+  then drops out while the others go on. A step may span two rounds. If the last step is short, `drop_last`
+  gives its rows back to their streams, to be taken next; otherwise the step is padded with empty rows.
+
+With equal weights, steps of 4 rows and `epochs: 1`, a source a of 2 full rows and a source b of 5 give:
+
+    step 0   a0 b0 a1 b1   Then a drops out.
+    step 1   b2 b3 b4 --   Under `drop_last` there is no step 1, and b's next row is b2.
+
+Invariants:
+
+- Each source's rows are taken in the order of its stream, and none is skipped or taken twice.
+- Shares are counted from zero when the weights or `mix_by` change, a round begins or a source drops out.
+  Otherwise the count carries over, so a stage first makes up what the stage before it left owing.
+- While a source's queue is open, the fair queue knows how far it has got, and `stream.taken` may be behind.
+  `_update_taken` brings it up to date before the stream is used.
+"""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.plan.manifest import StepRun
 from planfeed.planner.config.run import Ramp, Stage
 from planfeed.planner.slices import SLICE, Rows, join
-from planfeed.planner.steps.fair_queue import DONE, ITEM, LANE, NEEDS_ROOM, STATE, serve
+from planfeed.planner.steps.fair_queue import DONE, NEEDS_ROOM, FairQueue, ServeRules
 from planfeed.planner.steps.source_stream import SourceStream
-from planfeed.planner.steps.stages import no_steps_error, spans
+from planfeed.planner.steps.stages import no_steps_error, step_runs
 
-# Steps are handed on in pieces of about this size.
+# Steps are handed on in chunks of about this size.
 ROWS_AT_ONCE = 1 << 15
 SLICES_AT_ONCE = 1 << 17
 
 
 class Mixer:
-    """Keeps the count of what each source has had, from one stage to the next."""
+    """Mixes stage after stage, and keeps what carries over: the count of shares, and a ramp's progress."""
 
     def __init__(self, streams: Sequence[SourceStream], source_of_shard: Sequence[str]) -> None:
-        self._streams = sorted(streams, key=lambda stream: stream.name)  # Ties go by name.
+        self._streams = sorted(streams, key=lambda stream: stream.name)  # so that ties go by name
         self._source_of_shard = source_of_shard
-        self._lanes = np.zeros(len(streams), LANE)
-        self._heaps = np.zeros((2, len(streams) + 1), ITEM)
-        self._state = np.zeros(1, STATE)
-        self._mix_by = ""
-        self._ramp: int | Ramp = 0
-        self._ramped = 0  # steps since the batch size was last set anew
-        self._slices = np.empty(SLICES_AT_ONCE, SLICE)
+        self._fair_queue = FairQueue(len(streams))  # with a queue for each stream
+        self._mix_by = ""  # of the latest stage
+        self._ramp: int | Ramp = 0  # its `global_batch_size`
+        self._ramp_steps = 0  # the steps made since that setting last changed
 
-    def steps(self, name: str, stage: Stage, weights: Mapping[str, int]) -> Iterator[tuple[Rows, int]]:
-        """The stage's rows, some whole steps at a time, with their size."""
-        self._name, self._stage, self._steps = name, stage, 0
-        self._weights = np.array([weights.get(stream.name, 0) for stream in self._streams])
-        self._rounds = stage.epochs or 0
+    def steps(self, name: str, stage: Stage, mix: Mapping[str, int]) -> Iterator[tuple[Rows, int]]:
+        """The stage's rows in chunks of whole steps, each with its batch size."""
+        weights = [mix.get(stream.name, 0) for stream in self._streams]
         if stage.epochs:
-            self._lanes["weight"] = 0  # Each round opens them anew.
-        elif stage.mix_by != self._mix_by or (self._weights != self._lanes["weight"]).any():
-            self._lanes["weight"], self._lanes["served"] = self._weights, 0
+            self._fair_queue.restart(0)  # Each round opens the queues.
+        elif stage.mix_by != self._mix_by or weights != self._fair_queue.weights.tolist():
+            self._fair_queue.restart(weights)
         self._mix_by = stage.mix_by
+        if stage.global_batch_size != self._ramp:
+            self._ramp = stage.global_batch_size
+            self._ramp_steps = 0
 
-        found = (stage.tokens or 0) // stage.seq_len
-        if stage.global_batch_size != self._ramp:  # Else a ramp goes on from where the last stage left it.
-            self._ramp, self._ramped = stage.global_batch_size, 0
-        for span in spans(stage, self._ramped):
-            if (left := (yield from self._span(span.steps, span.global_batch_size))) is not None:
-                found = left
+        mixer = _StageMixer(name, stage, weights, self._streams, self._fair_queue, self._source_of_shard)
+        for run in step_runs(stage, self._ramp_steps):
+            yield from mixer.chunks(run)
+            if mixer.is_out_of_rounds:
                 break
-        if stage.epochs:
-            for number in self._open_lanes():  # `stop_after` came before the end of their round.
+        mixer.finish()
+        if not mixer.steps:
+            raise no_steps_error(name, stage, mixer.rows_available(), self._ramp_steps)
+        self._ramp_steps += mixer.steps
+
+
+class _StageMixer:
+    """Mixes one stage. `weights`, `streams` and the fair queue's queues have the same order."""
+
+    def __init__(
+        self,
+        name: str,
+        stage: Stage,
+        weights: list[int],
+        streams: Sequence[SourceStream],
+        fair_queue: FairQueue,
+        source_of_shard: Sequence[str],
+    ) -> None:
+        self.steps = 0  # handed on so far
+        self.is_out_of_rounds = False
+        self._name = name
+        self._stage = stage
+        self._weights = weights
+        self._streams = streams
+        self._fair_queue = fair_queue
+        self._source_of_shard = source_of_shard
+        self._rounds_left = stage.epochs or 0
+        self._rules = self._rules_for(stage.batch_sizes[0])
+        self._slices_per_chunk = SLICES_AT_ONCE  # It doubles whenever a chunk needs more.
+        self._filled = 0  # the rows in the chunk that is being mixed
+
+    def chunks(self, run: StepRun) -> Iterator[tuple[Rows, int]]:
+        """Mix a run of steps of one size, or as many of them as the stage's rounds have rows for."""
+        batch_size = run.global_batch_size
+        self._rules = self._rules_for(batch_size)
+        self._fair_queue.forget_costs()
+        for number in self._fair_queue.open_queues():
+            self._refill(number)
+        end = self.steps + run.steps
+        while self.steps < end and not self.is_out_of_rounds:
+            steps = min(end - self.steps, max(1, ROWS_AT_ONCE // batch_size))
+            rows = self._whole_steps(self._fill_chunk(steps * batch_size))
+            self.steps += len(rows) // batch_size
+            yield rows, batch_size
+        for number in self._fair_queue.open_queues():
+            self._update_taken(number)
+
+    def finish(self) -> None:
+        """If `stop_after` came in mid-round, let a later round go on with the same epoch."""
+        if self._stage.epochs:
+            for number in self._fair_queue.open_queues():
                 stream = self._streams[number]
-                stream.last_round, stream.offered = stream.last_round - 1, stream.taken
-        self._ramped += self._steps
-        if not self._steps:
-            raise no_steps_error(name, stage, found, self._ramped)
+                stream.round_epoch -= 1
+                stream.round_end = stream.taken
 
-    def _span(self, steps: int, batch_size: int) -> Generator[tuple[Rows, int], None, int | None]:
-        """Steps of one size. If the last round ends first, returns the number of rows left over."""
-        self._batch_size = batch_size
-        self._turn = batch_size if self._stage.batching == "per_source" else 1
-        self._state["waiting"] = -1
-        for number in self._open_lanes():
-            self._refill(number)
-        while steps:
-            boundaries = np.zeros(min(steps, max(1, ROWS_AT_ONCE // batch_size)) * batch_size + 1, np.int64)
-            self._slices = np.empty_like(self._slices)  # The last piece may still be in use.
-            has_ended = self._fill(boundaries)
-            rows = int(self._state["rows"][0])
-            if (extra := rows % batch_size) and self._stage.drop_last:
-                self._give_back(Rows(boundaries, self._slices).between(rows - extra, rows))
-                rows -= extra
-            elif extra:
-                boundaries[rows:] = boundaries[rows]
-                rows += batch_size - extra
-            steps, self._steps = steps - rows // batch_size, self._steps + rows // batch_size
-            yield Rows(boundaries, self._slices).between(0, rows), batch_size
-            if has_ended:
-                mixed = itertools.compress(self._streams, self._weights)
-                left = [stream.offered - stream.taken for stream in mixed]
-                return max(left) if self._turn > 1 else sum(left)
-        for number in self._open_lanes():
-            self._note_taken(number)
-        return None
+    def rows_available(self) -> int:
+        """For a stage that made no step: the rows that it had for one."""
+        if not self.is_out_of_rounds:
+            return (self._stage.tokens or 0) // self._stage.seq_len
+        mixed = itertools.compress(self._streams, self._weights)
+        left = [stream.round_end - stream.taken for stream in mixed]
+        return max(left) if self._rules.rows_per_pick > 1 else sum(left)
 
-    def _fill(self, boundaries: Array) -> bool:
-        """Serve rows into the output. Returns whether the stage's last round has ended."""
-        self._state["rows"] = 0
-        shape = (self._turn, self._stage.seq_len, self._mix_by == "rows", self._batch_size, SLICES_AT_ONCE)
-        while True:
-            while self._state["waiting"][0] < 0 and not self._lanes["weight"].any():
-                if not self._rounds:
-                    return True
-                self._start_round()
-            status = serve(self._lanes, self._heaps, self._state, *shape, boundaries, self._slices)
-            if status == NEEDS_ROOM:
-                self._slices = join([self._slices, self._slices])
-            elif status != DONE:
-                self._note_taken(status)
-                self._refill(status)
-            else:
-                return False
-
-    def _start_round(self) -> None:
-        self._rounds -= 1
-        self._lanes["weight"], self._lanes["served"] = self._weights, 0
-        for number in self._open_lanes():
-            stream = self._streams[number]
-            stream.look_ahead(1, keep=self._batch_size)
-            # Rows that an earlier round left over lead this one, and are not an epoch of their own.
-            stream.last_round = max(stream.epoch_of(stream.taken), stream.last_round + 1)
-            self._refill(number)
-
-    def _open_lanes(self) -> list[int]:
-        """Of the sources that are in the mix, and have not dropped out."""
-        return list(np.flatnonzero(self._lanes["weight"]).tolist())
-
-    def _note_taken(self, number: int) -> None:
-        stream = self._streams[number]
-        stream.taken = stream.first_row + int(self._lanes["cursor"][number])
-
-    def _refill(self, number: int) -> None:
-        """Give a lane the rows for its next turn, or take it out of the round."""
-        stream, stage = self._streams[number], self._stage
-        last_epoch = stream.last_round if stage.epochs else None
-        stream.look_ahead(self._turn, last_epoch, keep=self._batch_size if stage.epochs else 0)
-        stop = stream.rows_through(last_epoch)
-        if stream.max_epochs:
-            allowed = stream.rows_through(stream.max_epochs - 1)
-            if stream.taken > allowed:
-                raise self._exhausted_error(stream)
-            stop = min(stop, allowed + self._turn)  # Come back here as soon as a row too many is taken.
-        if stage.epochs:
-            stream.offered = stop
-        if stop - stream.taken < (self._turn if stage.drop_last else 1):
-            self._lanes["weight"][number] = 0
-            self._lanes["served"], self._state["waiting"] = 0, -1  # The count restarts for the rest.
-            return
-        stream.fill_queue()
-        addresses = stream.queue.boundaries.ctypes.data, stream.queue.slices.ctypes.data
-        weight, served = self._lanes[number].item()[:2]
-        self._lanes[number] = (
-            weight,
-            served,
-            stream.taken - stream.first_row,
-            stop - stream.first_row,
-            *addresses,
+    def _rules_for(self, batch_size: int) -> ServeRules:
+        return ServeRules(
+            rows_per_pick=batch_size if self._stage.batching == "per_source" else 1,
+            batch_size=batch_size,
+            seq_len=self._stage.seq_len,
+            counts_rows=self._stage.mix_by == "rows",
+            enough_slices=SLICES_AT_ONCE,
         )
 
-    def _give_back(self, rows: Rows) -> None:
-        rows = Rows(rows.boundaries, join([rows.slices]))  # A copy, so as not to keep the whole piece alive.
-        of_source = defaultdict(list)
-        for number, shard in enumerate(rows.slices["shard"][rows.boundaries[:-1]].tolist()):
-            of_source[self._source_of_shard[shard]].append(rows.between(number, number + 1))
-        for stream in self._streams:
-            stream.give_back(of_source[stream.name])
+    def _fill_chunk(self, most_rows: int) -> Rows:
+        """A new chunk, whose first `_filled` rows are set. It ends in mid-step only if the rounds run out."""
+        chunk = Rows(np.zeros(most_rows + 1, np.int64), np.empty(self._slices_per_chunk, SLICE))
+        self._filled = 0
+        while self._ensure_open_queue():
+            status, self._filled = self._fair_queue.serve(self._rules, chunk, self._filled)
+            if status == DONE:
+                break
+            if status == NEEDS_ROOM:
+                chunk = Rows(chunk.boundaries, join([chunk.slices, chunk.slices]))
+                self._slices_per_chunk = len(chunk.slices)
+            else:  # It is the number of a queue that has run low.
+                self._update_taken(status)
+                self._refill(status)
+        return chunk
 
-    def _exhausted_error(self, stream: SourceStream) -> PlanfeedError:
-        step = self._steps + max(0, int(self._state["rows"][0]) - 1) // self._batch_size
-        return PlanfeedError(
+    def _whole_steps(self, chunk: Rows) -> Rows:
+        """The chunk's filled rows, with a short last step given back or padded."""
+        filled = self._filled
+        in_short_step = filled % self._rules.batch_size
+        if not in_short_step:
+            return chunk.between(0, filled)
+        step_start = filled - in_short_step
+        if self._stage.drop_last:
+            self._give_back(chunk.between(step_start, filled))
+            return chunk.between(0, step_start)
+        chunk.boundaries[filled:] = chunk.boundaries[filled]
+        return chunk.between(0, step_start + self._rules.batch_size)
+
+    def _ensure_open_queue(self) -> bool:
+        """Start rounds until some source has rows. Returns False if the rounds run out first."""
+        while self._fair_queue.is_all_closed():
+            if not self._rounds_left:
+                self.is_out_of_rounds = True
+                return False
+            self._start_round()
+        return True
+
+    def _start_round(self) -> None:
+        self._rounds_left -= 1
+        self._fair_queue.restart(self._weights)
+        for number in self._fair_queue.open_queues():
+            stream = self._streams[number]
+            stream.make_rows(1, returnable=self._rules.batch_size)
+            # The round finishes the epoch of the stream's next row. But if that row was left over from an
+            # earlier round, it only leads this one, which goes on to the end of the epoch after.
+            stream.round_epoch = max(stream.epoch_of(stream.taken), stream.round_epoch + 1)
+            self._refill(number)
+
+    def _update_taken(self, number: int) -> None:
+        stream = self._streams[number]
+        stream.taken = stream.queue_start + self._fair_queue.next_row(number)
+
+    def _refill(self, number: int) -> None:
+        """Give a source's queue the rows for at least one pick, or close it if its round has too few left."""
+        stream = self._streams[number]
+        rows_per_pick = self._rules.rows_per_pick
+        if self._stage.epochs:
+            stream.make_rows(rows_per_pick, stream.round_epoch, returnable=self._rules.batch_size)
+            end = stream.round_end = self._limit_to_max_epochs(
+                stream, stream.rows_through(stream.round_epoch)
+            )
+        else:
+            stream.make_rows(rows_per_pick)
+            end = self._limit_to_max_epochs(stream, stream.rows_made)
+        if end - stream.taken < (rows_per_pick if self._stage.drop_last else 1):
+            self._fair_queue.close(number)
+        else:
+            stream.fill_queue()
+            start = stream.queue_start
+            self._fair_queue.set_rows(number, stream.queue, stream.taken - start, end - start)
+
+    def _limit_to_max_epochs(self, stream: SourceStream, end: int) -> int:
+        """End a queue one pick past `max_epochs`, so that it runs low as soon as it gives a row too many.
+
+        The refill that follows then raises the error.
+        """
+        if not stream.max_epochs:
+            return end
+        allowed = stream.rows_through(stream.max_epochs - 1)
+        if stream.taken <= allowed:
+            return min(end, allowed + self._rules.rows_per_pick)
+        step = self.steps + max(0, self._filled - 1) // self._rules.batch_size
+        raise PlanfeedError(
             f"sources.{stream.name}: it passes its max_epochs of {stream.max_epochs} at step {step:,} of "
             f"stage {self._name}; an epoch has about {stream.source.size:,} tokens. Lower its weight, "
             "shorten the stage, or raise max_epochs."
         )
+
+    def _give_back(self, rows: Rows) -> None:
+        """Return each row to the stream that it came from."""
+        rows = Rows(rows.boundaries, join([rows.slices]))  # A copy, so as not to keep the whole chunk alive.
+        by_source = defaultdict(list)
+        for row, shard in enumerate(rows.slices["shard"][rows.boundaries[:-1]].tolist()):
+            by_source[self._source_of_shard[shard]].append(rows.between(row, row + 1))
+        for stream in self._streams:
+            stream.give_back(by_source[stream.name])

@@ -1,6 +1,14 @@
-"""Order: which record a source draws next. Any place in any epoch is computed, with no table."""
+"""Order: which record a source draws at each position of an epoch. It is computed, with no table.
+
+    position --shuffle--> slot --inputs--> catalog entry
+
+Slots are an epoch's positions before the shuffle: each input's records in file order, as many whole passes
+over them as `repeat` or `choose` needs. Of a last pass that is only partly wanted, a sample is drawn, which
+is new in each epoch. An input of 4 records with `repeat: 1.5` has 8 slots, and draws 2 of the last 4.
+"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,34 +20,138 @@ from planfeed.planner.config.run import WindowShuffle
 from planfeed.planner.drop_reasons import NOT_DRAWN, count_drop
 from planfeed.planner.slices import SLICE, length
 
-BLOCKS_PER_WINDOW = 32
-_ROUNDS = 6  # even, since each swaps the halves
-_AT_ONCE = 256
+BLOCKS_PER_WINDOW = 32  # A shuffle window is made of so many runs of consecutive slots.
+_ROUNDS = 6  # of the Feistel network. It is even, since each round swaps the halves.
+_SMALLEST_SIDE = 8  # Tiny squares mix badly.
+_POSITIONS_AT_ONCE = 256
 _ENTRY_BYTES = SLICE.itemsize
-_BITS, _LOW_BITS = np.uint64(32), np.uint64(2**32 - 1)
+_HALF_BITS = np.uint64(32)
+_LOW_HALF = np.uint64(2**32 - 1)
 
-_IN_ORDER, _GLOBAL = 0, -1  # else the size of the shuffle's window
-_PERMUTE, _BLOCKS, _TURN, _REMAINDER = map(int64, range(4))  # what a key is for
+# Codes of a shuffle. A positive code is the size of its window.
+_IN_ORDER = 0
+_GLOBAL = -1
+# What a key is for. Each is folded into the epoch's key.
+_PERMUTE, _RUNS, _ROTATE, _SAMPLE = map(int64, range(4))
+
+
+class EpochOrder(NamedTuple):
+    """All that decides the slot at each position of one epoch."""
+
+    slots: int
+    shuffle: int  # from `shuffle_code`
+    source_key: int
+    epoch: int
+
+
+class Drawn(NamedTuple):
+    records: Array  # of SLICE
+    next_position: int
+    visited_tokens: int  # at all the positions that were passed, with those that the sample leaves out
 
 
 def shuffle_code(shuffle: bool | WindowShuffle) -> int:
-    return shuffle.window if isinstance(shuffle, WindowShuffle) else _GLOBAL if shuffle else _IN_ORDER
+    """A source's `shuffle` as an integer for kernels. It is 0 for no shuffle."""
+    if isinstance(shuffle, WindowShuffle):
+        return shuffle.window
+    return _GLOBAL if shuffle else _IN_ORDER
+
+
+def draw(entries: Array, inputs: Array, order: EpochOrder, position: int, count: int, drops: Array) -> Drawn:
+    """Draw `count` records from `position` on, or as many as the epoch has left.
+
+    Records that the epoch's sample leaves out are passed over, and counted in `drops`.
+    """
+    records = np.empty(min(count, order.slots - position), SLICE)
+    found, scratch = np.empty((2, _POSITIONS_AT_ONCE), np.int64)
+    count, position, tokens = _draw(entries, inputs, order, position, records, drops, found, scratch)
+    return Drawn(records[:count], position, tokens)
+
+
+@lean_kernel
+def _draw(
+    entries: Array,
+    inputs: Array,
+    order: EpochOrder,
+    position: int,
+    out: Array,
+    drops: Array,
+    found: Array,
+    scratch: Array,
+) -> tuple[int, int, int]:
+    key = fold(order.source_key, order.epoch)
+    drawn = 0
+    tokens = 0
+    while drawn < len(out) and position < order.slots:
+        count = min(len(found), min(len(out) - drawn, order.slots - position))
+        if order.shuffle == _GLOBAL:
+            _permute_consecutive(position, count, order.slots, fold(key, _PERMUTE), found, scratch)
+        elif order.shuffle == _IN_ORDER:
+            for i in range(count):
+                found[i] = position + i
+        else:
+            for i in range(count):
+                found[i] = _slot_in_windows(position + i, order.slots, order.shuffle, key)
+        _slots_to_entries(found, count, inputs, key, entries.ctypes.data)
+        for i in range(count):
+            if found[i] >= 0:
+                out[drawn] = entries[found[i]]
+                tokens += length(entries[found[i]])
+                drawn += 1
+            else:
+                count_drop(drops, NOT_DRAWN, length(entries[~found[i]]))
+                tokens += length(entries[~found[i]])
+        position += count
+    return drawn, position, tokens
 
 
 @helper
-def _side(size: int) -> int:
-    side = max(8, int(math.sqrt(size)))  # Tiny squares mix badly.
-    while side * side < size:
-        side += 1
-    return side
+def _slots_to_entries(slots: Array, count: int, inputs: Array, key: int, entries_address: int) -> None:
+    """Replace each slot by the index of its catalog entry, or by `~index` if this epoch does not draw it.
+
+    The entries lie anywhere in memory, so their loads are started here, where they can overlap.
+    """
+    for i in range(count):
+        number = _input_of(slots[i], inputs)
+        records = inputs[number]["records"]
+        record = slots[i] - inputs[number]["first_slot"]
+        draws_left = inputs[number]["draws"]  # at the start of this slot's pass
+        if record >= records:
+            draws_left -= record - record % records
+            record %= records
+        slots[i] = inputs[number]["first_entry"] + record
+        prefetch(entries_address + slots[i] * _ENTRY_BYTES)
+        prefetch(entries_address + (slots[i] + 1) * _ENTRY_BYTES - 1)
+        if draws_left < records and _permute(record, records, fold(fold(key, _SAMPLE), number)) >= draws_left:
+            slots[i] = ~slots[i]
 
 
 @helper
-def _round(half: int, other: int, side: int, key: int) -> int:
-    """Move one half by a hash of the other. It is `scale`, in the small products that vectors have."""
-    hashed, factor = np.uint64(fold(key, other << 8)), np.uint64(side) & _LOW_BITS
-    half += int64(((hashed >> _BITS) * factor + ((hashed & _LOW_BITS) * factor >> _BITS)) >> _BITS)
-    return half - (side if half >= side else 0)
+def _input_of(slot: int, inputs: Array) -> int:
+    """The index of the input that has a slot, by binary search."""
+    low, high = 0, len(inputs)
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if inputs[middle]["first_slot"] <= slot:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+@helper
+def _slot_in_windows(position: int, slots: int, window: int, key: int) -> int:
+    """The slot at a position under a window shuffle, where each window reads a few runs of consecutive slots.
+
+    The position is permuted within its window, and then its run is permuted among all the epoch's runs.
+    """
+    start = position - position % window
+    slot = start + _permute(position - start, min(window, slots - start), fold(fold(key, _PERMUTE), start))
+    run = max(1, window // BLOCKS_PER_WINDOW)
+    if slot // run < slots // run:
+        slot = _permute(slot // run, slots // run, fold(key, _RUNS)) * run + slot % run
+    # A short last run stays last. Rotate all slots, so that no record is at the end of every epoch.
+    return (slot + scale(fold(key, _ROTATE), slots)) % slots
 
 
 @helper
@@ -52,23 +164,23 @@ def _permute(index: int, size: int, key: int) -> int:
     side = _side(size)
     left, right = divmod(index, side)
     while True:
-        for turn in range(_ROUNDS):
-            left, right = right, _round(left, right, side, key + turn)
+        for number in range(_ROUNDS):
+            left, right = right, _round(left, right, side, key + number)
         if left * side + right < size:
             return left * side + right
 
 
 @helper
-def _permute_run(first: int, count: int, size: int, key: int, lefts: Array, rights: Array) -> None:
-    """`_permute` of consecutive indexes, into `lefts`. Round by round, so that the loop is vectorised."""
+def _permute_consecutive(first: int, count: int, size: int, key: int, lefts: Array, rights: Array) -> None:
+    """Write `_permute` of `count` consecutive indexes to `lefts`. Going round by round vectorises."""
     side = _side(size)
     left, right = divmod(first, side)
     for i in range(count):
         lefts[i], rights[i] = left, right
         left, right = (left + 1, 0) if right + 1 == side else (left, right + 1)
-    for turn in range(_ROUNDS):
+    for number in range(_ROUNDS):
         for i in range(count):
-            lefts[i] = _round(lefts[i], rights[i], side, key + turn)
+            lefts[i] = _round(lefts[i], rights[i], side, key + number)
         lefts, rights = rights, lefts
     for i in range(count):
         lefts[i] = lefts[i] * side + rights[i]
@@ -77,93 +189,21 @@ def _permute_run(first: int, count: int, size: int, key: int, lefts: Array, righ
 
 
 @helper
-def _slot_in_windows(place: int, slots: int, window: int, key: int) -> int:
-    """Permute blocks of consecutive slots, then the places within each window."""
-    first = place - place % window
-    place = first + _permute(place - first, min(window, slots - first), fold(fold(key, _PERMUTE), first))
-    block = max(1, window // BLOCKS_PER_WINDOW)
-    if place // block < slots // block:
-        place = _permute(place // block, slots // block, fold(key, _BLOCKS)) * block + place % block
-    # A short last block stays last, so turn the ring of slots: no record is always at the end.
-    return (place + scale(fold(key, _TURN), slots)) % slots
+def _side(size: int) -> int:
+    """The side of the square on which `range(size)` is permuted."""
+    side = max(_SMALLEST_SIDE, int(math.sqrt(size)))
+    while side * side < size:
+        side += 1
+    return side
 
 
 @helper
-def _find_entries(slots: Array, count: int, inputs: Array, key: int, address: int) -> None:
-    """Replace each slot by its catalog entry, or by the complement if it is not drawn in this epoch.
-
-    The entries lie anywhere in the catalog at `address`, so their loads start here and overlap.
-    """
-    for i in range(count):
-        number, after = 0, len(inputs)
-        while after - number > 1:
-            middle = (number + after) >> 1
-            if inputs[middle]["first_slot"] <= slots[i]:
-                number = middle
-            else:
-                after = middle
-        own = inputs[number]
-        record, left = slots[i] - own["first_slot"], own["draws"]
-        if record >= own["records"]:
-            left -= record - record % own["records"]
-            record %= own["records"]
-        slots[i] = own["first_entry"] + record
-        prefetch(address + slots[i] * _ENTRY_BYTES)
-        prefetch(address + (slots[i] + 1) * _ENTRY_BYTES - 1)
-        if (
-            left < own["records"]
-            and _permute(record, own["records"], fold(fold(key, _REMAINDER), number)) >= left
-        ):
-            slots[i] = ~slots[i]
-
-
-def draw(
-    entries: Array,
-    inputs: Array,
-    slots: int,
-    shuffle: int,
-    key: int,
-    epoch: int,
-    place: int,
-    out: Array,
-    drops: Array,
-) -> tuple[int, int, int]:
-    """Fill `out` with the records from `place` on, or with as many as the epoch has left.
-
-    Returns their count, the next place, and the tokens in all the slots that were visited.
-    """
-    found, spare = np.empty((2, _AT_ONCE), np.int64)
-    return _draw(entries, inputs, (slots, shuffle, key, epoch, place), out, drops, found, spare)
-
-
-@lean_kernel
-def _draw(
-    entries: Array,
-    inputs: Array,
-    cursor: tuple[int, int, int, int, int],
-    out: Array,
-    drops: Array,
-    found: Array,
-    spare: Array,
-) -> tuple[int, int, int]:
-    slots, shuffle, source_key, epoch, place = cursor
-    key = fold(source_key, epoch)
-    count = tokens = 0
-    while count < len(out) and place < slots:
-        some = min(len(found), min(len(out) - count, slots - place))
-        if shuffle == _GLOBAL:
-            _permute_run(place, some, slots, fold(key, _PERMUTE), found, spare)
-        else:
-            for i in range(some):
-                found[i] = _slot_in_windows(place + i, slots, shuffle, key) if shuffle else place + i
-        _find_entries(found, some, inputs, key, entries.ctypes.data)
-        for i in range(some):
-            if found[i] >= 0:
-                out[count] = entries[found[i]]
-                tokens += length(entries[found[i]])
-                count += 1
-            else:
-                count_drop(drops, NOT_DRAWN, length(entries[~found[i]]))
-                tokens += length(entries[~found[i]])
-        place += some
-    return count, place, tokens
+def _round(half: int, other: int, side: int, key: int) -> int:
+    """One Feistel round: add a hash of the other half to this half, modulo `side`."""
+    hashed = np.uint64(fold(key, other << 8))
+    factor = np.uint64(side) & _LOW_HALF
+    # This is `scale(hashed, side)`, in the 32-bit products that vector units have.
+    high = (hashed >> _HALF_BITS) * factor
+    low = (hashed & _LOW_HALF) * factor
+    half += int64((high + (low >> _HALF_BITS)) >> _HALF_BITS)
+    return half - (side if half >= side else 0)

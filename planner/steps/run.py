@@ -1,8 +1,11 @@
-"""The run: stage after stage, from streams to sealed steps."""
+"""The run: stage after stage, from the sources' streams to finalized steps.
 
-import bisect
+The calling thread orders, packs and mixes. A second thread follows it, and balances, finalizes and hands on
+each chunk of steps.
+"""
+
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,21 +18,23 @@ from planfeed.formats.plan.manifest import Account, Imbalance, Layout, StageSumm
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.config.run import Config, Stage, data_parallel_size
 from planfeed.planner.corpus.exclude import excluded_by_source
-from planfeed.planner.drop_reasons import RECORDS, SKIP_STEPS, TOKENS, no_drops
-from planfeed.planner.slices import Rows, lengths
+from planfeed.planner.slices import Rows
 from planfeed.planner.steps.balance import Balancer
 from planfeed.planner.steps.finalize import Finalizer, FinalSteps
 from planfeed.planner.steps.mix import Mixer
 from planfeed.planner.steps.pack import RowShape
+from planfeed.planner.steps.skip import Skipper
 from planfeed.planner.steps.source_stream import SourceStream
-from planfeed.planner.steps.stages import skipped_edges, whole_weights
+from planfeed.planner.steps.stages import whole_weights
 from planfeed.planner.steps.token_accounts import close_account
 
-PIECES_BEHIND = 2  # mixed, and not yet sealed and written
+CHUNKS_BEHIND = 2  # mixed, and not yet finalized and written
 
 
 @dataclass(frozen=True)
 class Run:
+    """What the manifest needs to know of a run, once all its steps are made."""
+
     stages: list[StageSummary]
     accounts: dict[str, Account]
     finalizer: Finalizer
@@ -63,33 +68,37 @@ def plan_run(
     """
     streams = [SourceStream(config, name, catalog) for name in config.sources]
     mixer = Mixer(streams, [each.source for each in catalog.shards])
-    finalizer, skipper = Finalizer(catalog, table), _Skipper(config, table)
-    balancer, summaries = Balancer(data_parallel_size(config)), []
+    skipper = Skipper(config, table["source"])
+    balancer = Balancer(data_parallel_size(config))
+    finalizer = Finalizer(catalog, table)
     excluded = excluded_by_source(config, exclusions, table["source"])
 
     def finish(rows: Rows, batch_size: int, stage: Stage, reorder: bool) -> None:
-        dealt = balancer.balance(rows, batch_size, stage.micro_batch_size, reorder=reorder)
-        sink.add_steps(finalizer.seal(dealt, batch_size, layout.shape_key(stage.seq_len, stage.align)))
+        balanced = balancer.balance(rows, batch_size, stage.micro_batch_size, reorder=reorder)
+        sink.add_steps(finalizer.finalize(balanced, batch_size, layout.shape_key(stage.seq_len, stage.align)))
 
+    summaries = []
     for name, stage in zip(config.stage_names, config.stages, strict=True):
         sink.begin_stage()
         shape = RowShape(stage.seq_len, stage.packing, stage.align)
-        for stream, own in zip(streams, excluded, strict=True):
-            stream.reshape(shape, next(own))
+        for stream, excluded_by_stage in zip(streams, excluded, strict=True):
+            stream.reshape(shape, next(excluded_by_stage))
         weights = whole_weights(stage, catalog.sources)
         if holdout is not None:
             weights = _weights_of_sources_with_rows(weights, streams, holdout)
         reorder = stage.balance and all(config.sources[source].shuffle for source in weights)
-        first_step, tokens_before = finalizer.steps, finalizer.tally["tokens"].copy()
+
+        first_step = finalizer.steps
+        tokens_before = finalizer.tally["tokens"].copy()
         steps_of_size: dict[int, int] = defaultdict(int)
-        with SerialWorker("seal", PIECES_BEHIND) as follower:
+        with SerialWorker("finalize", CHUNKS_BEHIND) as follower:
             for rows, batch_size in mixer.steps(name, stage, weights):
-                for part, is_skipped in skipper.split(rows, batch_size):
+                for chunk, is_skipped in skipper.split(rows, batch_size):
                     if is_skipped:
-                        follower.call(sink.add_skipped, _as_samples(part.slices))
+                        follower.call(sink.add_skipped, _as_samples(chunk.slices))
                     else:
-                        follower.call(finish, part, batch_size, stage, reorder)
-                        steps_of_size[batch_size] += len(part) // batch_size
+                        follower.call(finish, chunk, batch_size, stage, reorder)
+                        steps_of_size[batch_size] += len(chunk) // batch_size
         tokens = dict(zip(config.sources, (finalizer.tally["tokens"] - tokens_before).tolist(), strict=True))
         summaries.append(
             StageSummary(
@@ -118,42 +127,8 @@ def plan_run(
 
 
 def _as_samples(slices: Array) -> Array:
+    """Slices in the form of samples.npy."""
     return np.stack([slices[name] for name in ("shard", "record", "start", "end")], axis=1)
-
-
-class _Skipper:
-    """Takes the steps of `skip_steps` out of the run, and counts what they held."""
-
-    def __init__(self, config: Config, table: Array) -> None:
-        self.drops = np.stack([no_drops()] * len(config.sources))
-        self._ranges, self._source_of_shard = config.skip_steps, table["source"]
-        self._step = 0  # in the numbering without skips
-        self._edges = skipped_edges(config)
-
-    def split(self, rows: Rows, batch_size: int) -> Iterator[tuple[Rows, bool]]:
-        """Cut the next steps at the edges of `skip_steps`. Yields each part, and whether it is skipped."""
-        first, last = self._step, self._step + len(rows) // batch_size
-        while self._step < last:
-            passed = bisect.bisect_right(self._edges, self._step)
-            end = min([last, *self._edges[passed : passed + 1]])
-            part = rows.between((self._step - first) * batch_size, (end - first) * batch_size)
-            self._step = end
-            is_skipped = passed % 2 == 1
-            if is_skipped:
-                sources = self._source_of_shard[part.slices["shard"]]
-                np.add.at(self.drops[:, SKIP_STEPS, TOKENS], sources, lengths(part.slices))
-                np.add.at(self.drops[:, SKIP_STEPS, RECORDS], sources, part.slices["start"] == 0)
-            yield part, is_skipped
-
-    def check(self, steps_kept: int) -> None:
-        for number, (start, end) in enumerate(self._ranges):
-            if end > self._step:
-                raise PlanfeedError(
-                    f"skip_steps[{number}]: [{start}, {end}] goes past the end of the run, which has "
-                    f"{self._step:,} steps before any are skipped. End it there, or lengthen the run."
-                )
-        if not steps_kept:
-            raise PlanfeedError(f"skip_steps: all {self._step:,} steps are skipped. Lengthen the run.")
 
 
 def _weights_of_sources_with_rows(

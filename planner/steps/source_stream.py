@@ -1,7 +1,29 @@
-"""A source as an endless stream of rows, which depends on no other source and on no weight.
+"""One source as an endless stream of rows, which depends on no other source and on no weight.
 
-The mixer looks ahead, and gives rows back. Neither may leave a trace, so the stream keeps a `Cursor`
-after each window and can return to the last one that has given a row.
+The stream draws its records in each epoch's order (order.py), a window at a time, and packs each window into
+rows (pack.py). A window never spans two epochs. Rows are numbered from the start of the run, and the mixer
+takes them in that order.
+
+Rows are made before they are taken, and the mixer may give its latest rows back. Rows that were made and not
+taken must leave no trace, neither in a later stage's rows nor in the token account. So the stream keeps a
+`Cursor` after each window, and can go back to the cursor of the open window: the window that holds the last
+row taken. Later windows are forgotten, and drawn again.
+
+Say that three windows have made 3, 2 and 4 rows, and that 4 rows are taken:
+
+    rows      0 1 2 | 3 4 | 5 6 7 8
+    taken     x x x | x   |
+    cursors         3     5         9    (their `rows`)
+
+The second window is open. If the next stage has another `seq_len`, the slices of row 4 are packed again as a
+window of their own, whose first row is number 4. Then the third window's records are drawn and packed anew.
+
+Invariants:
+
+- `queue_start <= taken <= rows_made`. `queue` and then `_unqueued` hold the rows from `queue_start` on.
+- `_cursors` never falls in `rows` or `epoch`. It ends with the latest window, and reaches back to the open
+  window, even after the mixer gives back the rows that it has called `returnable`.
+- Each token drawn before a cursor is either in one row before that cursor, or `carried`, or in its `drops`.
 """
 
 import bisect
@@ -18,158 +40,191 @@ from planfeed.planner.config.run import Config, WindowShuffle
 from planfeed.planner.corpus.exclude import Excluded
 from planfeed.planner.drop_reasons import DROP_RULES, EXCLUDE, NOT_DRAWN, RECORDS, no_drops
 from planfeed.planner.slices import SLICE, Rows, join, lengths
-from planfeed.planner.steps.order import draw, shuffle_code
-from planfeed.planner.steps.pack import RowShape, pack, slices_of_records
+from planfeed.planner.steps.order import EpochOrder, draw, shuffle_code
+from planfeed.planner.steps.pack import RowShape, RowShuffle, pack, slices_of_records
 
-_UNLUCKY_EPOCHS = 200  # A small sample may by chance hold only records that are left out.
+# If an epoch draws only a sample of the records, it may by chance draw only ones that are dropped.
+_MOST_EMPTY_SAMPLES = 200
 # Tiny windows take far more memory apart than joined. Joins get rarer as the queue grows, to stay linear.
 _WINDOWS_APART = 64
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """Where a stream stands between two windows."""
+    """Where a stream stands between two windows: all that is needed to make the next."""
 
     rows: int  # made so far
     epoch: int
     windows: int  # packed in this epoch
-    place: int  # in this epoch's order
-    visited: int  # the tokens in the slots before that place
-    carried: Array  # slices that are drawn and in no row
-    repack: bool  # whether those slices are a window of their own
-    drops: Array  # so far
+    position: int  # the next in this epoch's order
+    visited_tokens: int  # of the records before that position, drawn or not
+    carried: Array  # slices that are drawn and in no row yet. They lead the next window.
+    repack: bool  # whether those slices are the whole next window
+    drops: Array  # since the start of the run
 
 
 def window_records(config: Config, name: str) -> int:
-    """Rows are shuffled within a window, so it must not outgrow the shuffle's, which keeps reads local."""
-    if isinstance(shuffle := config.sources[name].shuffle, WindowShuffle):
-        return min(config.pack_window, shuffle.window)
-    return config.pack_window
+    """The records in one of a source's windows.
+
+    Rows are shuffled within a window, so it must not outgrow the shuffle's window, which keeps reads local.
+    """
+    shuffle = config.sources[name].shuffle
+    return (
+        min(config.pack_window, shuffle.window) if isinstance(shuffle, WindowShuffle) else config.pack_window
+    )
 
 
 class SourceStream:
-    """Rows are numbered from the start of the run.
-
-    `queue` holds some of those that are made, from `first_row` on, and `fill_queue` adds the rest.
-    """
+    """Call `reshape` before each stage. Then `make_rows`, `fill_queue`, read `queue` and advance `taken`."""
 
     def __init__(self, config: Config, name: str, catalog: Catalog) -> None:
         self.name = name
         self.source = catalog.sources[name]
         self.max_epochs = config.sources[name].max_epochs
-        self.queue, self.first_row = Rows.none(), 0
-        self._unqueued: list[Rows] = []  # Joining each window as it comes would copy the queue each time.
-        self.taken = 0
-        self.last_round = -1  # the epoch that the latest round of an `epochs` stage went to the end of
-        self.offered = 0  # the rows up to that end
         self._catalog = catalog
         self._shuffle = shuffle_code(config.sources[name].shuffle)
-        self._window = window_records(config, name)
+        self._window_records = window_records(config, name)
         self._order_key = key_of(config.seed, "order", name)
         self._rows_key = key_of(config.seed, "rows", name)
-        self._shape, self._excluded = RowShape(0, "", 1), Excluded(np.zeros(0), np.zeros(0))
-        self._marks = [Cursor(0, 0, 0, 0, 0, self.queue.slices, False, no_drops())]
+
+        # How rows are made in this stage.
+        self._shape = RowShape(0, "", 1)
+        self._excluded = Excluded(np.zeros(0), np.zeros(0))
+
+        self.taken = 0  # the rows that the mixer has taken, and so the number of the next
+        self.queue = Rows.none()
+        self.queue_start = 0  # the number of the queue's first row
+        self._unqueued: list[Rows] = []  # Joining each window as it comes would copy the queue each time.
+        self._cursors = [
+            Cursor(
+                rows=0,
+                epoch=0,
+                windows=0,
+                position=0,
+                visited_tokens=0,
+                carried=np.zeros(0, SLICE),
+                repack=False,
+                drops=no_drops(),
+            )
+        ]
+
+        # The mixer's latest round of an `epochs` stage: the epoch that it finishes, and the number of the
+        # row after its last, as far as rows are made. Rows from `taken` up to that one were cut off.
+        self.round_epoch = -1
+        self.round_end = 0
+
+    @property
+    def rows_made(self) -> int:
+        return self._cursors[-1].rows
 
     def reshape(self, shape: RowShape, excluded: Excluded | None) -> None:
-        """Make rows by new rules. The open window's unused slices are packed again as they are."""
-        excluded = excluded or self._excluded
-        if (shape, len(excluded)) == (self._shape, len(self._excluded)):
-            return
-        self._shape, self._excluded = shape, excluded
-        mark = self._open_mark()
-        unused = self.unused(mark)
-        self._marks = [replace(mark, rows=self.taken, carried=unused, repack=len(unused) > 0)]
-        self.queue, self.first_row = Rows.none(), self.taken
+        """Begin a stage. If its rows are made differently, go back to the open window.
 
-    def look_ahead(self, rows: int, last_epoch: int | None = None, keep: int = 0) -> None:
-        """Make `rows` rows ready, or all up to the end of `last_epoch`. `keep` may yet be given back."""
-        barren = 0  # epochs begun since the last row
-        while (mark := self._marks[-1]).rows < self.taken + rows:
-            if self._ends_epoch(mark):
-                if last_epoch is not None and mark.epoch >= last_epoch:
+        That window's unused slices are packed again as they are: a cut that was made stays.
+        """
+        excluded = excluded or self._excluded
+        if shape == self._shape and len(excluded) == len(self._excluded):  # Exclusions only ever grow.
+            return
+        self._shape = shape
+        self._excluded = excluded
+        cursor = self._open_cursor()
+        unused = self.unused_slices(cursor)
+        self._cursors = [replace(cursor, rows=self.taken, carried=unused, repack=len(unused) > 0)]
+        self.queue = Rows.none()
+        self.queue_start = self.taken
+
+    def make_rows(self, count: int, last_epoch: int | None = None, returnable: int = 0) -> None:
+        """Pack windows until `count` rows are made and not taken, or until `last_epoch` ends.
+
+        `returnable` is how many of the taken rows the mixer may yet give back.
+        """
+        epochs_without_rows = 0
+        while self.rows_made < self.taken + count:
+            cursor = self._cursors[-1]
+            if self._ends_epoch(cursor):
+                if last_epoch is not None and cursor.epoch >= last_epoch:
                     return
-                if (barren := barren + 1) > (_UNLUCKY_EPOCHS if mark.drops[NOT_DRAWN, RECORDS] else 1):
-                    raise self._no_rows_error(mark)
-                mark = replace(mark, epoch=mark.epoch + 1, windows=0, place=0, visited=0)
-            window, mark = self._next_window(mark)
-            barren = 0 if len(window) else barren
-            if mark.epoch <= self.last_round:  # If a new shape packs them again, their number changes.
-                self.offered = mark.rows
-            if len(window):
-                self._unqueued.append(window)
+                is_sampled = cursor.drops[NOT_DRAWN, RECORDS] > 0
+                if epochs_without_rows >= (_MOST_EMPTY_SAMPLES if is_sampled else 1):
+                    raise self._no_rows_error(cursor)
+                epochs_without_rows += 1
+                cursor = replace(cursor, epoch=cursor.epoch + 1, windows=0, position=0, visited_tokens=0)
+            rows, cursor = self._next_window(cursor)
+            if len(rows):
+                epochs_without_rows = 0
+                self._unqueued.append(rows)
             if len(self._unqueued) > _WINDOWS_APART + len(self.queue) // _WINDOWS_APART:
                 self.fill_queue()
-            del self._marks[: self._first_mark_with(self.taken - keep)]
-            self._marks.append(mark)
+            if cursor.epoch <= self.round_epoch:  # Repacking a round's leftover rows changes their number.
+                self.round_end = cursor.rows
+            del self._cursors[: self._first_cursor_with(self.taken - returnable)]
+            self._cursors.append(cursor)
 
     def has_rows_in_first_epoch(self) -> bool:
-        self.look_ahead(1, last_epoch=0)
+        self.make_rows(1, last_epoch=0)
         return self.rows_through(0) > 0
 
     def fill_queue(self) -> None:
-        """Put all the rows that are made and not taken in `queue`."""
+        """Put all the rows that are made and not taken in `queue`. This may move `queue_start`."""
         if self._unqueued:
-            rest = self.queue.between(self.taken - self.first_row, len(self.queue))
+            rest = self.queue.between(self.taken - self.queue_start, len(self.queue))
             self.queue = Rows.joined([rest, *self._unqueued])
-            self.first_row = self.taken
+            self.queue_start = self.taken
             self._unqueued = []
 
     def give_back(self, rows: Sequence[Rows]) -> None:
-        """Undo the taking of the latest rows."""
-        self.queue = Rows.joined([*rows, self._untaken()])
-        self.first_row = self.taken = self.taken - sum(map(len, rows))
+        """Undo the taking of the latest rows, which are given in their order."""
+        self.queue = Rows.joined([*rows, self._untaken_rows()])
+        self.taken -= sum(map(len, rows))
+        self.queue_start = self.taken
 
-    def rows_through(self, epoch: int | None) -> int:
-        """How many rows are known to lie in epochs up to this one."""
-        if epoch is None:
-            return self._marks[-1].rows
-        count = bisect.bisect_right(self._marks, epoch, key=lambda mark: mark.epoch)
-        return self._marks[count - 1].rows if count else 0
+    def rows_through(self, epoch: int) -> int:
+        """How many of the rows made lie in epochs up to this one, or 0 if its cursors are all forgotten."""
+        count = bisect.bisect_right(self._cursors, epoch, key=lambda cursor: cursor.epoch)
+        return self._cursors[count - 1].rows if count else 0
 
     def epoch_of(self, row: int) -> int:
-        return self._marks[self._first_mark_with(row + 1)].epoch
+        """The epoch of a row that is made and not taken."""
+        return self._cursors[self._first_cursor_with(row + 1)].epoch
 
-    def final_mark(self) -> Cursor:
-        """The open window's mark, moved over what its epoch is known to lose before another row."""
-        opened = self._open_mark()
-        same = [mark for mark in self._marks if (mark.rows, mark.epoch) == (opened.rows, opened.epoch)]
-        return same[-1]
+    def final_cursor(self) -> Cursor:
+        """The cursor up to which the token account counts the source as read.
 
-    def unused(self, mark: Cursor) -> Array:
-        """The slices that were drawn before a mark and have not been taken."""
-        return join([self._untaken().between(0, mark.rows - self.taken).slices, mark.carried])
+        It is the open window's, or that of the last window after it in its epoch with no row in between.
+        So an epoch whose last records were all dropped counts them as dropped, and not as unread.
+        """
+        opened = self._open_cursor()
+        return [each for each in self._cursors if (each.rows, each.epoch) == (opened.rows, opened.epoch)][-1]
 
-    def _untaken(self) -> Rows:
+    def unused_slices(self, cursor: Cursor) -> Array:
+        """The slices that were drawn before a cursor, and are neither dropped nor taken."""
+        return join([self._untaken_rows().between(0, cursor.rows - self.taken).slices, cursor.carried])
+
+    def _untaken_rows(self) -> Rows:
         self.fill_queue()
-        return self.queue.between(self.taken - self.first_row, len(self.queue))
+        return self.queue.between(self.taken - self.queue_start, len(self.queue))
 
-    def _open_mark(self) -> Cursor:
-        return self._marks[self._first_mark_with(self.taken)]
+    def _open_cursor(self) -> Cursor:
+        """The cursor after the window that holds the last row taken."""
+        return self._cursors[self._first_cursor_with(self.taken)]
 
-    def _first_mark_with(self, rows: int) -> int:
-        """The index of the first mark by which at least so many rows were made."""
-        return bisect.bisect_left(self._marks, rows, key=lambda mark: mark.rows)
+    def _first_cursor_with(self, rows: int) -> int:
+        """The index of the first cursor by which at least so many rows were made."""
+        return bisect.bisect_left(self._cursors, rows, key=lambda cursor: cursor.rows)
 
-    def _ends_epoch(self, mark: Cursor) -> bool:
-        return mark.place == self.source.slots and not len(mark.carried)
+    def _ends_epoch(self, cursor: Cursor) -> bool:
+        return cursor.position == self.source.slots and not len(cursor.carried)
 
-    def _next_window(self, mark: Cursor) -> tuple[Rows, Cursor]:
-        source, drops = self.source, mark.drops.copy()
-        drawn = np.empty(0 if mark.repack else min(self._window, source.slots - mark.place), SLICE)
-        count, place, visited = draw(
-            self._catalog.entries,
-            source.inputs,
-            source.slots,
-            self._shuffle,
-            self._order_key,
-            mark.epoch,
-            mark.place,
-            drawn,
-            drops,
-        )
-        slices = slices_of_records(drawn[:count], self._catalog)
-        if len(mark.carried):
-            slices = join([mark.carried, slices])
+    def _next_window(self, cursor: Cursor) -> tuple[Rows, Cursor]:
+        """Draw and pack the window after a cursor. Returns its rows and its cursor, and changes nothing."""
+        source = self.source
+        drops = cursor.drops.copy()
+        order = EpochOrder(source.slots, self._shuffle, self._order_key, cursor.epoch)
+        records = 0 if cursor.repack else self._window_records
+        drawn = draw(self._catalog.entries, source.inputs, order, cursor.position, records, drops)
+        slices = slices_of_records(drawn.records, self._catalog)
+        if len(cursor.carried):
+            slices = join([cursor.carried, slices])
         if len(self._excluded):
             is_out = self._excluded.covers(slices)
             drops[EXCLUDE] += (
@@ -177,22 +232,22 @@ class SourceStream:
                 len(np.unique(slices[is_out][["shard", "record"]])),
             )
             slices = slices[~is_out]
-        shuffle = (self._rows_key, mark.epoch, mark.windows) if self._shuffle else None
-        is_last = place == source.slots
+        shuffle = RowShuffle(self._rows_key, cursor.epoch, cursor.windows) if self._shuffle else None
+        is_last = drawn.next_position == source.slots
         rows, carried = pack(slices, self._catalog, self._shape, shuffle, drops, is_last=is_last)
         return rows, Cursor(
-            rows=mark.rows + len(rows),
-            epoch=mark.epoch,
-            windows=mark.windows + 1,
-            place=place,
-            visited=mark.visited + visited,
+            rows=cursor.rows + len(rows),
+            epoch=cursor.epoch,
+            windows=cursor.windows + 1,
+            position=drawn.next_position,
+            visited_tokens=cursor.visited_tokens + drawn.visited_tokens,
             carried=carried,
             repack=False,
             drops=drops,
         )
 
-    def _no_rows_error(self, mark: Cursor) -> PlanfeedError:
-        dropped = (self.source.drops + mark.drops)[:, RECORDS]
+    def _no_rows_error(self, cursor: Cursor) -> PlanfeedError:
+        dropped = (self.source.drops + cursor.drops)[:, RECORDS]
         reasons = ", ".join(rule.name for rule, records in zip(DROP_RULES, dropped, strict=True) if records)
         cause = f"all its records are left out ({reasons})" if reasons else "its files hold no records"
         return PlanfeedError(

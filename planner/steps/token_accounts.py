@@ -7,32 +7,32 @@ from typing import Any
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.plan.manifest import Account
 from planfeed.formats.shards.shard import Shard
+from planfeed.planner.catalog.build import SourceCatalog
 from planfeed.planner.drop_reasons import DROP_RULES, HOLDOUT, RECORDS, TOKENS, TRUNCATED, Phase, rules_of
 from planfeed.planner.slices import lengths
-from planfeed.planner.steps.source_stream import SourceStream
+from planfeed.planner.steps.source_stream import Cursor, SourceStream
 
 _UNASKED = [number for number, rule in enumerate(DROP_RULES) if rule.is_unasked]
 _BEFORE_PACKING = rules_of(Phase.DRAW, Phase.EXCLUDE)
 
 
 def close_account(stream: SourceStream, shards: Sequence[Shard], tally: Any, skipped: Array) -> Account:
-    """`tally` is what the plan holds of the source, and `skipped` its losses to `skip_steps`."""
-    source, mark = stream.source, stream.final_mark()
-    epochs_begun = mark.epoch + 1
-    drops = epochs_begun * source.drops + mark.drops + skipped
-    epoch_tokens = source.slot_tokens + int(source.drops[:, TOKENS].sum())
-    tokens_in = epochs_begun * epoch_tokens
-    unread = source.slot_tokens - mark.visited + int(lengths(stream.unused(mark)).sum())
-    # Each term is counted on its own, so this would show a token that packing or mixing lost.
+    """A source's final account: every token of the epochs that it began is planned, dropped or unread.
+
+    `tally` is what the plan holds of the source, and `skipped` is its table of drops to `skip_steps`.
+    """
+    source = stream.source
+    cursor = stream.final_cursor()
+    epochs_begun = cursor.epoch + 1
+    drops = epochs_begun * source.drops + cursor.drops + skipped
+    tokens_in = epochs_begun * _tokens_per_epoch(source)
+    unread = source.slot_tokens - cursor.visited_tokens + int(lengths(stream.unused_slices(cursor)).sum())
+    # The terms are counted independently, so this fails if packing or mixing mislays a token.
     assert tokens_in == tally["tokens"] + drops[:, TOKENS].sum() + unread, f"{stream.name} does not add up"
 
     dropped = {
         rule.name: drops[number].tolist() for number, rule in enumerate(DROP_RULES) if number != TRUNCATED
     }
-    # The sieve saw every record, and packing only those of the windows so far.
-    sieved = source.drops[_UNASKED, TOKENS].sum() / max(1, epoch_tokens - source.drops[HOLDOUT, TOKENS])
-    packed = mark.epoch * source.slot_tokens + mark.visited - mark.drops[_BEFORE_PACKING, TOKENS].sum()
-    lost = sieved + (1 - sieved) * mark.drops[_UNASKED, TOKENS].sum() / max(1, packed)
     notes = sum((Counter(shard.notes) for shard in shards), Counter[str]())
     return Account(
         files=len(shards),
@@ -43,13 +43,30 @@ def close_account(stream: SourceStream, shards: Sequence[Shard], tally: Any, ski
         truncated=int(drops[TRUNCATED, TOKENS]),
         dropped={reason: tokens for reason, (tokens, _) in dropped.items() if tokens},
         unread=unread,
-        lost=float(lost),
+        lost=_unasked_share(source, cursor),
         rows=int(tally["rows"]),
         targets=int(tally["targets"]),
         truncated_records=int(drops[TRUNCATED, RECORDS]),
         dropped_records={reason: records for reason, (_, records) in dropped.items() if records},
-        rows_cut_off=max(0, stream.offered - stream.taken),
+        rows_cut_off=max(0, stream.round_end - stream.taken),
         notes=dict(notes),
         epoch_records=int(source.inputs["draws"].sum()),
         epoch_tokens=source.size,
     )
+
+
+def _tokens_per_epoch(source: SourceCatalog) -> int:
+    """With the tokens that never reached the catalog."""
+    return source.slot_tokens + int(source.drops[:, TOKENS].sum())
+
+
+def _unasked_share(source: SourceCatalog, cursor: Cursor) -> float:
+    """The share of a source's tokens that are dropped because of the data, and not by request.
+
+    The catalog saw every record, but packing saw only the windows so far. So each has a share of its own.
+    """
+    considered = _tokens_per_epoch(source) - source.drops[HOLDOUT, TOKENS]
+    by_catalog = source.drops[_UNASKED, TOKENS].sum() / max(1, considered)
+    visited = cursor.epoch * source.slot_tokens + cursor.visited_tokens
+    packed = visited - cursor.drops[_BEFORE_PACKING, TOKENS].sum()
+    return float(by_catalog + (1 - by_catalog) * cursor.drops[_UNASKED, TOKENS].sum() / max(1, packed))

@@ -1,4 +1,4 @@
-"""Plans of many pieces, which are sealed and written on threads while the next are mixed."""
+"""Plans of many chunks, which are finalized and written on threads while the next are mixed."""
 
 import os
 import threading
@@ -36,7 +36,7 @@ def dawdle(phase, done, total):
 
 
 def leftovers():
-    threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("planfeed-seal")]
+    threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("planfeed-finalize")]
     return [*threads, *Path().glob(".planfeed-draft*")]
 
 

@@ -59,7 +59,7 @@ def run_of_packs(
         counts["ordered"] += by_source(whole, lengths(whole.slices))
         counts["truncated"] += by_source(whole, is_cut)
         balancer.balance(rows, batch_size, stage.micro_batch_size, reorder=False)  # This only measures.
-        plan.add_steps(finalizer.seal(rows, batch_size, shape_key))
+        plan.add_steps(finalizer.finalize(rows, batch_size, shape_key))
     for first in range(0, len(packs), _PACKS_AT_ONCE):
         rows = checked_rows(first + np.flatnonzero(~is_used[first : first + _PACKS_AT_ONCE]))
         counts["unread"] += by_source(rows, lengths(rows.slices))
