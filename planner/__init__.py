@@ -1,4 +1,18 @@
-"""The offline half: a config becomes a plan."""
+"""The offline half: a config becomes a plan.
+
+build.py (read it first) runs these packages in turn, and each may import only those above it here:
+
+- config/ reads and checks the config, and discovery/ lists the data files.
+- chat/, tokenizer/ and ingest/ turn each data file into a shard in the store.
+- corpus/ gathers the shards, from ingest, a lock or an earlier plan.
+- catalog/ lists the records that may be trained on.
+- steps/ orders, packs and mixes those records into steps.
+- output/ writes the plan and publishes it.
+- explain/ says how two plans differ, and why a token is in no step.
+
+They share layouts.py (what a row holds), drop_reasons.py (the rules that leave tokens out) and slices.py
+(the types of slices and rows). arguments.py checks the arguments of the two public functions.
+"""
 
 from planfeed.planner.build import build_lock, build_plan
 

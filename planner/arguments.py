@@ -25,11 +25,12 @@ _EXPECTED: dict[str, tuple[tuple[type, ...], str]] = {
 
 
 def check_arguments(**given: Any) -> None:
+    """Check each argument against its types in `_EXPECTED`."""
     for name, value in given.items():
         kinds, expected = _EXPECTED[name]
         if not isinstance(value, kinds):  # The value is not quoted, since it may hold a secret.
             raise PlanfeedError(f"{name}: expected {expected}, not a value of type {type(value).__name__}.")
-    if given.get("output") == "":  # as from a variable that is not set
+    if given.get("output") == "":  # An unset shell variable gives this.
         raise PlanfeedError("output: expected a path, and it is empty.")
 
 

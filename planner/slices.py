@@ -11,12 +11,12 @@ from planfeed.formats.common.jit import helper, int64
 
 # Tokens `start:end` of a record. `position` is where the first of them lies in the shard's payload.
 SLICE = np.dtype([("shard", "u4"), ("record", "u4"), ("start", "u4"), ("end", "u4"), ("position", "i8")])
-_OPAQUE = np.dtype((np.void, SLICE.itemsize))  # NumPy copies these whole, and not field by field.
+_OPAQUE = np.dtype((np.void, SLICE.itemsize))  # NumPy copies this type faster: not field by field.
 
 
 @helper
-def length(piece: Any) -> int:
-    return int64(piece["end"]) - int64(piece["start"])
+def length(one_slice: Any) -> int:
+    return int64(one_slice["end"]) - int64(one_slice["start"])
 
 
 def lengths(slices: Array) -> Array:
@@ -24,6 +24,7 @@ def lengths(slices: Array) -> Array:
 
 
 def join(parts: Sequence[Array]) -> Array:
+    """Concatenate arrays of slices into a new array."""
     return np.concatenate([part.view(_OPAQUE) for part in parts]).view(SLICE)
 
 
@@ -40,6 +41,7 @@ class Rows:
 
     @staticmethod
     def joined(parts: Sequence["Rows"]) -> "Rows":
+        """The rows of all the parts, in order. If only one part has rows, it is not copied."""
         parts = [part for part in parts if len(part)] or [Rows.none()]
         if len(parts) == 1:
             return parts[0]
@@ -50,5 +52,6 @@ class Rows:
         return len(self.boundaries) - 1
 
     def between(self, start: int, end: int) -> "Rows":
+        """Rows `start:end`, as a view of the same slices."""
         boundaries = self.boundaries[start : end + 1]
         return Rows(boundaries - boundaries[0], self.slices[boundaries[0] : boundaries[-1]])

@@ -1,4 +1,4 @@
-"""Arrays that grow in a nameless file, and are then mapped. Only a few pieces are ever in memory."""
+"""Arrays that grow in a nameless file, and are then mapped. Only a few chunks are ever in memory."""
 
 import tempfile
 from contextlib import ExitStack
@@ -11,39 +11,43 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.threads import SerialWorker
 from planfeed.formats.storage.npy import map_open_file
 
-# Linux can keep and map what is written in such pieces as huge pages, which halves the cost of a random read.
-_PIECE_BYTES = 2 << 20
-_PIECES_BEHIND = 2
+# Linux can cache and map writes of this size as huge pages, which halves the cost of a random read.
+_CHUNK_BYTES = 2 << 20
+_CHUNKS_QUEUED = 2  # for the writing thread
 
 
 class Scratch(ExitStack):
-    """The writing is done on a thread. A map stays valid after the `with` block."""
+    """An array to append to, which a thread writes to a temporary file in `folder`."""
 
     def __init__(self, folder: Path, dtype: DTypeLike) -> None:
         super().__init__()
         self.count = 0  # items so far
         self._dtype = np.dtype(dtype)
         self._file = self.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
-        self._writer = self.enter_context(SerialWorker("scratch", _PIECES_BEHIND))
-        self._piece, self._filled = np.empty(_PIECE_BYTES, np.uint8), 0
+        self._writer = self.enter_context(SerialWorker("scratch", _CHUNKS_QUEUED))
+        self._chunk = np.empty(_CHUNK_BYTES, np.uint8)
+        self._filled = 0  # bytes of the chunk
 
     def append(self, array: Array) -> None:
-        """The caller may change `array` at once."""
+        """Copy items to the end. The caller may reuse `array` afterwards."""
         self.count += len(array)
         data = np.ascontiguousarray(array, self._dtype.base).reshape(-1).view(np.uint8)
-        while len(data) >= (room := _PIECE_BYTES - self._filled):
-            self._piece[self._filled :], data = data[:room], data[room:]
-            self._writer.call(self._write, self._piece)
-            self._piece, self._filled = np.empty(_PIECE_BYTES, np.uint8), 0
-        self._piece[self._filled : self._filled + len(data)] = data
+        while self._filled + len(data) >= _CHUNK_BYTES:
+            room = _CHUNK_BYTES - self._filled
+            self._chunk[self._filled :] = data[:room]
+            data = data[room:]
+            self._writer.call(self._write, self._chunk)
+            self._chunk = np.empty(_CHUNK_BYTES, np.uint8)
+            self._filled = 0
+        self._chunk[self._filled : self._filled + len(data)] = data
         self._filled += len(data)
 
     def finish(self) -> Array:
-        """All the items, read-only."""
+        """Map all the items, read-only. The map stays valid after the `with` block."""
         self._writer.wait()
-        self._write(self._piece[: self._filled])
+        self._write(self._chunk[: self._filled])
         self._file.flush()
         return np.frombuffer(map_open_file(self._file), self._dtype)
 
-    def _write(self, piece: Array) -> None:
-        self._file.write(piece.data)
+    def _write(self, chunk: Array) -> None:
+        self._file.write(chunk.data)

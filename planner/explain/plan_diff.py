@@ -16,7 +16,7 @@ from planfeed.formats.plan.exclusions import RECORD, SHARD, STAGE, WHOLE_FILE
 from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.planner.config.schema import exact
 
-# Settings that change no step's digest, or whose effect shows in another one.
+# Settings that change no step's digest, or whose effect shows in another setting or in a file's content.
 _HARMLESS = {
     "mesh",
     "micro_batch_size",
@@ -29,21 +29,22 @@ _HARMLESS = {
     "checks",
     "listing_version",
 }
-_LENGTHS = "steps", "tokens", "epochs", "stop_after"
+_LENGTH_KEYS = "steps", "tokens", "epochs", "stop_after"
 _RECORDS_LISTED = 5
-_NEVER = 2**63 - 1
+_NEVER = 2**63 - 1  # as a step
+_LONGEST_VALUE = 200  # characters in a message
 
 
 @dataclass(frozen=True)
 class Outline:
-    """What decides a plan's steps. The plan may still be in the making."""
+    """All that decides a plan's steps. The plan may be unfinished."""
 
     settings: dict[str, Any]
     lines: Sequence[ShardLine]
     exclusions: Array
     stage_starts: Sequence[int]  # the first step of each stage that has begun
-    steps: int | None  # if it has ended
-    first_weights: dict[str, int] | None = None  # those that its first stage used, if they are known
+    steps: int | None  # None while more may come
+    first_weights: dict[str, int] | None = None  # the first stage's mix as it was used, if that is known
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
@@ -67,7 +68,7 @@ def differences(old: Plan, new: Outline, step: int) -> list[str]:
     stages = old.manifest.stages[: was.stage_at(step) + 1]
     sources = list(dict.fromkeys(source for stage in stages for source in stage.mix))
     has_ended = step in (was.steps, new.steps)
-    last_shared = step - has_ended
+    last_shared = step - 1 if has_ended else step  # the last step to look at that both plans have
 
     causes = [
         *_changes(
@@ -78,7 +79,8 @@ def differences(old: Plan, new: Outline, step: int) -> list[str]:
         *_default_mix_changes(was, new),
         *_source_changes(was, new, sources),
     ]
-    if has_ended or not causes:  # Otherwise the same steps may only have been cut into other stages.
+    # Beside another cause, lengths would mislead: the same steps may only have been cut into other stages.
+    if has_ended or not causes:
         causes += _length_changes(was, new, step)
     return list(dict.fromkeys(causes))
 
@@ -88,39 +90,43 @@ def _without(values: dict[str, Any], *keys: str) -> dict[str, Any]:
 
 
 def _length_of(plan: Outline, stage: int) -> dict[str, Any]:
-    return {key: plan.settings["stages"][stage].get(key) for key in _LENGTHS}
+    return {key: plan.settings["stages"][stage].get(key) for key in _LENGTH_KEYS}
 
 
-def _rules_of(plan: Outline, step: int) -> dict[str, Any]:
+def _step_settings(plan: Outline, step: int) -> dict[str, Any]:
     """The settings of a step's stage that decide what each of its steps holds."""
     stage = plan.settings["stages"][plan.stage_at(step)]
-    return _without(stage, *_LENGTHS, *_HARMLESS, "exclude")
+    return _without(stage, *_LENGTH_KEYS, *_HARMLESS, "exclude")
 
 
 def _shares_of(plan: Outline, step: int) -> dict[str, Fraction]:
-    """The mix at a step, however it is written. Only a plan's only stage may leave it out."""
-    weights = _rules_of(plan, step)["mix"] or plan.first_weights or {}
+    """Each source's share at a step. A plan of one stage may give no `mix`, and then mixes by size."""
+    weights = _step_settings(plan, step)["mix"] or plan.first_weights or {}
     total = sum(map(exact, weights.values()))
     return {source: exact(weight) / total for source, weight in weights.items() if weight}
 
 
 def _stage_changes(old: Outline, new: Outline, last_step: int) -> Iterator[str]:
-    """Stages are paired by their steps, not by their numbers, which a split shifts."""
+    """The stage settings that differ at some step up to `last_step`.
+
+    Stages are paired by their steps, since splitting a stage in two shifts the numbers of the later ones.
+    """
     changes_before: list[str] = []
     for start in sorted({start for start in (*old.stage_starts, *new.stage_starts) if start <= last_step}):
         ignored = ["mix"] if _shares_of(old, start) == _shares_of(new, start) else []
-        rules = (_without(_rules_of(plan, start), *ignored) for plan in (old, new))
-        changes = list(_changes("stage", *rules))
+        settings = (_without(_step_settings(plan, start), *ignored) for plan in (old, new))
+        changes = list(_changes("stage", *settings))
         if changes == changes_before:
             continue
         changes_before = changes
         if changes and (start in old.stage_starts) != (start in new.stage_starts):
             # The stage before ends here in only one plan, and that is what brings the changes in.
-            was, now = old.stage_at(start - 1), new.stage_at(start - 1)
+            was = old.stage_at(start - 1)
+            now = new.stage_at(start - 1)
             yield from _changes(f"stages[{now}]", _length_of(old, was), _length_of(new, now))
         number = new.stage_at(start)
-        lead = "" if number == old.stage_at(start) else f"from step {start:,}, "
-        yield from (f"{lead}stages[{number}]{change.removeprefix('stage')}" for change in changes)
+        prefix = "" if number == old.stage_at(start) else f"from step {start:,}, "
+        yield from (f"{prefix}stages[{number}]{change.removeprefix('stage')}" for change in changes)
 
 
 def _length_changes(old: Outline, new: Outline, step: int) -> Iterator[str]:
@@ -136,15 +142,16 @@ def _length_changes(old: Outline, new: Outline, step: int) -> Iterator[str]:
 
 
 def _exclusion_changes(old: Outline, new: Outline, sources: list[str], last_step: int) -> Iterator[str]:
-    """What one plan leaves out at a step at which the other does not, by stage and file."""
+    """The records that one plan excludes sooner than the other, grouped by stage and file."""
     file_numbers: dict[tuple[str, str, int], int] = {}
     was, now = (_Excluded.of(plan, last_step, file_numbers) for plan in (old, new))
-    for name, plan, own, other in [("new", new, now, was), ("old", old, was, now)]:
-        only_here = own.exclusions[own.steps < other.first_steps_of(own.keys)]
+    for name, plan, excluded, other in [("new", new, now, was), ("old", old, was, now)]:
+        only_here = excluded.exclusions[excluded.steps < other.first_steps_of(excluded.keys)]
         only_here = only_here[np.argsort(only_here[:, STAGE], kind="stable")]
-        firsts = np.flatnonzero(np.diff(only_here[:, [STAGE, SHARD]], axis=0, prepend=-1).any(axis=1))
-        for group in np.split(only_here, firsts)[1:]:
-            stage, line = int(group[0, STAGE]), plan.lines[group[0, SHARD]]
+        group_starts = np.flatnonzero(np.diff(only_here[:, [STAGE, SHARD]], axis=0, prepend=-1).any(axis=1))
+        for group in np.split(only_here, group_starts)[1:]:
+            stage = int(group[0, STAGE])
+            line = plan.lines[group[0, SHARD]]
             if line.source in sources:
                 yield (
                     f"stages[{stage}].exclude: from step {plan.stage_starts[stage]:,}, only the {name} plan "
@@ -158,27 +165,30 @@ class _Excluded:
 
     exclusions: Array
     keys: Array
-    steps: Array  # from which each holds
+    steps: Array  # the step from which each exclusion holds
 
     @classmethod
     def of(cls, plan: Outline, last_step: int, file_numbers: dict[tuple[str, str, int], int]) -> Self:
-        """Files may move, so `file_numbers` knows each by its source, content and place among equals."""
+        """Give both plans one `file_numbers`, in which this numbers the files that it has not seen.
+
+        Files may move, so a file is known by its source, its content, and which copy of that content it is.
+        """
         seen = Counter[tuple[str, str]]()
         files = []
         for line in plan.lines:
             seen[line.source, line.content] += 1
             name = line.source, line.content, seen[line.source, line.content]
             files.append(file_numbers.setdefault(name, len(file_numbers)))
-        own = plan.exclusions[plan.exclusions[:, STAGE] <= plan.stage_at(last_step)]
-        keys = np.array(files)[own[:, SHARD]] << 32 | (own[:, RECORD] - WHOLE_FILE)
-        return cls(own, keys, np.array(plan.stage_starts)[own[:, STAGE]])
+        begun = plan.exclusions[plan.exclusions[:, STAGE] <= plan.stage_at(last_step)]
+        keys = np.array(files)[begun[:, SHARD]] << 32 | (begun[:, RECORD] - WHOLE_FILE)
+        return cls(begun, keys, np.array(plan.stage_starts)[begun[:, STAGE]])
 
     def first_steps_of(self, keys: Array) -> Array:
         """The step from which each of some records is left out, or `_NEVER`."""
         order = np.lexsort((self.steps, self.keys))
         known = np.append(self.keys[order], _NEVER)
-        places = np.searchsorted(known, keys)
-        return np.where(known[places] == keys, np.append(self.steps[order], _NEVER)[places], _NEVER)
+        nearest = np.searchsorted(known, keys)
+        return np.where(known[nearest] == keys, np.append(self.steps[order], _NEVER)[nearest], _NEVER)
 
 
 def _records_text(records: Array) -> str:
@@ -190,6 +200,7 @@ def _records_text(records: Array) -> str:
 
 
 def _default_mix_changes(old: Outline, new: Outline) -> Iterator[str]:
+    """Changes that come of a first stage without a `mix`, which takes all sources by size."""
     before = old.settings
     if new.settings["stages"][0]["mix"] is None:
         for name in sorted(new.settings["sources"].keys() - before["sources"].keys()):
@@ -199,7 +210,8 @@ def _default_mix_changes(old: Outline, new: Outline) -> Iterator[str]:
 
 
 def _source_changes(old: Outline, new: Outline, sources: list[str]) -> Iterator[str]:
-    old_files, new_files = _by_source(old.lines), _by_source(new.lines)
+    old_files = _by_source(old.lines)
+    new_files = _by_source(new.lines)
     for name in sources:
         if name not in new.settings["sources"]:
             yield f"sources.{name} is gone. A source's name decides its order, so keep it"
@@ -209,11 +221,11 @@ def _source_changes(old: Outline, new: Outline, sources: list[str]) -> Iterator[
 
 
 def doubts(old_lines: Iterable[ShardLine], lines: Iterable[ShardLine]) -> Iterator[str]:
-    """For each source, the first file that stands in another's place with no digest to show it."""
+    """Warnings of files that `identity: index` takes for equal, though their names differ: one a source."""
     new_files = _by_source(lines)
     for source, old_files in _by_source(old_lines).items():
         for was, now in zip(old_files, new_files[source], strict=False):
-            # Paths start at the folder that a plan's files share, which is higher if more were added.
+            # Paths start at the folder that all of a plan's files share, and new files may raise it.
             shorter, longer = sorted((f"/{was.file}", f"/{now.file}"), key=len)
             if not was.hashed and was.content == now.content and not longer.endswith(shorter):
                 yield (
@@ -230,24 +242,27 @@ def _by_source(lines: Iterable[ShardLine]) -> dict[str, list[ShardLine]]:
     return found
 
 
-def _changes(path: str, was: Any, now: Any) -> Iterator[str]:
+def _changes(key_path: str, was: Any, now: Any) -> Iterator[str]:
+    """A sentence for each value that differs in two trees of settings."""
     if was == now:
         return
     if isinstance(was, dict) and isinstance(now, dict):
         for key in was | now:
-            if key not in _HARMLESS or path.endswith(".mix"):
-                yield from _changes(f"{path}.{key}".lstrip("."), was.get(key), now.get(key))
-    elif path.endswith(".inputs") and len(was) == len(now):
+            # The keys of a mix are names of sources, which may be any word.
+            if key not in _HARMLESS or key_path.endswith(".mix"):
+                yield from _changes(f"{key_path}.{key}".lstrip("."), was.get(key), now.get(key))
+    elif key_path.endswith(".inputs") and len(was) == len(now):
         for number, pair in enumerate(zip(was, now, strict=True)):
-            yield from _changes(f"{path}[{number}]" if len(was) > 1 else path.removesuffix(".inputs"), *pair)
-    elif path.endswith(".inputs"):
-        yield f"{path}: there were {len(was)}, and there are {len(now)}. Put new data in a new source"
+            input_path = f"{key_path}[{number}]" if len(was) > 1 else key_path.removesuffix(".inputs")
+            yield from _changes(input_path, *pair)
+    elif key_path.endswith(".inputs"):
+        yield f"{key_path}: there were {len(was)}, and there are {len(now)}. Put new data in a new source"
     else:
-        yield f"{path} was {json.dumps(was)[:200]}, and is {json.dumps(now)[:200]}"
+        yield f"{key_path} was {json.dumps(was)[:_LONGEST_VALUE]}, and is {json.dumps(now)[:_LONGEST_VALUE]}"
 
 
 def _file_changes(source: str, was: list[ShardLine], now: list[ShardLine]) -> Iterator[str]:
-    """Files are told apart by content, since they may have moved."""
+    """The files of a source that are new, changed, gone or reordered. A file that only moved is the same."""
     if [_identity(line) for line in was] == [_identity(line) for line in now]:
         return
     old_contents, new_contents = ({_identity(line) for line in each} for each in (was, now))
@@ -269,7 +284,7 @@ def _file_changes(source: str, was: list[ShardLine], now: list[ShardLine]) -> It
 
 
 def _identity(line: ShardLine) -> tuple[str, ...]:
-    """Under `identity: index`, files of one size and index have one `content`."""
+    """A file's content. Under `identity: index` different files may share that, so the name is added."""
     return (line.content,) if line.hashed else (line.content, _name(line))
 
 

@@ -9,7 +9,7 @@ from planfeed.formats.common.arrays import Array
 
 
 def points_of(records: Array, offsets: Array) -> Array:
-    """Each token's record and offset as one number, which sorts by both. Both are under 2^32."""
+    """Number tokens so that they sort by record and then by offset. Records and offsets are under 2^32."""
     return np.asarray(records.astype(np.uint64) << 32 | offsets.astype(np.uint64))
 
 
@@ -37,7 +37,7 @@ class TokenRanges:
     @classmethod
     def _union(cls, starts: Array, ends: Array) -> Self:
         edges = np.stack([np.sort(starts), np.sort(ends)], axis=1).ravel()
-        # With both sorted, a token is outside all ranges only between an end and a later start beside it.
+        # With starts and ends sorted apart, the union has a hole only where end i comes before start i + 1.
         is_kept = np.ones(len(edges), bool)
         is_kept[1:-1] = np.repeat(edges[1:-1:2] < edges[2::2], 2)
         return cls(edges[is_kept])
@@ -47,6 +47,7 @@ class TokenRanges:
         return self._union(edges[::2], edges[1::2])
 
     def holds(self, points: Array) -> Array:
+        """For each token, as `points_of` numbers it, whether it lies in one of the ranges."""
         return np.asarray(np.searchsorted(self.edges, points, side="right") % 2 == 1)
 
     def meets(self, records: Array, starts: Array, ends: Array) -> Array:

@@ -1,73 +1,113 @@
-"""How large a cache a source needs when it is read from afar, and in what blocks to fetch it."""
+"""How large a cache a source needs when it is read from a URL, and in what blocks to fetch it."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from planfeed.formats.plan.manifest import Account, Caching, StageSummary
 from planfeed.formats.shards.pages import PAGE_BYTES, cache_cost
+from planfeed.formats.shards.shard import Shard
 from planfeed.planner.config.run import Config, WindowShuffle
 from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.steps.order import BLOCKS_PER_WINDOW
 
-_LARGEST_BLOCK = 1024  # pages
-_BOOKKEEPING = 1 << 16  # bytes, for the folders and for what each rank says that it will need
-_BLOCKS_PER_RUN = 32  # A run of records shares a block with its neighbours, so 1/32 may be fetched twice.
-_LEAST_STEPS = 24  # Ranks fetch up to 16 ahead, and even in lockstep each builds ahead at its own pace.
-_FORESEEN = 1 << 27  # bytes. A loader looks no further ahead, so it could not choose more to keep.
-_BLOCKS_PER_SOURCE, _LEAST_PAGES = 1 << 16, 16  # under a global shuffle
-_SPARSE = 8  # A run that reads less than one token in this many would leave most of a large block unused.
+_MOST_BLOCK_PAGES = 1024
+_BOOKKEEPING_BYTES = 1 << 16  # for the cache's folders, and each rank's list of the blocks it will need
+# A run of consecutive records shares a block with its neighbours, so 1/32 of it may be fetched twice.
+_BLOCKS_PER_RUN = 32
+# Ranks fetch up to 16 steps ahead, and even in lockstep each builds batches ahead at its own pace.
+_LEAST_STEPS = 24
+_LOOKAHEAD_BYTES = 1 << 27  # A loader looks no further ahead, so it could not choose more to keep.
+
+# These three apply under a global shuffle.
+_BLOCKS_PER_SOURCE = 1 << 16
+_LEAST_BLOCK_PAGES = 16
+_SPARSE = 8  # A plan that reads less than one token in this many would leave most of a large block unused.
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """The sizes of a source's payloads."""
+
+    tokens: int
+    total_bytes: int
+    record_bytes: float  # on average
+    step_bytes: float  # if the plan's largest step held only this source
 
 
 def plan_caching(
     config: Config,
-    ingested_files: Sequence[IngestedFile],
+    files: Sequence[IngestedFile],
     accounts: Mapping[str, Account],
     stages: Sequence[StageSummary],
 ) -> dict[str, Caching]:
-    sizes, records, tokens = Counter[str](), Counter[str](), Counter[str]()
-    for each in ingested_files:
-        sizes[each.source] += each.shard.payload.size
-        records[each.source] += each.shard.records
-        tokens[each.source] += each.shard.tokens
-    step_tokens = max(stage.seq_len * span.global_batch_size for stage in stages for span in stage.spans)
-    found = {}
+    """Each source's block size, and the cache that lets a node fetch a block only once in an epoch."""
+    shards_of_source = defaultdict(list)
+    for file in files:
+        shards_of_source[file.source].append(file.shard)
+    step_tokens = max(stage.seq_len * run.global_batch_size for stage in stages for run in stage.spans)
+    # Best fit moves records within its window. The other kinds of packing keep their order.
+    pack_window = config.pack_window if any(stage.packing == "best_fit" for stage in stages) else 0
+
+    caching = {}
     for name, account in accounts.items():
-        size, shuffle = sizes[name], config.sources[name].shuffle
-        record = size / max(records[name], 1)  # These two are means, in bytes.
-        step = step_tokens * size / max(tokens[name], 1)
+        sizes = _sizes(shards_of_source[name], step_tokens)
+        shuffle = config.sources[name].shuffle
         if isinstance(shuffle, WindowShuffle):
-            run = max(1, shuffle.window // BLOCKS_PER_WINDOW) * record
-            block = _block(run / _BLOCKS_PER_RUN)
-            window = shuffle.window * record + 2 * block * min(shuffle.window, BLOCKS_PER_WINDOW + 1)
-            # Each run shares a block with the next, and in mid-epoch half of those wait for their second use.
-            waiting = block * size / max(run, 1) / 2
-            live = _in_use(window, step) + min(waiting, max(window, _FORESEEN))
+            block_bytes, live_bytes = _under_window_shuffle(sizes, shuffle.window)
         elif shuffle:
-            is_sparse = _SPARSE * account.planned < tokens[name]
-            block = (
-                PAGE_BYTES if is_sparse else _block(max(size / _BLOCKS_PER_SOURCE, _LEAST_PAGES * PAGE_BYTES))
-            )
-            live = 2 * account.planned * (size / max(tokens[name], 1)) * (1 + block / max(record, 1))
-        else:  # Packing moves records within its window.
-            window = (
-                config.pack_window * record if any(stage.packing == "best_fit" for stage in stages) else 0
-            )
-            block = _block(min(size / _BLOCKS_PER_RUN, max(window / _BLOCKS_PER_RUN, step)))
-            live = _in_use(window, step) + 4 * block
-        whole = size + account.files * PAGE_BYTES  # A file's last page is short.
-        blocks = int(min(whole, live) // block) + 1
-        found[name] = Caching(
-            block, blocks * cache_cost(block) + account.files * cache_cost(0) + _BOOKKEEPING
-        )
-    return found
+            block_bytes, live_bytes = _under_global_shuffle(sizes, account.planned)
+        else:
+            block_bytes, live_bytes = _unshuffled(sizes, pack_window)
+        whole_source = sizes.total_bytes + account.files * PAGE_BYTES  # A file's last page is short.
+        blocks = int(min(whole_source, live_bytes) // block_bytes) + 1
+        cache_bytes = blocks * cache_cost(block_bytes) + account.files * cache_cost(0) + _BOOKKEEPING_BYTES
+        caching[name] = Caching(block_bytes, cache_bytes)
+    return caching
 
 
-def _in_use(window: float, step: float) -> float:
-    """The window in use and the next, or else the steps that a node's ranks span."""
-    return max(2 * (window + step), min(_LEAST_STEPS * step, _FORESEEN))
+def _sizes(shards: Sequence[Shard], step_tokens: int) -> _Sizes:
+    tokens = sum(shard.tokens for shard in shards)
+    records = sum(shard.records for shard in shards)
+    total = sum(shard.payload.size for shard in shards)
+    return _Sizes(tokens, total, total / max(records, 1), step_tokens * total / max(tokens, 1))
 
 
-def _block(size: float) -> int:
-    """A power of two of pages, so that plans with much the same window share their blocks."""
-    pages = int(min(max(size / PAGE_BYTES, 1), _LARGEST_BLOCK))
-    return PAGE_BYTES << pages.bit_length() - 1
+# Each of the next three returns a block size, and the bytes that must be in the cache at once.
+
+
+def _under_window_shuffle(sizes: _Sizes, window: int) -> tuple[int, float]:
+    run_bytes = max(1, window // BLOCKS_PER_WINDOW) * sizes.record_bytes
+    block = _round_block(run_bytes / _BLOCKS_PER_RUN)
+    window_bytes = window * sizes.record_bytes + 2 * block * min(window, BLOCKS_PER_WINDOW + 1)
+    # Each run shares a block with the next, and in mid-epoch half of those blocks await their second use.
+    waiting = block * sizes.total_bytes / max(run_bytes, 1) / 2
+    return block, _in_use(window_bytes, sizes.step_bytes) + min(waiting, max(window_bytes, _LOOKAHEAD_BYTES))
+
+
+def _under_global_shuffle(sizes: _Sizes, planned_tokens: int) -> tuple[int, float]:
+    if _SPARSE * planned_tokens < sizes.tokens:
+        block = PAGE_BYTES
+    else:
+        block = _round_block(max(sizes.total_bytes / _BLOCKS_PER_SOURCE, _LEAST_BLOCK_PAGES * PAGE_BYTES))
+    # Any block may be needed again, so keep all that are fetched, with a margin of two.
+    token_bytes = sizes.total_bytes / max(sizes.tokens, 1)
+    return block, 2 * planned_tokens * token_bytes * (1 + block / max(sizes.record_bytes, 1))
+
+
+def _unshuffled(sizes: _Sizes, pack_window: int) -> tuple[int, float]:
+    window_bytes = pack_window * sizes.record_bytes
+    wanted = max(window_bytes / _BLOCKS_PER_RUN, sizes.step_bytes)
+    block = _round_block(min(sizes.total_bytes / _BLOCKS_PER_RUN, wanted))
+    return block, _in_use(window_bytes, sizes.step_bytes) + 4 * block
+
+
+def _in_use(window_bytes: float, step_bytes: float) -> float:
+    """The bytes of the current window and the next, or of the steps that a node's ranks span, if more."""
+    return max(2 * (window_bytes + step_bytes), min(_LEAST_STEPS * step_bytes, _LOOKAHEAD_BYTES))
+
+
+def _round_block(size: float) -> int:
+    """Round down to a power of two of pages, so that plans with similar windows share their blocks."""
+    pages = int(min(max(size / PAGE_BYTES, 1), _MOST_BLOCK_PAGES))
+    return PAGE_BYTES << (pages.bit_length() - 1)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from planfeed.formats.errors import CheckFailedError
-from planfeed.formats.plan.manifest import Account, Manifest
+from planfeed.formats.plan.manifest import Manifest
 from planfeed.planner.config.run import Checks
 
 
 def enforce(checks: Checks, expect: str | None, manifest: Manifest) -> None:
+    """Raise `CheckFailedError` with every condition that the plan fails."""
     if failures := list(_failures(checks, expect, manifest)):
         raise CheckFailedError("No plan was written:" + "".join(f"\n  {failure}" for failure in failures))
 
@@ -23,13 +24,16 @@ def _failures(checks: Checks, expect: str | None, manifest: Manifest) -> Iterato
     imbalance = manifest.imbalance.after if manifest.imbalance else 1
     if checks.max_imbalance is not None and imbalance > checks.max_imbalance:
         yield f"checks.max_imbalance is {checks.max_imbalance}, and the imbalance is {imbalance}."
+    if checks.max_dropped is None:
+        return
     for name, account in manifest.sources.items():
-        for share, what in _lost_shares(account):
-            if checks.max_dropped is not None and share > checks.max_dropped:
-                loss = f"source {name} loses {share:.6g} of its {what}"
-                yield f"checks.max_dropped is {checks.max_dropped}, and {loss}."
-
-
-def _lost_shares(account: Account) -> Iterator[tuple[float, str]]:
-    yield account.lost, "tokens to truncation and filters"
-    yield account.notes.get("bad_records", 0) / max(1, account.records), "records as bad"
+        dropped_shares = {
+            "tokens to truncation and filters": account.lost,
+            "records as bad": account.notes.get("bad_records", 0) / max(1, account.records),
+        }
+        for what, share in dropped_shares.items():
+            if share > checks.max_dropped:
+                yield (
+                    f"checks.max_dropped is {checks.max_dropped}, and source {name} loses {share:.6g} of its "
+                    f"{what}."
+                )

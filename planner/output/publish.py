@@ -1,4 +1,4 @@
-"""Putting a finished plan in its place."""
+"""Moving a finished draft to the plan's folder or URL, without harm to what is there."""
 
 import errno
 import itertools
@@ -19,22 +19,24 @@ from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError
 
 # Uploaded first, so that what an interrupted upload leaves can be told from someone else's files.
-_FIRST = "skipped.npy"
+_FIRST_UPLOAD = "skipped.npy"
 _FINDER_FILE = ".DS_Store"  # macOS leaves it in any folder that was looked at.
 
 
 def check_output(output: Location) -> None:
-    """Refuse a place that holds anything but a plan, since a plan replaces it whole."""
+    """Refuse a location that holds anything but a plan, since a plan replaces it whole."""
     is_remote = isinstance(output, Remote)
     if isinstance(output, Path) and not os.path.lexists(output):
         return
-    if output.is_file() if is_remote else not output.is_dir():
+    is_file = output.is_file() if is_remote else not output.is_dir()
+    if is_file:
         raise PlanfeedError(f"{output} exists and is not a folder. Choose another place for the plan.")
     if output == Path.cwd():
         raise PlanfeedError(f"{output} is the working folder. Give the plan a folder of its own.")
     names = {each.name for each in output.iterdir()} - {_FINDER_FILE}
-    is_plan = ("plan.json" in names and len(names) > 1) or (is_remote and _FIRST in names)
-    if foreign := names - {"plan.json", *PLANNED_FILES} if is_plan else names:
+    is_plan = ("plan.json" in names and len(names) > 1) or (is_remote and _FIRST_UPLOAD in names)
+    foreign = names - {"plan.json", *PLANNED_FILES} if is_plan else names
+    if foreign:
         raise PlanfeedError(
             f"{output} holds {min(foreign)}, so it is not just a plan, and planfeed will not replace it. "
             "Choose another place for the plan, or move what is there."
@@ -42,18 +44,21 @@ def check_output(output: Location) -> None:
 
 
 def install(draft: Path, output: Location, manifest: Manifest, *, force: bool) -> Manifest:
-    """Returns the manifest of the plan that is then at `output`."""
+    """Publish a draft, and return the manifest of the plan that is then at `output`.
+
+    Only `force` replaces a plan that gives other batches.
+    """
     if not force and (old := _same_in_older_format(draft, output, manifest)):
         return old
     if isinstance(output, Remote):
-        _update_objects(draft, output, manifest, force=force)
+        _publish_to_url(draft, output, manifest, force=force)
     else:
-        _rename(draft, output, manifest, force=force)
+        _publish_locally(draft, output, manifest, force=force)
     return manifest
 
 
 def _same_in_older_format(draft: Path, output: Location, new: Manifest) -> Manifest | None:
-    """The manifest at `output`, if it is of a sound plan that has the same rows and reads the same files.
+    """The manifest at `output`, if that plan is sound and differs from the draft only in format version.
 
     Such a plan is left alone, since new checksums would stop a job that is reading it.
     """
@@ -72,50 +77,51 @@ def _same_in_older_format(draft: Path, output: Location, new: Manifest) -> Manif
         return None
 
 
-def _update_objects(draft: Path, output: Remote, manifest: Manifest, *, force: bool) -> None:
-    """Without its plan.json a plan does not open, so that is the first to go and the last to come.
+def _publish_to_url(draft: Path, output: Remote, manifest: Manifest, *, force: bool) -> None:
+    """Upload the files that differ. Equal files stay, since a job that reads them has pinned their ETags.
 
-    Files that are right stay as they are, since a job that reads them has pinned their ETags.
+    plan.json is deleted first and uploaded last, so that a half-updated plan does not open.
     """
     check_output(output)
-    marker = output / "plan.json"
-    if marker.is_file() and not force:
-        _check_equal(output, manifest)
+    manifest_file = output / "plan.json"
+    if manifest_file.is_file() and not force:
+        _require_same_plan(output, manifest)
     names = list(manifest.files)
-    is_right = in_parallel(lambda name: _same(draft / name, output / name), names, TRANSFERS_AT_ONCE)
-    if all(is_right) and _same(draft / "plan.json", marker):
+    is_equal = in_parallel(lambda name: _same_bytes(draft / name, output / name), names, TRANSFERS_AT_ONCE)
+    if all(is_equal) and _same_bytes(draft / "plan.json", manifest_file):
         return
-    if not all(is_right) and marker.is_file():
-        marker.delete()
+    if not all(is_equal) and manifest_file.is_file():
+        manifest_file.delete()
     for name in PLANNED_FILES:
-        if name not in names and (output / name).is_file():  # an optional array of the plan before
+        if name not in names and (output / name).is_file():  # an optional array of the old plan
             (output / name).delete()
-    right = set(itertools.compress(names, is_right))
-    if _FIRST not in right:
-        (output / _FIRST).upload(draft / _FIRST)
-    upload(draft, output, "plan.json", skip=right | {_FIRST})
+    equal = set(itertools.compress(names, is_equal))
+    if _FIRST_UPLOAD not in equal:
+        (output / _FIRST_UPLOAD).upload(draft / _FIRST_UPLOAD)
+    upload(draft, output, "plan.json", skip=equal | {_FIRST_UPLOAD})
 
 
-def _rename(draft: Path, output: Path, manifest: Manifest, *, force: bool) -> None:
+def _publish_locally(draft: Path, output: Path, manifest: Manifest, *, force: bool) -> None:
+    """Rename the draft to `output`. Another planner may be doing the same, so this tries until one wins."""
     with suppress(FileNotFoundError):
         if os.listdir(output) == [_FINDER_FILE]:  # Else an empty folder would pass for a damaged plan.
             (output / _FINDER_FILE).unlink()
     while not publish(draft, output):
         check_output(output)
         if not force:
-            _check_equal(output, manifest)
-        if all(_same(draft / name, output / name) for name in ("plan.json", *manifest.files)):
+            _require_same_plan(output, manifest)
+        if all(_same_bytes(draft / name, output / name) for name in ("plan.json", *manifest.files)):
             return
         try:
             replace_folder(draft, output)
             return
-        except OSError as error:  # Between two renames, another planner may do the same.
+        except OSError as error:  # Replacing takes two renames, and the other planner may come between.
             if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
                 raise
 
 
-def _check_equal(output: Location, new: Manifest) -> None:
-    """Equal plans give every rank the same batches. They may differ in where they find their data."""
+def _require_same_plan(output: Location, new: Manifest) -> None:
+    """Refuse to replace a plan that cannot be read, or whose `Manifest.identity` is another."""
     try:
         old = read_manifest(output)
     except PlanfeedError as error:
@@ -134,5 +140,5 @@ def _check_equal(output: Location, new: Manifest) -> None:
         )
 
 
-def _same(a: Path, b: Location) -> bool:
+def _same_bytes(a: Path, b: Location) -> bool:
     return b.is_file() and a.stat().st_size == b.stat().st_size and file_digest(a) == file_digest(b)

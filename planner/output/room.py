@@ -41,7 +41,7 @@ class _Epoch:
 
 @dataclass(frozen=True)
 class _Length:
-    """What a stage adds to the plan."""
+    """The least that a stage adds to the plan."""
 
     rows: int
     slices: int
@@ -63,7 +63,7 @@ def shortage_after_catalog(
         return _Epoch(catalog.sources[name].slots, catalog.sources[name].slot_tokens)
 
     if _bytes(config, _lengths(config, catalog, whole_epoch)) <= room.size:
-        return None  # This spares most plans a pass over the catalog.
+        return None  # It fits even if no record is dropped, which spares a pass over the catalog.
     by_stage = dict(zip(config.sources, excluded_by_source(config, exclusions, source_of_shard), strict=True))
     excluded = {name: list(stages)[-1] for name, stages in by_stage.items()}  # by the end of the run
 
@@ -102,24 +102,26 @@ def _shortage(config: Config, stages: list[_Length], room: _Room) -> str | None:
 
 
 def _bytes(config: Config, stages: list[_Length]) -> int:
+    """The least size of the arrays of a plan with these stages."""
     edges = skipped_edges(config)
     skipped_steps = sum(edges[1::2]) - sum(edges[::2])
     largest_step = max(stage.batch_sizes[-1] for stage in config.stages)
     rows = max(0, sum(stage.rows for stage in stages) - skipped_steps * largest_step)
     slices = sum(stage.slices for stage in stages)
-    # Any of the slices may be skipped.
+    # With `skip_steps`, any slice may end up in skipped.npy, where it takes less room.
     slice_bytes = item_bytes("skipped") if skipped_steps else item_bytes("samples", "positions")
     row_bytes = item_bytes("boundaries", "checksums")
     return slices * slice_bytes + rows * row_bytes + rows // largest_step * item_bytes("steps")
 
 
 def _lengths(config: Config, catalog: Catalog, epoch_of: Callable[[str, int], _Epoch]) -> list[_Length]:
+    """The length of each stage. `epoch_of` gives an epoch, from a source's name and a `seq_len`."""
     found = []
     for number, stage in enumerate(config.stages):
         names = [name for name in config.sources if stage.mix is None or stage.mix.get(name)]
         epochs = {name: epoch_of(name, stage.seq_len) for name in names}
         if stage.epochs:
-            # A later stage's first round only finishes the epoch that was begun before it.
+            # A later stage's first epoch may only finish the one that an earlier stage began.
             found.append(_length_of_rounds(stage, stage.epochs - (number > 0), epochs.values()))
             continue
         rows = slices = _least_rows(stage)
@@ -136,7 +138,7 @@ def _lengths(config: Config, catalog: Catalog, epoch_of: Callable[[str, int], _E
 
 
 def _least_rows(stage: Stage) -> int:
-    """Of a stage of `steps` or `tokens`."""
+    """The fewest rows that a stage of `steps` or `tokens` can have."""
     bounds = [rows_in_first_steps(stage, steps) for steps in (stage.steps, stage.stop_after) if steps]
     if stage.tokens:
         bounds.append(max(0, stage.tokens // stage.seq_len - stage.batch_sizes[-1] + 1))
@@ -144,27 +146,28 @@ def _least_rows(stage: Stage) -> int:
 
 
 def _length_of_rounds(stage: Stage, rounds: int, epochs: Iterable[_Epoch]) -> _Length:
+    """The length of a stage that goes `rounds` times through an epoch of each of its sources."""
     rows = slices = 0
     cut_off = stage.batch_sizes[-1]  # rows of each source that may not fill a last step
     for epoch in epochs:
         least_rows = max(-(-epoch.tokens // stage.seq_len), epoch.records if stage.packing == "none" else 0)
-        own_rows = max(0, rounds * least_rows - cut_off)
-        rows += own_rows
-        slices += max(own_rows, rounds * epoch.records - cut_off * stage.seq_len)
+        source_rows = max(0, rounds * least_rows - cut_off)
+        rows += source_rows
+        slices += max(source_rows, rounds * epoch.records - cut_off * stage.seq_len)
     if stage.stop_after:
         return _Length(min(rows, rows_in_first_steps(stage, stage.stop_after)), min(slices, stage.stop_after))
     return _Length(rows, slices)
 
 
 def _most_rows_an_epoch(config: Config, catalog: Catalog, name: str, seq_len: int) -> int:
-    """Packed rows are more than half full on average, but for one in each window."""
+    """An upper bound on an epoch's rows. But for one a window, packed rows are half full on average."""
     source = catalog.sources[name]
     windows = source.slots // window_records(config, name) + 2
     return 2 * source.slot_tokens // seq_len + windows
 
 
 def _least_epoch(catalog: Catalog, source: SourceCatalog, seq_len: int, excluded: Excluded) -> _Epoch:
-    """Leave out each record that `too_long` or `exclude` might drop."""
+    """An epoch without any of the records that `too_long` or `exclude` might drop."""
     records = tokens = 0
     for _, first, count, draws in source.inputs.tolist():
         kept_records = kept_tokens = 0
@@ -179,6 +182,7 @@ def _least_epoch(catalog: Catalog, source: SourceCatalog, seq_len: int, excluded
             kept_records += int(is_kept.sum())
             kept_tokens += int(np.where(is_whole, sizes, seq_len)[is_kept].sum())
         passes, remainder = divmod(draws, count)
+        # The last, partial pass may draw all the dropped records, and then the shortest of the others.
         more = max(0, remainder - (count - kept_records))
         records += passes * kept_records + more
         tokens += passes * kept_tokens + more * min(source.shortest, seq_len)

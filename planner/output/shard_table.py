@@ -15,47 +15,52 @@ from planfeed.planner.ingest.ingested_file import IngestedFile, data_folder_of
 
 
 @dataclass(frozen=True)
-class ShardTable:
-    entries: Array
+class DraftShardTable:
+    """The shard table of a plan that is being made."""
+
+    entries: Array  # of shards.npy
     lines: list[ShardLine]
-    text: bytes
-    data_folder: Location
+    text: bytes  # of shards.jsonl: the lines, encoded
+    data_folder: Location  # where the lines' relative paths start
 
     @property
     def payloads(self) -> list[Literal["store", "data", "url"]]:
+        """The kinds of location that the shards' tokens lie in."""
         paths = [line.payload for line in self.lines]
         return sorted({"store" if path is None else "url" if url_scheme(path) else "data" for path in paths})
 
 
-def make_shard_table(shards: Sequence[IngestedFile], sources: Sequence[str]) -> ShardTable:
-    folder = data_folder_of(shards)
-    identities = {name: (number, key_of(name)) for number, name in enumerate(sources)}
-    entries, lines, text = np.zeros(len(shards), SHARD_ENTRY), [], bytearray()
-    for number, each in enumerate(shards):
-        shard, payload = each.shard, each.shard.payload
-        lines.append(
-            ShardLine(
-                source=each.source,
-                input=each.input,
-                file=relative(each.path, folder),
-                key=each.key,
-                content=shard.content,
-                records=shard.records,
-                payload=relative(each.parts[-1], folder) if payload.in_place else None,
-                hashed=payload.hashed,
-            )
+def make_shard_table(files: Sequence[IngestedFile], sources: Sequence[str]) -> DraftShardTable:
+    folder = data_folder_of(files)
+    number_and_key = {name: (number, key_of(name)) for number, name in enumerate(sources)}
+    entries = np.zeros(len(files), SHARD_ENTRY)
+    lines = []
+    text = bytearray()
+    for number, file in enumerate(files):
+        shard = file.shard
+        payload = shard.payload
+        line = ShardLine(
+            source=file.source,
+            input=file.input,
+            file=relative(file.path, folder),
+            key=file.key,
+            content=shard.content,
+            records=shard.records,
+            payload=relative(file.parts[-1], folder) if payload.in_place else None,
+            hashed=payload.hashed,
         )
-        line = lines[-1].encode()
-        entries[number] = (
-            *(*identities[each.source], key_of(shard.content)),
-            *(shard.tokens, payload.width, shard.masked, payload.first_byte, payload.size),
-            *(len(text), len(text) + len(line), 0),
-        )
-        entries["checksum"][number] = entry_checksum(entries[number], line)
-        text += line
-    return ShardTable(entries, lines, bytes(text), folder)
+        encoded = line.encode()
+        identity = (*number_and_key[file.source], key_of(shard.content))
+        geometry = (shard.tokens, payload.width, shard.masked, payload.first_byte, payload.size)
+        line_range = (len(text), len(text) + len(encoded))
+        entries[number] = (*identity, *geometry, *line_range, 0)
+        entries["checksum"][number] = entry_checksum(entries[number], encoded)
+        lines.append(line)
+        text += encoded
+    return DraftShardTable(entries, lines, bytes(text), folder)
 
 
 def folder_paths(folder: Location, plan: Location) -> FolderPaths:
+    """The two paths by which a plan at `plan` finds a folder."""
     folder = folder.resolve()
     return FolderPaths(relative(folder, plan), str(folder))

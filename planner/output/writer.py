@@ -19,22 +19,24 @@ from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.plan.shard_table import SHARD_LINES
 from planfeed.formats.storage.atomic import file_digest, write_checked_json
 from planfeed.formats.storage.npy import NpyWriter, npy_header
-from planfeed.planner.output.shard_table import ShardTable
+from planfeed.planner.output.shard_table import DraftShardTable
 from planfeed.planner.steps.finalize import FinalSteps
 
-_SYNC_BYTES, _SYNCS_BEHIND = 32 << 20, 4
+_BYTES_PER_SYNC = 32 << 20
+_SYNCS_QUEUED = 4
 _ITEMS_KEYED_AT_ONCE = 1 << 15
 
+# The arrays with checksums, which `finish` rewrites once the plan's key is known.
 _KEYED = [array for array in ARRAYS.values() if array.keyed_column is not None]
 
 
 class PlanWriter:
-    """Fills a draft folder as the steps are made. The disk takes them meanwhile, and not all at the end."""
+    """Fills a draft folder as the steps are made. A thread syncs the files meanwhile, so the end is quick."""
 
-    def __init__(self, draft: Path, table: ShardTable, exclusions: Array) -> None:
+    def __init__(self, draft: Path, table: DraftShardTable, exclusions: Array) -> None:
         self._draft = draft
-        self._disk = SerialWorker("sync", _SYNCS_BEHIND)
-        self._unsynced = 0
+        self._syncer = SerialWorker("sync", _SYNCS_QUEUED)
+        self._unsynced_bytes = 0
         self._writers: dict[PlanArray, NpyWriter] = {}
         self.append("boundaries", np.zeros(1))
         self.append("skipped", np.zeros(0))
@@ -47,29 +49,29 @@ class PlanWriter:
         return self
 
     def __exit__(self, *ending: Any) -> None:
-        self._disk.__exit__(*ending)
+        self._syncer.__exit__(*ending)
 
     def add_steps(self, steps: FinalSteps) -> None:
         for field in fields(steps):
             self.append(field.name, getattr(steps, field.name))
-        if self._unsynced >= _SYNC_BYTES:
-            self._unsynced = 0
-            self._disk.call(_sync, self._unkeyed_paths())  # The others will be written again.
+        if self._unsynced_bytes >= _BYTES_PER_SYNC:
+            self._unsynced_bytes = 0
+            self._syncer.call(_sync, self._unkeyed_paths())  # The keyed arrays will be rewritten.
 
     def finish(self, manifest: Manifest) -> Manifest:
         """Complete the arrays, and write plan.json. Returns the manifest with their digests and key."""
         for writer in self._writers.values():
             writer.finish()
         paths = [*self._unkeyed_paths(), self._draft / SHARD_LINES]
-        self._disk.call(_sync, paths)
-        # A file's digest begins with its header, which holds the count, so it could not be begun sooner.
+        self._syncer.call(_sync, paths)
+        # Hashing could not start sooner: a file begins with its header, which holds the final count.
         with DaemonPool("planfeed-digest", 2) as pool:
-            found = {
+            hashing = {
                 path.name: pool.submit(file_digest, path, lambda _: raise_if_stopped()) for path in paths
             }
-            manifest = self._tie_checksums(manifest)
-            digests = manifest.files | {name: digest.result() for name, digest in found.items()}
-        self._disk.wait()
+            manifest = self._key_checksums(manifest)
+            digests = manifest.files | {name: digest.result() for name, digest in hashing.items()}
+        self._syncer.wait()
         manifest = msgspec.structs.replace(manifest, files=dict(sorted(digests.items())))
         write_checked_json(self._draft / "plan.json", manifest)
         return manifest
@@ -80,21 +82,21 @@ class PlanWriter:
         if array not in self._writers:
             self._writers[array] = NpyWriter(self._draft / array.file, array.dtype, *array.item_shape)
         self._writers[array].append(items)
-        self._unsynced += items.nbytes
+        self._unsynced_bytes += items.nbytes
 
     def _unkeyed_paths(self) -> list[Path]:
         return [writer.path for array, writer in self._writers.items() if array not in _KEYED]
 
-    def _tie_checksums(self, manifest: Manifest) -> Manifest:
-        """Put the plan's key into every checksum, and record it and the digests of those files.
+    def _key_checksums(self, manifest: Manifest) -> Manifest:
+        """Xor the plan's key into every checksum. Returns the manifest with the key and those files' digests.
 
-        The key is a hash of all the checksums, so it is known only now. Plans share it only if training
-        reads the same bytes from their files.
+        The key is a hash of all the checksums, so it is known only at the end. Two plans share a key only if
+        training reads the same bytes from their files.
         """
         unkeyed = {array.name: file_digest(self._draft / array.file) for array in _KEYED}
         key = key_of(unkeyed)
         files = {array.file: _add_key(self._draft, array, manifest, key) for array in _KEYED}
-        self._disk.call(_sync, [self._draft / name for name in files])
+        self._syncer.call(_sync, [self._draft / name for name in files])
         return msgspec.structs.replace(
             manifest, checksum_key=as_hex(key), unkeyed_checksums=unkeyed["checksums"], files=files
         )
