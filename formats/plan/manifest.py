@@ -183,7 +183,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         It does not depend on the format version, on baking, or on where a plan finds its data. An
         unfinished bake records it, so its wording is fixed.
         """
-        arrays = [self.files["boundaries.npy"], self.files["samples.npy"], self.deal]
+        arrays = [self.files["boundaries.npy"], self.files["samples.npy"], self.row_order_digest]
         assignment = digest_of(arrays, self.mesh, msgspec.to_builtins(self.stages))
         return f"plan {self.fingerprint}, dealt as {assignment}"
 
