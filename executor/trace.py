@@ -62,7 +62,7 @@ def describe_attempt(
     """Make a trace's header: all that `planfeed verify` needs to build the same batches again."""
     return Attempt(
         fingerprint=manifest.fingerprint,
-        deal=manifest.deal,
+        deal=manifest.row_order_digest,
         rank=topology.rank,
         ranks=len(topology.rank_list),
         data_rank=topology.data_rank,

@@ -6,9 +6,9 @@ from concurrent.futures import Executor
 from types import NoneType
 from typing import Any
 
+from planfeed.formats.common.values import whole_number
 from planfeed.formats.errors import PlanfeedError, brief
 from planfeed.formats.storage.remote import Remote
-from planfeed.formats.topology import whole_number
 from planfeed.planner.ingest.run import Progress
 
 _PATH = (str, os.PathLike, Remote)

@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.jit import helper, int64
+from planfeed.formats.common.intrinsics import int64
+from planfeed.formats.common.jit import helper
 
 # Tokens `start:end` of a record. `position` is where the first of them lies in the shard's payload.
 SLICE = np.dtype([("shard", "u4"), ("record", "u4"), ("start", "u4"), ("end", "u4"), ("position", "i8")])

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from planfeed.formats.common.arrays import Array, ranges_of
+from planfeed.formats.common.values import whole_number
 from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.formats.plan.manifest import Manifest
-from planfeed.formats.topology import Topology, whole_number
+from planfeed.formats.topology import Topology
 
 _KINDS = ("contiguous", "zigzag", "zigzag_per_slice")
 

@@ -19,7 +19,8 @@ from planfeed.executor.read.kernel_helpers import (
 from planfeed.executor.read.reader import Reader
 from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.jit import array_at, lean_kernel
+from planfeed.formats.common.intrinsics import array_at
+from planfeed.formats.common.jit import lean_kernel
 from planfeed.formats.plan.checksums import SHARD
 from planfeed.formats.plan.manifest import Layout
 from planfeed.formats.plan.row_block import RowBlock

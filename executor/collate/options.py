@@ -1,6 +1,5 @@
 """The arguments that shape a batch, and what the loader needs from a collator."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, Protocol
@@ -11,7 +10,8 @@ from numpy.typing import DTypeLike
 from planfeed.executor.collate.context_parallel import ContextSplit
 from planfeed.executor.read.reader import Reader
 from planfeed.executor.schedule import ScheduledBatch
-from planfeed.formats.errors import PlanfeedError, brief, choices
+from planfeed.formats.common.values import one_of
+from planfeed.formats.errors import PlanfeedError, brief
 
 TRIM_MULTIPLE = 8  # `trim` rounds a batch's width up to a multiple of this.
 
@@ -72,11 +72,6 @@ def integer_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     except (TypeError, ValueError, SyntaxError):
         pass
     raise PlanfeedError(f"dtype must be int64 or int32, by name or from NumPy, not {brief(dtype)}.")
-
-
-def one_of(argument: str, value: object, valid: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in valid:
-        raise PlanfeedError(f"{argument}: {brief(value)} is not a choice here. {choices(value, valid)}")
 
 
 def round_up(number: int, multiple: int) -> int:

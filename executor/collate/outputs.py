@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from planfeed.executor.collate.options import one_of
+from planfeed.formats.common.values import names_in
 from planfeed.formats.plan.manifest import Layout
-from planfeed.formats.topology import names_in
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ from planfeed.executor.read.kernel_helpers import (
     slice_length,
 )
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.jit import helper, int64, lean_kernel
+from planfeed.formats.common.intrinsics import int64
+from planfeed.formats.common.jit import helper, lean_kernel
 from planfeed.formats.plan.checksums import SHARD
 from planfeed.formats.plan.row_block import RowBlock
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from planfeed.executor.read.libc import close_file, last_error, open_file, pread
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.jit import int64, lean_kernel
+from planfeed.formats.common.intrinsics import int64
+from planfeed.formats.common.jit import lean_kernel
 
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC
 _NO_SUCH_FILE = errno.ENOENT

@@ -12,7 +12,8 @@ import numpy as np
 from planfeed.executor.read.libc import pread, will_need_file, will_need_memory
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import fold
-from planfeed.formats.common.jit import array_at, helper, int64, lean_kernel, prefetch
+from planfeed.formats.common.intrinsics import array_at, int64, prefetch
+from planfeed.formats.common.jit import helper, lean_kernel
 from planfeed.formats.plan.checksums import (
     CHECKSUM,
     DIGEST,

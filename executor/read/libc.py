@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from planfeed.formats.common.jit import array_at, helper, int64
+from planfeed.formats.common.intrinsics import array_at, int64
+from planfeed.formats.common.jit import helper
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t

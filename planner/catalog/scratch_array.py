@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.threads import SerialWorker
+from planfeed.formats.common.parallel import SerialWorker
 from planfeed.formats.storage.npy import map_open_file
 
 # Linux can cache and map writes of this size as huge pages, which halves the cost of a random read.

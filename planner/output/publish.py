@@ -12,8 +12,9 @@ from planfeed.formats.plan.arrays import PLANNED_FILES
 from planfeed.formats.plan.directory import Plan, read_manifest
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.plan.shard_table import SHARD_LINES, ShardLine
-from planfeed.formats.storage.atomic import TRANSFERS_AT_ONCE, file_digest, publish, replace_folder, upload
+from planfeed.formats.storage.atomic import TRANSFERS_AT_ONCE, publish, replace_folder, upload
 from planfeed.formats.storage.client import RefusedError, UnreachableError
+from planfeed.formats.storage.digests import file_digest
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError

@@ -11,13 +11,13 @@ import xxhash
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import as_hex, key_of
-from planfeed.formats.common.parallel import DaemonPool
+from planfeed.formats.common.parallel import DaemonPool, SerialWorker
 from planfeed.formats.common.stopping import raise_if_stopped
-from planfeed.formats.common.threads import SerialWorker
 from planfeed.formats.plan.arrays import ARRAYS, PlanArray
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.plan.shard_table import SHARD_LINES
-from planfeed.formats.storage.atomic import file_digest, write_checked_json
+from planfeed.formats.storage.checked_json import write_checked_json
+from planfeed.formats.storage.digests import file_digest
 from planfeed.formats.storage.npy import NpyWriter, npy_header
 from planfeed.planner.output.shard_table import DraftShardTable
 from planfeed.planner.steps.finalize import FinalSteps
