@@ -22,7 +22,7 @@ _COMMANDS = {
         "import": ("commands.imports", "Convert another loader's settings or order."),
     },
     "Get it ready for a cluster": {
-        "bake": ("baking.bake", "Copy a plan's tokens into it, in training order."),
+        "bake": ("commands.bake", "Copy a plan's tokens into it, in training order."),
         "fetch": ("commands.fetch", "Fill a node's cache before its job starts."),
     },
     "Look into it": {

@@ -16,7 +16,7 @@ from support.commands import ask, call
 from support.random_runs import plan_leniently, random_run
 
 from planfeed.executor import Loader
-from planfeed.tools.baking import bake
+from planfeed.tools.baking import parts as bake_parts
 from planfeed.tools.baking import source as bake_source
 
 
@@ -156,7 +156,7 @@ def test_verify_tells_damage_from_a_server_that_it_cannot_use(bucket, login):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_random_plan_bakes_to_the_same_bytes_wherever_it_is_and_goes(seed, bucket, login, monkeypatch):
-    monkeypatch.setattr(bake, "PART_BYTES", 4000)
+    monkeypatch.setattr(bake_parts, "PART_BYTES", 4000)
     plan_leniently(random_run(Random(seed))[1])
     assert call("bake", "plan", "-o", "expected").code == 0
     expected = but_for_places(files_under("expected"))
@@ -174,7 +174,7 @@ def test_a_random_plan_bakes_to_the_same_bytes_wherever_it_is_and_goes(seed, buc
 
 
 def test_a_full_shuffle_costs_one_copy_in_long_requests_even_if_the_network_fails(bucket, login, monkeypatch):
-    monkeypatch.setattr(bake, "PART_BYTES", 1 << 19)
+    monkeypatch.setattr(bake_parts, "PART_BYTES", 1 << 19)
     data = plan_megabytes(stages=[{"epochs": 2}])
     parts = ask("bake", "plan", "-o", "expected")["parts"]
     expected = but_for_places(files_under("expected"))
@@ -200,7 +200,7 @@ def test_a_full_shuffle_costs_one_copy_in_long_requests_even_if_the_network_fail
 
 
 def test_a_share_downloads_only_its_own_and_too_small_a_disk_is_refused(bucket, login, monkeypatch):
-    monkeypatch.setattr(bake, "PART_BYTES", 1 << 18)
+    monkeypatch.setattr(bake_parts, "PART_BYTES", 1 << 18)
     data = plan_megabytes(shuffle=False, packing="concat")
     command = ["bake", move_into(bucket), "-o", "baked", *login]
     assert call(*command, "--share", "1/4").code == 0
@@ -216,7 +216,7 @@ def test_a_share_downloads_only_its_own_and_too_small_a_disk_is_refused(bucket, 
     [({"dp": 8}, None), ({"dp_replicate": 2, "dp_shard": 4}, 1), ({"dp": 4, "tp": 2}, 2)],
 )
 def test_eight_ranks_fetch_a_baked_plan_about_once(mesh, micro_batch_size, bucket, login, monkeypatch):
-    monkeypatch.setattr(bake, "PART_BYTES", 1 << 20)
+    monkeypatch.setattr(bake_parts, "PART_BYTES", 1 << 20)
     data = plan_megabytes(mesh={"dp": 2}, global_batch_size=128)
     size = ask("bake", "plan", "-o", url := f"{bucket.url}/baked", *login)["bytes_written"]
     assert 0.75 * data < size <= data

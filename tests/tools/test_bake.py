@@ -20,7 +20,7 @@ from support.random_runs import plan_leniently, random_run
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError
 from planfeed.tools.audit.locate import matches
-from planfeed.tools.baking import bake
+from planfeed.tools.baking import parts as bake_parts
 from planfeed.tools.baking import source as bake_source
 
 BAKE = ["bake", "plan", "-o", "baked"]
@@ -28,7 +28,7 @@ BAKE = ["bake", "plan", "-o", "baked"]
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    monkeypatch.setattr(bake, "PART_BYTES", 1000)
+    monkeypatch.setattr(bake_parts, "PART_BYTES", 1000)
 
 
 def batches(folder, **options):
@@ -73,9 +73,10 @@ def rows_as_bytes(data, config):
 def test_a_random_plan_bakes_to_the_documented_bytes_and_the_same_batches(seed, monkeypatch):
     random = Random(seed)
     data, config = random_run(random)
-    monkeypatch.setattr(bake, "PART_BYTES", random.choice([1, 1000, 5000, 1 << 26]) if seed else 200)
-    monkeypatch.setattr(bake_source, "_PIECE_BYTES", random.choice([1, 50, 1 << 20]))
+    monkeypatch.setattr(bake_parts, "PART_BYTES", random.choice([1, 1000, 5000, 1 << 26]) if seed else 200)
+    monkeypatch.setattr(bake_source, "_BUFFER_BYTES", random.choice([1, 50, 1 << 20]))
     monkeypatch.setattr(bake_source, "_MOST_MAPS", random.choice([1, 100]))
+    monkeypatch.setattr(bake_parts, "_SLICES_AT_ONCE", [1, 7, 1 << 15][seed % 3])
     manifest = plan_leniently(config | {"mesh": {"dp": 2}})
     result = ask(*BAKE, "--workers", random.randint(1, 3))
 
@@ -154,7 +155,7 @@ def test_a_baked_plan_does_not_claim_that_text_is_not_in_the_data():
 
 KILLED = """
 import os, signal, sys
-from planfeed.tools.baking import bake
+from planfeed.tools.baking import parts as bake_parts
 from planfeed.tools import cli
 
 def count_down(event, arguments, left=[int(sys.argv[1])]):
@@ -164,7 +165,7 @@ def count_down(event, arguments, left=[int(sys.argv[1])]):
             os.kill(os.getpid(), signal.SIGKILL)
 
 sys.addaudithook(count_down)
-bake.PART_BYTES = 1000
+bake_parts.PART_BYTES = 1000
 cli.run(sys.argv[2:])
 """
 

@@ -15,7 +15,8 @@ from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError
 from planfeed.formats.common.hashing import digest_of
 from planfeed.planner import build_plan
-from planfeed.tools.baking import bake
+from planfeed.tools.baking import parts as bake_parts
+from planfeed.tools.baking import plan_files as baked_files
 
 BAKE = ["bake", "plan", "-o", "baked"]
 SHAPE = {"seq_len": 64, "global_batch_size": 2}
@@ -71,7 +72,7 @@ def random_config(random, identity):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_plan_of_lookalikes_bakes_to_its_own_batches(seed, identity, monkeypatch):
     random = Random(seed)
-    monkeypatch.setattr(bake, "PART_BYTES", random.choice([2000, 1 << 26]))
+    monkeypatch.setattr(bake_parts, "PART_BYTES", random.choice([2000, 1 << 26]))
     plan(**random_config(random, identity))
     expected = batches("plan")
     assert len({token // 1000 for batch in expected for token in tokens_in(batch["input_ids"]) if token}) > 1
@@ -189,7 +190,7 @@ def test_a_file_that_changes_while_it_is_baked_fails_the_bake(monkeypatch):
     save(a=1)
     plan(sources={"s": {"files": "a.npy", "record_length": 64}}, **SHAPE)
     with monkeypatch.context() as patch:
-        patch.setattr(bake._Bake, "_copy_plan_and_store", lambda _: save(a=2))
+        patch.setattr(baked_files, "copy_plan_and_store", lambda *_: save(a=2))
         assert "a.npy changed while it was baked" in call(*BAKE).err
     save(a=1)
     assert call(*BAKE).code == 2

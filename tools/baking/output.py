@@ -1,7 +1,7 @@
-"""The folder or URL that a bake fills, and what earlier attempts left there.
+"""The folder or URL that a bake fills. Each file appears whole or not at all.
 
-Until plan.json is there, `unfinished/` says what is being baked, and holds each finished part's lines of
-baked.npy. Each file appears whole or not at all.
+Until plan.json is written, the folder `unfinished/` holds a marker that says which plan is being baked,
+and each written part's lines of baked.npy.
 """
 
 import itertools
@@ -28,7 +28,7 @@ UNFINISHED = "unfinished"
 MARKER = f"{UNFINISHED}/what.txt"
 INDEXES = ("offsets.npy", "targets.npy", "skipped.jsonl")
 
-_OURS = re.compile(
+_PLAN_FILE = re.compile(
     "|".join(
         [
             *map(re.escape, ["plan.json", MARKER, *KNOWN_FILES]),
@@ -42,26 +42,38 @@ _IGNORED = re.compile(r"(.*/)?\.DS_Store|unfinished/\.planfeed-draft-.*")
 
 
 class Output:
+    """A bake's destination. `names` has the relative paths of the files there, and follows our writes."""
+
     def __init__(self, path: Location, scratch: Path) -> None:
         self.path = path
+        self.names: set[str] = set()
         self._drafts = scratch if isinstance(path, Remote) else path / UNFINISHED
         if path.is_file():
             raise PlanfeedError(f"{path} exists and is not a folder. Choose another place for the plan.")
-        self.look()
+        self.list_files()
 
-    def look(self) -> None:
-        """List what is there, and refuse anything but a plan, or a part of a baked one."""
-        self.names: set[str] = set()
+    @property
+    def is_finished(self) -> bool:
+        return "plan.json" in self.names
+
+    def is_resumable(self, marker: bytes) -> bool:
+        """Whether the output holds an unfinished bake that has this marker."""
+        return self.read(MARKER) == marker and not self.is_finished
+
+    def list_files(self) -> None:
+        """Refresh `names`, and refuse an output that holds anything but a plan or an unfinished bake."""
+        self.names = set()
         with explaining("list", self.path):
             for name in itertools.filterfalse(_IGNORED.fullmatch, _names_in(self.path)):
-                if not _OURS.fullmatch(name):  # At once, since it may be the root of a large bucket.
+                if not _PLAN_FILE.fullmatch(name):  # Stop listing: this may be a large bucket.
                     self._refuse(name)
                 self.names.add(name)
-        if self.names and not (MARKER in self.names or {"plan.json"} < self.names):
+        is_plan = self.is_finished and len(self.names) > 1  # A plan.json alone may be another program's.
+        if self.names and not (is_plan or MARKER in self.names):
             self._refuse(min(self.names))
 
     def check_room(self, needed: int) -> None:
-        """Refuse a disk that cannot hold so many bytes. The files that are there will be used or removed."""
+        """Refuse a disk without `needed` bytes. Files here count as room: they are kept or removed."""
         if isinstance(self.path, Remote):
             return
         with explaining("write to", self.path):
@@ -102,15 +114,19 @@ class Output:
                 (draft / "file").replace(target)
         self.names.add(name)
 
-    def begin(self, what: bytes) -> None:
-        """Remove any other plan. Until that is done the marker names none, so nothing is taken for ours."""
-        if self.read(MARKER) != what or "plan.json" in self.names:
+    def begin(self, marker: bytes) -> None:
+        """Start or resume the bake that has this marker. The files of any other plan are removed."""
+        if not self.is_resumable(marker):
             if self.names:
-                self.write(MARKER, b"")
-                self._delete(self.names & {"plan.json"})
+                self.disown()
+                self._delete(self.names & {"plan.json"})  # first, so that half a plan never opens
                 self._delete(self.names - {MARKER})
-            self.write(MARKER, what)
+            self.write(MARKER, marker)
         sweep_drafts(self._drafts)
+
+    def disown(self) -> None:
+        """Empty the marker, so that no later attempt takes the files here for its own work."""
+        self.write(MARKER, b"")
 
     def sync(self) -> None:
         """Make the files' names outlast a crash."""
@@ -119,7 +135,7 @@ class Output:
                 with explaining("write to", self.path):
                     sync(self.path / folder)
 
-    def tidy(self) -> None:
+    def remove_unfinished(self) -> None:
         self._delete({name for name in self.names if name.startswith(f"{UNFINISHED}/")})
         if isinstance(self.path, Path):
             shutil.rmtree(self.path / UNFINISHED, ignore_errors=True)
@@ -137,7 +153,7 @@ class Output:
                 return
             with explaining("delete", path):
                 path.unlink(missing_ok=True)
-            with suppress(OSError):  # It stops at the first that is not empty, the marker's at the latest.
+            with suppress(OSError):  # It stops at the first folder that is not empty, and the marker stays.
                 os.removedirs(path.parent)
 
         in_parallel(delete, [self.path / name for name in names])
@@ -146,19 +162,20 @@ class Output:
 
 @contextmanager
 def output_at(path: Location, scratch: Path, *, force: bool) -> Iterator[Output]:
-    """Where to bake. A local plan that is to be replaced stays until the new one is whole beside it."""
+    """The output to fill. A local plan that is to be replaced stays until the new one is whole beside it."""
     output = Output(path, scratch)
-    if not (force and "plan.json" in output.names and isinstance(path, Path) and can_be_renamed(path)):
+    if not (force and output.is_finished and isinstance(path, Path) and can_be_renamed(path)):
         yield output
         return
-    beside = path.with_name(f".{path.name}.planfeed-bake")  # The next attempt goes on there.
+    beside = path.with_name(f".{path.name}.planfeed-bake")  # a fixed name, so that a bake can resume there
     yield Output(beside, scratch)
-    output.look()  # Hours may have passed.
+    output.list_files()  # Hours may have passed.
     with explaining("replace", path):
         replace_folder(beside, path)
 
 
 def _names_in(folder: Location) -> Iterator[str]:
+    """The relative path of every file under a folder."""
     if isinstance(folder, Remote):
         yield from (file.url[len(folder.url) + 1 :] for file in folder.files())
         return

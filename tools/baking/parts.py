@@ -1,6 +1,11 @@
-"""The parts of a baked plan: which rows and bytes each holds, and reading one through its checks."""
+"""The parts of a baked plan. A part is one file, which holds the tokens of some consecutive rows.
+
+baked.npy has a line for each row: where the row starts in its part, and a hash of its tokens.
+Everything here trusts the plan's rows, so check those first.
+"""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,34 +19,29 @@ from planfeed.formats.plan.directory import BAKED_CHECKSUM, PART_BYTE, TOKENS_HA
 from planfeed.formats.storage.locations import Location, read_range, retries_for
 from planfeed.formats.storage.retry import CorruptError, rereading
 
+PART_BYTES = 64 << 20
+_OVERHEAD_BYTES = 64  # Each slice and row counts this much towards a part's size, beside its tokens.
+_MOST_OVERFILL = 4  # A part of nothing but the longest rows has at most this many times PART_BYTES.
+_SLICES_AT_ONCE = 1 << 15
 _BAKE_AGAIN = "Copy the plan again, or bake it again with --force."
 
 
-def count_parts(plan: Plan, rows_per_part: int) -> int:
-    return -(-plan.manifest.rows // rows_per_part)
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows whose slices are few enough to be handled at once."""
+
+    slices: slice  # of the plan's slices
+    slice_edges: Array  # [slices + 1]: byte offsets from the chunk's start
+    row_edges: Array  # [rows + 1]: likewise
 
 
 @dataclass(frozen=True)
 class Part:
-    """The plan's rows must have been checked."""
-
     name: str
-    rows: slice
-    slices: slice
-    slice_edges: Array  # in bytes
-    row_edges: Array
-    checksums: Array
-
-    @classmethod
-    def of(cls, plan: Plan, rows_per_part: int, number: int) -> Self:
-        rows = slice(number * rows_per_part, min((number + 1) * rows_per_part, plan.manifest.rows))
-        boundaries = plan.boundaries[rows.start : rows.stop + 1]
-        samples = plan.samples[slices := slice(int(boundaries[0]), int(boundaries[-1]))]
-        sizes = (samples[:, END] - samples[:, START]) * plan.shards["width"][samples[:, SHARD]]
-        edges = np.append(0, np.cumsum(sizes))
-        return cls(
-            part_name(number), rows, slices, edges, edges[boundaries - slices.start], plan.checksums[rows]
-        )
+    rows: slice  # of the plan's rows
+    slices: slice  # of the plan's slices
+    row_edges: Array  # [rows + 1]: byte offsets in the part's file
+    checksums: Array  # [rows], from the plan
 
     @property
     def size(self) -> int:
@@ -50,16 +50,17 @@ class Part:
     def lines(self, hashes: Array) -> Array:
         """This part's lines of baked.npy, given the hashes of its rows' tokens."""
         lines = np.empty((len(hashes), 3), "<i8")
-        lines[:, PART_BYTE], lines[:, TOKENS_HASH] = self.row_edges[:-1], hashes
+        lines[:, PART_BYTE] = self.row_edges[:-1]
+        lines[:, TOKENS_HASH] = hashes
         lines[:, BAKED_CHECKSUM] = self.row_edges[:-1] ^ hashes ^ self.checksums
         return lines
 
     def owns(self, lines: Array) -> bool:
-        """Whether these are lines of this part of this plan, and whole."""
+        """Whether `lines` are this part's lines of baked.npy, complete and undamaged."""
         return len(lines) == len(self.checksums) and np.array_equal(lines, self.lines(lines[:, TOKENS_HASH]))
 
     def check(self, folder: Location, lines: Array) -> Location:
-        """Its file, if that and its lines fit it. No token is read."""
+        """Check `lines` and the size of the part's file, and return the file's path. No token is read."""
         if not self.owns(lines):
             raise CorruptError(f"{folder / 'baked.npy'} is damaged: it misplaces {self.name}. {_BAKE_AGAIN}")
         path = folder / self.name
@@ -71,12 +72,13 @@ class Part:
         return path
 
     def read(self, folder: Location, lines: Array) -> Array:
-        """All its bytes, if they are those that `lines` describe."""
+        """Read the part's file, and check every row against its hash in `lines`."""
         path = self.check(folder, lines)
 
         def attempt() -> Array:
             data = np.frombuffer(read_range(path, 0, self.size), np.uint8)
-            if len(wrong := np.flatnonzero(row_hashes(data, self.row_edges) != lines[:, TOKENS_HASH])):
+            wrong = np.flatnonzero(row_hashes(data, self.row_edges) != lines[:, TOKENS_HASH])
+            if len(wrong):
                 row = self.rows.start + wrong[0]
                 raise CorruptError(f"{path} is damaged: row {row:,} does not match its hash. {_BAKE_AGAIN}")
             return data
@@ -84,7 +86,59 @@ class Part:
         return rereading(attempt, retries_for(path))
 
 
-def row_hashes(data: Array, edges: Array) -> Array:
-    view, hash_of = data.data, xxhash.xxh3_64_intdigest
-    hashes = [hash_of(view[start:end]) for start, end in itertools.pairwise(edges.tolist())]
-    return np.array(hashes, "<u8").view("<i8")
+@dataclass(frozen=True)
+class Parts:
+    """How a plan's rows are divided among parts, which are numbered from 0."""
+
+    plan: Plan
+    rows_per_part: int
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        """The parts that a baked plan has, or else parts of about PART_BYTES."""
+        manifest = plan.manifest
+        if manifest.baked:
+            return cls(plan, manifest.baked.rows_per_part)
+        token_bytes = int(plan.shards["width"].max())
+        all_bytes = manifest.tokens * token_bytes + (manifest.slices + manifest.rows) * _OVERHEAD_BYTES
+        longest_row = max(stage.seq_len for stage in manifest.stages) * manifest.layout.sides * token_bytes
+        rows = min(PART_BYTES * manifest.rows // all_bytes, _MOST_OVERFILL * PART_BYTES // longest_row)
+        return cls(plan, max(1, rows))
+
+    def __len__(self) -> int:
+        return -(-self.plan.manifest.rows // self.rows_per_part)
+
+    def part(self, number: int) -> Part:
+        rows = self._rows(number)
+        slices = slice(int(self.plan.boundaries[rows.start]), int(self.plan.boundaries[rows.stop]))
+        edges = [np.zeros(1, np.int64)]
+        for chunk in self.chunks(number):
+            edges.append(edges[-1][-1] + chunk.row_edges[1:])
+        return Part(part_name(number), rows, slices, np.concatenate(edges), self.plan.checksums[rows])
+
+    def chunks(self, number: int) -> Iterator[Chunk]:
+        """A part's rows, in chunks. A part of short records has up to a million slices."""
+        plan = self.plan
+        rows = self._rows(number)
+        boundaries = plan.boundaries[rows.start : rows.stop + 1]
+        while len(boundaries) > 1:
+            fitting_rows = int(np.searchsorted(boundaries, boundaries[0] + _SLICES_AT_ONCE, "right")) - 1
+            count = max(1, fitting_rows)
+            slices = slice(int(boundaries[0]), int(boundaries[count]))
+            samples = plan.samples[slices]
+            sizes = (samples[:, END] - samples[:, START]) * plan.shards["width"][samples[:, SHARD]]
+            slice_edges = np.append(0, np.cumsum(sizes))
+            yield Chunk(slices, slice_edges, slice_edges[boundaries[: count + 1] - slices.start])
+            boundaries = boundaries[count:]
+
+    def _rows(self, number: int) -> slice:
+        first = number * self.rows_per_part
+        return slice(first, min(first + self.rows_per_part, self.plan.manifest.rows))
+
+
+def row_hashes(data: Array, row_edges: Array) -> Array:
+    view = data.data
+    hashes = (
+        xxhash.xxh3_64_intdigest(view[start:end]) for start, end in itertools.pairwise(row_edges.tolist())
+    )
+    return np.fromiter(hashes, "<u8").view("<i8")

@@ -18,7 +18,7 @@ from planfeed.formats.plan.key_collisions import KeyCollisionGuard
 from planfeed.formats.plan.payloads import PayloadFile, Payloads
 from planfeed.formats.shards.shard import read_index
 from planfeed.tools.audit.locate.ngrams import Patterns, search
-from planfeed.tools.baking.parts import Part, count_parts
+from planfeed.tools.baking.parts import Part, Parts
 
 _MOST_MATCHES = 20_000_000
 _TOKENS_AT_ONCE = 1 << 22
@@ -75,9 +75,9 @@ def _read_ids(file: PayloadFile, width: int, most: int, end: int, start: int) ->
 
 def _in_baked_rows(plan: Plan, patterns: Patterns) -> Iterator[Array]:
     """First inside slices. The tokens beside cuts are set aside by record, and then searched together."""
-    assert plan.manifest.baked
     KeyCollisionGuard(plan).check(plan.samples)
-    rows_per_part, lines = plan.manifest.baked.rows_per_part, plan.array("baked")
+    parts = Parts.of(plan)
+    lines = plan.array("baked")
     size = min(_MOST_FLAGS, 16 * plan.manifest.slices + 1)
     may_be_cut, cuts = np.zeros(size, bool), 0  # by a hash of the record
     for steps in PlanView(plan):
@@ -88,23 +88,22 @@ def _in_baked_rows(plan: Plan, patterns: Patterns) -> Iterator[Array]:
     piles = 1 + min(4 * cuts * patterns.reach, plan.manifest.tokens) // _TOKENS_AT_ONCE
 
     def read(number: int) -> tuple[Part, Array]:
-        part = Part.of(plan, rows_per_part, number)
+        part = parts.part(number)
         return part, part.read(plan.path, lines[part.rows])
 
     with (
         explaining("write to", tempfile.gettempdir()),
         tempfile.TemporaryDirectory() as folder,
-        threaded_map(read, range(count_parts(plan, rows_per_part)), _READS_AHEAD) as parts,
+        threaded_map(read, range(len(parts)), _READS_AHEAD) as contents,
     ):
-        for part, data in parts:
+        for part, data in contents:
             samples = plan.samples[part.slices].astype(np.int64)
             widths = plan.shards["width"][samples[:, SHARD]]
+            slice_bytes = (samples[:, END] - samples[:, START]) * widths
             for width in np.unique(widths).tolist():
                 own = samples[widths == width]
                 is_all = len(own) == len(samples)
-                ids = _ids(
-                    data if is_all else data[np.repeat(widths == width, np.diff(part.slice_edges))], width
-                )
+                ids = _ids(data if is_all else data[np.repeat(widths == width, slice_bytes)], width)
                 keys, offsets = _keys(own), np.append(0, np.cumsum(own[:, END] - own[:, START]))
                 yield from _in_pieces(patterns, ids, offsets, keys, own[:, START])
                 chosen = np.flatnonzero(may_be_cut[keys % size])

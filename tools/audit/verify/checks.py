@@ -19,7 +19,7 @@ from planfeed.formats.storage.locations import Location, location, retries_for
 from planfeed.formats.storage.retry import CorruptError, rereading
 from planfeed.tools.audit.verify.findings import Finding, Verdict
 from planfeed.tools.audit.verify.replay import replay
-from planfeed.tools.baking.parts import Part, count_parts
+from planfeed.tools.baking.parts import Parts
 from planfeed.tools.named_plan import NamedPlan
 from planfeed.tools.progress import Progress, in_parallel_with_progress, no_progress
 
@@ -46,7 +46,7 @@ def verify(
     plan = named.open()
     findings = _findings_of("plan", lambda: PlanView(plan).check_fingerprint())
     if plan.manifest.baked and not findings:  # A part is checked against its rows, so those must be sound.
-        findings = _check_parts(plan, plan.manifest.baked.rows_per_part, deep, progress)
+        findings = _check_parts(plan, deep, progress)
     shard_findings = _check_shards(plan, deep, progress)
     if any(each.is_fault for each in shard_findings):  # A mistyped folder makes every shard look missing.
         for flag, given in [("--store", named.store), ("--data", named.data)]:
@@ -100,15 +100,16 @@ def _check_files(folder: Location) -> list[Finding]:
     return list(chain(*in_parallel(check, list(manifest.files), _READING_THREADS)))
 
 
-def _check_parts(plan: Plan, rows_per_part: int, deep: bool, progress: Progress) -> list[Finding]:
+def _check_parts(plan: Plan, deep: bool, progress: Progress) -> list[Finding]:
     """Check the size of each file of a baked plan's tokens, and if `deep` the tokens of each row."""
+    parts = Parts.of(plan)
     lines = plan.array("baked")
 
     def check(number: int) -> None:
-        part = Part.of(plan, rows_per_part, number)
+        part = parts.part(number)
         (part.read if deep else part.check)(plan.path, lines[part.rows])
 
-    numbers = range(count_parts(plan, rows_per_part))
+    numbers = range(len(parts))
     found = in_parallel_with_progress(
         lambda n: _findings_of("part", partial(check, n)), numbers, _READING_THREADS, "parts", progress
     )
