@@ -128,7 +128,7 @@ class PlanView:
         """As `row_coordinates`, for some slices, with the column where each starts under right padding."""
         rows = block.rows_of(slices)
         # An encoder-decoder's context and target each start an array of their own.
-        is_packed = self.plan.manifest.layout.sides == 1
+        is_packed = self.plan.manifest.layout.is_packed
         columns = _columns(block, slices, rows) if is_packed else np.zeros(len(slices), np.int64)
         return {**self.row_coordinates(block, rows), "column": columns}
 
@@ -154,7 +154,7 @@ class PlanView:
                 last_row=extent.last_row,
                 batch_size=self.split(extent.step).global_batch_size,
                 shape_key=manifest.layout.shape_key(extent.stage.seq_len, extent.stage.align),
-                most_tokens=manifest.layout.sides * extent.stage.seq_len,
+                most_tokens=manifest.layout.row_positions(extent.stage.seq_len),
             )
             status, number = _check_digests(arrays, steps)
             if status == BAD_ROW:

@@ -89,9 +89,10 @@ def convention_of(trainer: str | None, plan: PathLike, options: Mapping[str, Any
     for name in _DECIDED_BY_TRAINER:
         if name in options:
             raise PlanfeedError(f"trainer={trainer!r} decides {name}= itself. Leave out one of the two.")
-    if (kind := read_manifest(plan, options.get("storage")).layout.kind) != "decoder_only":
+    layout = read_manifest(plan, options.get("storage")).layout
+    if not layout.is_packed:
         raise PlanfeedError(
-            f"trainer={trainer!r} arranges packed tokens, and {plan} is a plan of {kind} batches, which "
-            "need no arranging. Leave it out."
+            f"trainer={trainer!r} arranges packed tokens, and {plan} is a plan of {layout.kind} batches, "
+            "which need no arranging. Leave it out."
         )
     return CONVENTIONS[trainer]
