@@ -11,7 +11,7 @@ from pathlib import Path
 from planfeed.executor.cache.blocks import BakedBlocks, ShardBlocks
 from planfeed.executor.cache.disk import DiskCache, default_capacity
 from planfeed.executor.cache.fetcher import Supply
-from planfeed.executor.cache.lookahead import Lookahead
+from planfeed.executor.cache.prefetch_threads import Lookahead
 from planfeed.executor.cache.memory import MemoryCache
 from planfeed.executor.cache.upcoming import FolderPaths, Rows, folder_paths, read_rows
 from planfeed.executor.read.gathering import run_on_gathered

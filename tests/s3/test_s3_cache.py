@@ -21,7 +21,7 @@ from support.commands import ask, call
 from support.corpora import assert_same_batches, described, disk_usage, plan_corpus
 
 from planfeed.executor import Loader
-from planfeed.executor.cache import lookahead
+from planfeed.executor.cache import prefetch_threads
 from planfeed.formats import PlanfeedError
 
 PAYLOADS = r"\.bin$"
@@ -136,8 +136,8 @@ def test_the_cache_that_a_plan_states_fetches_each_block_once_a_pass(bucket, con
 def test_a_loop_does_not_outrun_what_it_has_told_the_cache(bucket, monkeypatch):
     """The cache would keep the blocks of past steps, and evict those of the next."""
     plan_corpus(2000, shuffle=False, pack_window=300)
-    wants_of = lookahead.wants_of
-    monkeypatch.setattr(lookahead, "wants_of", lambda known: time.sleep(1) or wants_of(known))
+    wants_of = prefetch_threads.wants_of
+    monkeypatch.setattr(prefetch_threads, "wants_of", lambda known: time.sleep(1) or wants_of(known))
     needed = ask("info", "run/plan")["cache_bytes"]
     assert_same_batches(paced(Loader(**in_bucket(bucket), cache="cache", cache_bytes=needed)))
     assert set(times_fetched(bucket).values()) == {1}

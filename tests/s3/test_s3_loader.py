@@ -19,7 +19,7 @@ from support.corpora import assert_same_batches, described, plan_corpus, write_c
 from support.random_runs import plan_leniently, random_run
 
 from planfeed.executor import Loader
-from planfeed.executor.cache.lookahead import Lookahead
+from planfeed.executor.cache.prefetch_threads import Lookahead
 from planfeed.formats import PlanfeedError
 
 OUTPUTS = ["input_ids", "labels", "position_ids", "loss_mask", "cu_seqlens", "source_id"]
