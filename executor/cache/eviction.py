@@ -1,76 +1,74 @@
-"""What a cache does, and which blocks it gives up."""
+"""Which blocks a full cache gives up.
 
-from collections.abc import Mapping
-from typing import Protocol
+The plan fixes the future, so the cache need not guess it. Each running loop publishes its wants: the blocks
+that it will read, each with the number of steps until then. A block's next use is the soonest want of any
+loop. Blocks are evicted in this order:
+
+1. Blocks that no loop wants, in the order in which they arrived. Reading a block does not renew it.
+2. Wanted blocks, the one with the latest next use first. This is Belady's optimal rule.
+
+A block whose next use is within the caller's `protected_steps` is never evicted. If the other blocks cannot
+free enough bytes, nothing is evicted, and the caller goes without the room.
+
+In this cache of 40 bytes, blocks 1 to 4 arrived in that order. One loop needs block 1 now and block 2 in
+nine steps, and another needs block 2 in three steps and block 3 in five:
+
+>>> held = np.array([(key, 10, key) for key in (1, 2, 3, 4)], HELD_BLOCK)
+>>> wants = [np.array([(1, 0), (2, 9)], WANT), np.array([(2, 3), (3, 5)], WANT)]
+>>> choose_victims(held, wants, shortfall=30, capacity=40, protected_steps=0)["key"].tolist()
+[4, 3, 2]
+>>> choose_victims(held, wants, shortfall=30, capacity=40, protected_steps=3) is None
+True
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
 
-# A block, and the steps until a loop needs it.
+# A block's key, and the steps until a loop needs the block.
 WANT = np.dtype([("key", "<i8"), ("steps", "<i4")])
-# A block in a cache: what it counts for, and when it came.
-HELD = np.dtype([("key", "i8"), ("cost", "i8"), ("time", "i8")])
+# A block in a cache: its key, the bytes that it counts for, and a number that is larger for later arrivals.
+HELD_BLOCK = np.dtype([("key", "i8"), ("cost", "i8"), ("arrival", "i8")])
 
-_NEVER = 2**31 - 1
-ALL_WANTED = _NEVER - 1  # steps to spare, which leave only blocks that no loop sees coming
-# Finding victims looks at every block, so it frees these parts of the cache at once: the first if it
-# can do so with blocks that are not wanted, and at least the second.
-_SHARE_TO_FREE, _LEAST_SHARE = 16, 128
+_NEVER = 2**31 - 1  # the next use of a block that no loop wants
 
+# Values of `protected_steps`.
+PROTECT_NOTHING = -1
+PROTECT_CURRENT = 0  # the blocks that some loop is reading now
+PROTECT_ALL_WANTED = _NEVER - 1
 
-class Cache(Protocol):
-    """Any thread may call."""
-
-    capacity: int
-    is_shared: bool  # by the ranks of a node
-
-    def used(self) -> int: ...
-
-    def cost(self, size: int) -> int: ...
-
-    def has(self, key: int) -> bool: ...
-
-    def get(self, pieces: Array) -> list[bytes | None]:
-        """The bytes of each, if its block is there."""
-
-    def make_room(self, cost: int, spare: int) -> bool:
-        """Nothing that is needed within `spare` steps is evicted."""
-
-    def put(self, blocks: Mapping[int, bytes]) -> None:
-        """Keep them, unless that takes the room of blocks that are needed now."""
-
-    def claim(self, key: int) -> bool:
-        """Become the one who fetches a block, unless another is."""
-
-    def release(self, key: int) -> None: ...
-
-    def want(self, owner: int, wants: Array | None) -> None:
-        """Say what a loop will need, the soonest first. None ends the loop."""
+# Choosing victims looks at every block, so an eviction frees more than was asked for, to make the next one
+# come later. The extra is the capacity divided by these.
+_EXTRA_OF_UNWANTED = 16  # as far as unwanted blocks give it
+_LEAST_EXTRA = 128  # even if wanted blocks must give it
 
 
-def cut_pieces(pieces: Array, blocks: Mapping[int, bytes]) -> list[bytes | None]:
-    """The bytes of each, if its block is among these."""
-    wanted = pieces[["key", "start", "end"]].tolist()
-    return [None if (block := blocks.get(key)) is None else block[start:end] for key, start, end in wanted]
+def choose_victims(
+    held: Array, wants: Sequence[Array], shortfall: int, capacity: int, protected_steps: int
+) -> Array | None:
+    """The blocks to evict to free at least `shortfall` bytes, or None if too many blocks are protected.
 
-
-def victims(held: Array, wants: list[Array], missing: int, capacity: int, spare: int) -> Array | None:
-    """The blocks to evict to free `missing` bytes, or None if they are all needed too soon.
-
-    The one needed latest goes first, which is Belady's optimal rule as far as the loops look ahead. Of
-    those that no loop sees coming, the oldest does.
+    `wants` has an array of WANT for each loop.
     """
-    wanted = np.concatenate([np.zeros(0, WANT), *wants])
-    wanted = wanted[np.lexsort((wanted["steps"], wanted["key"]))]
-    steps = np.full(len(held), _NEVER)
-    if len(wanted):
-        soonest = wanted[np.searchsorted(wanted["key"], held["key"]).clip(max=len(wanted) - 1)]
-        steps = np.where(soonest["key"] == held["key"], soonest["steps"], _NEVER)
-    order = np.lexsort((held["time"], -steps))
-    order = order[steps[order] > spare]
-    freed = np.append(0, held["cost"][order].cumsum())
-    if freed[-1] < missing:
+    next_use = _next_uses(held["key"], wants)
+    order = np.lexsort((held["arrival"], -next_use))
+    candidates = order[next_use[order] > protected_steps]
+    freed = np.append(0, held["cost"][candidates].cumsum())  # by the first n candidates
+    if freed[-1] < shortfall:
         return None
-    least, plenty = np.searchsorted(freed, missing + capacity // np.array([_LEAST_SHARE, _SHARE_TO_FREE]))
-    return np.asarray(held[order[: max(least, min(plenty, np.count_nonzero(steps == _NEVER)))]])
+    fewest = np.searchsorted(freed, shortfall + capacity // _LEAST_EXTRA)
+    plenty = np.searchsorted(freed, shortfall + capacity // _EXTRA_OF_UNWANTED)
+    unwanted = np.count_nonzero(next_use == _NEVER)
+    return np.asarray(held[candidates[: max(fewest, min(plenty, unwanted))]])
+
+
+def _next_uses(keys: Array, wants: Sequence[Array]) -> Array:
+    """For each key, the steps until the first loop needs its block, or `_NEVER`."""
+    wanted = np.concatenate([np.zeros(0, WANT), *wants])
+    if not len(wanted):
+        return np.full(len(keys), _NEVER)
+    wanted = wanted[np.lexsort((wanted["steps"], wanted["key"]))]
+    soonest = wanted[np.searchsorted(wanted["key"], keys).clip(max=len(wanted) - 1)]
+    return np.where(soonest["key"] == keys, soonest["steps"], _NEVER)

@@ -1,23 +1,27 @@
-"""The cache of a loader that was given no folder."""
+"""A block cache in one process's memory, for a loader that was given no folder."""
 
 import threading
 from collections.abc import Mapping
 
 import numpy as np
 
-from planfeed.executor.cache.eviction import HELD, cut_pieces, victims
+from planfeed.executor.cache.blocks import cut_ranges
+from planfeed.executor.cache.eviction import HELD_BLOCK, PROTECT_CURRENT, choose_victims
 from planfeed.formats.common.arrays import Array
 
-_OVERHEAD = 128  # Python's, for each block
+_PYTHON_BYTES_PER_BLOCK = 128
 
 
 class MemoryCache:
+    """Implements `BlockCache`."""
+
     is_shared = False
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self._used = capacity, 0
-        self._blocks: dict[int, bytes] = {}  # the oldest first
-        self._wants: dict[int, Array] = {}
+        self.capacity = capacity
+        self._used = 0
+        self._blocks: dict[int, bytes] = {}  # in order of arrival
+        self._wants: dict[int, Array] = {}  # by loop
         self._claims: dict[int, object] = {}
         self._lock = threading.RLock()
 
@@ -25,43 +29,51 @@ class MemoryCache:
         return self._used
 
     def cost(self, size: int) -> int:
-        return size + _OVERHEAD
+        return size + _PYTHON_BYTES_PER_BLOCK
 
     def has(self, key: int) -> bool:
         return key in self._blocks
 
-    def get(self, pieces: Array) -> list[bytes | None]:
-        return cut_pieces(pieces, self._blocks)
+    def get(self, ranges: Array) -> list[bytes | None]:
+        return cut_ranges(ranges, self._blocks)
 
-    def make_room(self, cost: int, spare: int) -> bool:
+    def make_room(self, cost: int, protected_steps: int) -> bool:
         with self._lock:
-            if (missing := self._used + cost - self.capacity) <= 0:
+            shortfall = self._used + cost - self.capacity
+            if shortfall <= 0:
                 return True
-            held = [
-                (key, self.cost(len(block)), age) for age, (key, block) in enumerate(self._blocks.items())
-            ]
-            found = victims(np.array(held, HELD), list(self._wants.values()), missing, self.capacity, spare)
-            for key, freed, _ in [] if found is None else found.tolist():
-                del self._blocks[key]
-                self._used -= freed
-            return found is not None
+            wants = list(self._wants.values())
+            victims = choose_victims(self._held(), wants, shortfall, self.capacity, protected_steps)
+            if victims is None:
+                return False
+            for key in victims["key"].tolist():
+                self._used -= self.cost(len(self._blocks.pop(key)))
+            return True
 
     def put(self, blocks: Mapping[int, bytes]) -> None:
         with self._lock:
             new = {key: block for key, block in blocks.items() if key not in self._blocks}
-            if self.make_room(cost := sum(self.cost(len(block)) for block in new.values()), 0):
+            cost = sum(self.cost(len(block)) for block in new.values())
+            if self.make_room(cost, PROTECT_CURRENT):
                 self._blocks |= new
                 self._used += cost
 
     def claim(self, key: int) -> bool:
-        return self._claims.setdefault(key, ours := object()) is ours
+        ticket = object()
+        return self._claims.setdefault(key, ticket) is ticket  # `setdefault` is atomic.
 
     def release(self, key: int) -> None:
         del self._claims[key]
 
-    def want(self, owner: int, wants: Array | None) -> None:
+    def set_wants(self, loop_id: int, wants: Array | None) -> None:
         with self._lock:
             if wants is None:
-                self._wants.pop(owner, None)
+                self._wants.pop(loop_id, None)
             else:
-                self._wants[owner] = wants
+                self._wants[loop_id] = wants
+
+    def _held(self) -> Array:
+        blocks = enumerate(self._blocks.items())
+        return np.array(
+            [(key, self.cost(len(block)), arrival) for arrival, (key, block) in blocks], HELD_BLOCK
+        )

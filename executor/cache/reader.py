@@ -10,10 +10,10 @@ from pathlib import Path
 
 from planfeed.executor.cache.blocks import BakedBlocks, ShardBlocks
 from planfeed.executor.cache.disk import DiskCache, default_capacity
-from planfeed.executor.cache.fetcher import Supply
-from planfeed.executor.cache.prefetch_threads import Lookahead
+from planfeed.executor.cache.fetcher import BlockFetcher
 from planfeed.executor.cache.memory import MemoryCache
-from planfeed.executor.cache.upcoming import FolderPaths, Rows, folder_paths, read_rows
+from planfeed.executor.cache.prefetch_threads import PrefetchThreads
+from planfeed.executor.cache.upcoming import BatchKey, BatchRanges, batch_key, read_batch_ranges
 from planfeed.executor.read.gathering import run_on_gathered
 from planfeed.executor.read.reader import Kernel
 from planfeed.executor.read.rows import RowReader
@@ -24,25 +24,31 @@ from planfeed.formats.plan.directory import PathLike, Plan
 from planfeed.formats.plan.row_block import RowBlock
 from planfeed.formats.storage.locations import local_folder
 
-_MEMORY_BYTES, _BAKED_MEMORY_BYTES = 256 << 20, 64 << 20
+# The default capacities of a cache in memory.
+_MEMORY_BYTES = 256 << 20
+_BAKED_MEMORY_BYTES = 64 << 20
 _LARGEST_CAPACITY = 1 << 62  # Bytes are counted in 64 bits, and a larger cap is as good as none.
 
 
 @dataclass(frozen=True)
 class CacheSettings:
-    folder: Path | None
+    """Where a cache is, and its size. Each process opens the cache for itself."""
+
+    folder: Path | None  # None for a cache in memory
     capacity: int
 
-    def open(self, plan: Plan) -> Supply:
+    def open(self, plan: Plan) -> BlockFetcher:
         cache = DiskCache(self.folder, self.capacity) if self.folder else MemoryCache(self.capacity)
         is_short = self.capacity < plan.manifest.cache_bytes
-        blocks = BakedBlocks(plan) if plan.manifest.baked else ShardBlocks(plan, are_small=is_short)
-        return Supply(blocks, cache, plan.storage.timeout)
+        source = BakedBlocks(plan) if plan.manifest.baked else ShardBlocks(plan, single_pages=is_short)
+        return BlockFetcher(source, cache, plan.storage.timeout)
 
 
 def cache_settings(plan: Plan, folder: PathLike | None, capacity: int | None) -> CacheSettings:
+    """The settings for a user's `cache` and `cache_bytes`, with the default capacity filled in."""
     if folder is None:
-        path, default = None, _BAKED_MEMORY_BYTES if plan.manifest.baked else _MEMORY_BYTES
+        path = None
+        default = _BAKED_MEMORY_BYTES if plan.manifest.baked else _MEMORY_BYTES
     else:
         path = local_folder(folder, "The cache")
         default = default_capacity(path)  # This refuses a folder that cannot be used.
@@ -50,7 +56,8 @@ def cache_settings(plan: Plan, folder: PathLike | None, capacity: int | None) ->
 
 
 def warn_if_short(plan: Plan, settings: CacheSettings) -> None:
-    if settings.capacity < (needed := plan.manifest.cache_bytes):
+    needed = plan.manifest.cache_bytes
+    if settings.capacity < needed:
         where = settings.folder or "memory"
         warnings.warn(
             f"The cache in {where} holds {settings.capacity:,} bytes, and {plan.path} needs {needed:,} to "
@@ -80,72 +87,80 @@ class CachedReader:
 
     def __init__(self, plan: Plan, settings: CacheSettings) -> None:
         reader = weakref.proxy(self)  # A reference cycle would keep a dropped loader's cache in memory.
-        self.rows = _CachedRowReader(plan, lambda scheduled: reader._rows(scheduled).share.block)
+        self.rows = _CachedRowReader(plan, lambda scheduled: reader._batch_ranges(scheduled).rows.block)
         self._plan = plan
-        self._supply = settings.open(plan)
-        self._lookaheads: set[Lookahead] = set()  # one for each running loop
-        self._latest: dict[FolderPaths, Rows] = {}  # the last rows that no loop had read ahead
+        self._fetcher = settings.open(plan)
+        self._running: set[PrefetchThreads] = set()  # one for each loop. Other threads change it.
+        self._latest: dict[BatchKey, BatchRanges] = {}  # the last batch that no loop had read ahead
 
     def run(self, kernel: Kernel, scheduled: ScheduledBatch, *arguments: object) -> int:
-        (block, _), pieces = self._rows(scheduled)
-        result = run_on_gathered(kernel, scheduled, arguments, self.rows, block, self._supply.gather(pieces))
-        self.rows.remember(block)
+        rows, ranges = self._batch_ranges(scheduled)
+        data = self._fetcher.gather(ranges)
+        result = run_on_gathered(kernel, scheduled, arguments, self.rows, rows.block, data)
+        self.rows.remember(rows.block)
         return result
 
     def read_ahead(self, schedule: Schedule, stride: int) -> "BlockPrefetcher":
         return BlockPrefetcher(self, schedule, stride)
 
-    def look_ahead(self, schedule: Schedule, numbers: range) -> Lookahead:
-        self._lookaheads.add(lookahead := Lookahead(self._plan, self._supply, schedule, numbers))
-        return lookahead
+    def start_threads(self, schedule: Schedule, numbers: range) -> PrefetchThreads:
+        threads = PrefetchThreads(self._plan, self._fetcher, schedule, numbers)
+        self._running.add(threads)
+        return threads
 
-    def end(self, lookahead: Lookahead) -> None:
-        self._lookaheads.discard(lookahead)
-        lookahead.close()
+    def stop_threads(self, threads: PrefetchThreads) -> None:
+        self._running.discard(threads)
+        threads.close()
 
     def close(self) -> None:
-        for lookahead in self._lookaheads.copy():
-            self.end(lookahead)
+        for threads in self._running.copy():
+            self.stop_threads(threads)
 
-    def _rows(self, slot: ScheduledBatch) -> Rows:
-        place = folder_paths(slot)
-        known = (lookahead.rows(place) for lookahead in self._lookaheads.copy())
-        rows = self._latest.get(place) or next(filter(None, known), None)
-        if rows is None:
-            rows = read_rows(self._plan, self._supply.blocks, slot)
-            self._latest = {place: rows}
-        return rows
+    def _batch_ranges(self, scheduled: ScheduledBatch) -> BatchRanges:
+        """A batch's rows and ranges. The plan is read only if they are not already at hand."""
+        key = batch_key(scheduled)
+        if found := self._latest.get(key):
+            return found
+        for threads in self._running.copy():
+            if found := threads.find(key):
+                return found
+        found = read_batch_ranges(self._plan, self._fetcher.source, scheduled)
+        self._latest = {key: found}
+        return found
 
 
 class BlockPrefetcher:
-    """What `PageAdvisor` is to a mapped plan. It looks ahead afresh wherever a loop jumps to."""
+    """A `ReadAhead` that fills the cache ahead of one loop. It starts new threads wherever the loop jumps."""
 
     def __init__(self, reader: CachedReader, schedule: Schedule, stride: int) -> None:
         """The loop takes every `stride`-th batch."""
-        self._reader, self._schedule, self._stride = reader, schedule, stride
-        self._lookahead: Lookahead | None = None
-        self._is_closed, self._close_once = False, once_by_exit(self._close)
+        self._reader = reader
+        self._schedule = schedule
+        self._stride = stride
+        self._threads: PrefetchThreads | None = None
+        self._is_closed = False
+        self._close_once = once_by_exit(self._close)
         self._lock = threading.Lock()  # After a seek, the thread that builds ahead may not have stopped yet.
 
     def before(self, number: int) -> None:
         with self._lock:
-            if self._lookahead and self._lookahead.reach(number):
+            if self._threads and self._threads.advance_to(number):
                 return
-            self._end()
+            self._stop_threads()
             if not self._is_closed:
                 numbers = range(number, self._schedule.batches, self._stride)
-                self._lookahead = lookahead = self._reader.look_ahead(self._schedule, numbers)
-                if self._is_closed:  # meanwhile, by another thread
-                    self._end()
-                lookahead.reach(number)
+                self._threads = self._reader.start_threads(self._schedule, numbers)
+                if self._is_closed:  # Another thread has closed this meanwhile, and missed the new threads.
+                    self._stop_threads()
+                self._threads.advance_to(number)
 
     def close(self) -> None:
         self._close_once()
 
     def _close(self) -> None:
         self._is_closed = True
-        self._end()
+        self._stop_threads()
 
-    def _end(self) -> None:
-        if self._lookahead:
-            self._reader.end(self._lookahead)
+    def _stop_threads(self) -> None:
+        if self._threads:
+            self._reader.stop_threads(self._threads)

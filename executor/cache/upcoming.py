@@ -1,104 +1,131 @@
-"""A loop's coming batches, read from the plan a stretch at a time, and the blocks that they need."""
+"""A loop's coming batches, and the blocks that they need.
 
+Batches may be tiny or huge, so the future is measured in `BatchRun`s: consecutive batches of one loop that
+have about a MiB of tokens together.
+"""
+
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from planfeed.executor.cache.blocks import PIECE, Blocks
-from planfeed.executor.cache.eviction import WANT, Cache
-from planfeed.executor.cache.fetcher import distinct
+from planfeed.executor.cache.block_cache import BlockCache
+from planfeed.executor.cache.blocks import BLOCK_RANGE, BlockSource, block_sizes, one_per_block
+from planfeed.executor.cache.eviction import WANT
 from planfeed.executor.read.by_range import BatchRows, read_batch_rows
 from planfeed.executor.schedule import Schedule, ScheduledBatch
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.shards.pages import cache_cost
 
-MOST_BYTES, MOST_PIECES, _MOST_BATCHES = 1 << 20, 1 << 12, 64  # of a stretch
-_STRETCHES_PER_CACHE = 64
-_RANKS_PER_NODE = 8  # a guess, which only sizes stretches
+# A run stays within these limits, by the plan's averages, unless a single batch is larger.
+RUN_BYTES = 1 << 20
+RUN_RANGES = 1 << 12
+_RUN_BATCHES = 64
+_RUNS_PER_CACHE = 64  # for each rank that shares the cache
+_RANKS_PER_NODE = 8  # a guess, which only sizes runs
 
-FolderPaths: TypeAlias = tuple[int, int, int]
+BatchKey: TypeAlias = tuple[int, int, int]
 
 
-class Rows(NamedTuple):
-    """All that a batch is built from, but for its tokens."""
+class BatchRanges(NamedTuple):
+    """All that a batch is built from, but for its tokens: its rows of the plan, and their BLOCK_RANGEs."""
 
-    share: BatchRows
-    pieces: Array
+    rows: BatchRows
+    ranges: Array
 
 
 @dataclass(frozen=True)
-class Stretch:
+class BatchRun:
     numbers: range  # of its batches
-    slots: list[ScheduledBatch]
-    rows: dict[FolderPaths, Rows]
-    blocks: Array  # a piece of each
-    pieces: int  # how many its batches have
-    size: int  # in bytes
+    batches: list[ScheduledBatch]
+    by_batch: dict[BatchKey, BatchRanges]
+    blocks: Array  # one range for each block that its batches need
+    range_count: int  # of all its batches
+    size: int  # the bytes in those ranges
 
 
-class Reach(NamedTuple):
-    stretches: Sequence[Stretch]
-    blocks: Array  # a piece of each, in the order of their first use
-    owners: Array  # for each block, the stretch that first needs it
+class FittingRuns(NamedTuple):
+    """A loop's next runs, whose blocks fit in the cache together."""
+
+    runs: Sequence[BatchRun]
+    blocks: Array  # one range for each block, in the order of the runs that first need them
+    first_run: Array  # for each block, the index of the first run that needs it
 
 
-def folder_paths(slot: ScheduledBatch) -> FolderPaths:
-    return slot.step, slot.first_row, slot.last_row
+def batch_key(batch: ScheduledBatch) -> BatchKey:
+    return batch.step, batch.first_row, batch.last_row
 
 
-def read_rows(plan: Plan, blocks: Blocks, slot: ScheduledBatch) -> Rows:
-    shares = read_batch_rows(plan, [slot])
-    return Rows(shares[0], blocks.pieces(shares))
+def read_batch_ranges(plan: Plan, source: BlockSource, batch: ScheduledBatch) -> BatchRanges:
+    (rows,) = read_batch_rows(plan, [batch])
+    return BatchRanges(rows, source.ranges([rows]))
 
 
-def read_stretches(plan: Plan, blocks: Blocks, schedule: Schedule, spans: Sequence[range]) -> list[Stretch]:
-    """Of those numbers of batches, in one round of requests."""
-    slots = [list(map(schedule.batch, numbers)) for numbers in spans]
-    shares = iter(read_batch_rows(plan, [slot for some in slots for slot in some]))
+def read_runs(
+    plan: Plan, source: BlockSource, schedule: Schedule, numbers: Sequence[range]
+) -> list[BatchRun]:
+    """Read a run for each range of batch numbers. All the runs share one round of requests to the plan."""
+    batches_by_run = [list(map(schedule.batch, each)) for each in numbers]
+    rows = iter(read_batch_rows(plan, list(itertools.chain(*batches_by_run))))
     return [
-        _stretch(numbers, some, [next(shares) for _ in some], blocks)
-        for numbers, some in zip(spans, slots, strict=True)
+        _make_run(run_numbers, batches, list(itertools.islice(rows, len(batches))), source)
+        for run_numbers, batches in zip(numbers, batches_by_run, strict=True)
     ]
 
 
-def stretch_batches(plan: Plan, cache: Cache, slot: ScheduledBatch, ranks: int) -> int:
-    """How many batches like this one make a stretch: a small part of the cache, and of memory."""
-    manifest, sharers = plan.manifest, min(ranks, _RANKS_PER_NODE) if cache.is_shared else 1
-    row_bytes = sum(field.size for field in manifest.layout.fields) or 2 * slot.stage.seq_len  # as uint16
-    budget = min(MOST_BYTES, cache.capacity // (_STRETCHES_PER_CACHE * sharers))
-    rows = min(budget // row_bytes, MOST_PIECES * manifest.rows // max(manifest.slices, 1))
-    return max(1, min(_MOST_BATCHES, rows // slot.rows))
+def batches_per_run(plan: Plan, cache: BlockCache, batch: ScheduledBatch, ranks: int) -> int:
+    """How many batches like this one make a run, which should take little of the cache and of memory."""
+    manifest = plan.manifest
+    sharers = min(ranks, _RANKS_PER_NODE) if cache.is_shared else 1
+    run_bytes = min(RUN_BYTES, cache.capacity // (_RUNS_PER_CACHE * sharers))
+    row_bytes = sum(field.size for field in manifest.layout.fields) or 2 * batch.stage.seq_len  # as uint16
+    rows = min(run_bytes // row_bytes, RUN_RANGES * manifest.rows // max(manifest.slices, 1))
+    return max(1, min(_RUN_BATCHES, rows // batch.rows))
 
 
-def wants_of(stretches: Sequence[Stretch]) -> Array:
-    keys = [stretch.blocks["key"] for stretch in stretches]
-    (firsts, owners), steps = _first_uses(keys), np.array([stretch.slots[0].step for stretch in stretches])
-    wants = np.empty(len(firsts), WANT)
-    wants["key"], wants["steps"] = np.concatenate(keys)[firsts], steps[owners] - steps[0]
+def wants_of(runs: Sequence[BatchRun]) -> Array:
+    """A WANT for each block: the steps from the start of the first run to that of the first that needs it."""
+    keys = np.concatenate([run.blocks["key"] for run in runs])
+    first_uses, first_run = _first_uses(keys, runs)
+    first_steps = np.array([run.batches[0].step for run in runs])
+    wants = np.empty(len(first_uses), WANT)
+    wants["key"] = keys[first_uses]
+    wants["steps"] = first_steps[first_run] - first_steps[0]
     return wants
 
 
-def reach_of(stretches: Sequence[Stretch], room: float) -> Reach:
-    """As many of these as `room` bytes of a cache can hold at once, but at least the first."""
-    firsts, owners = _first_uses([stretch.blocks["key"] for stretch in stretches])
-    blocks = np.concatenate([stretch.blocks for stretch in stretches], dtype=PIECE)[firsts]
-    fits = cache_cost(blocks["last"] - blocks["first"]).cumsum() <= room
-    count = len(stretches) if fits.all() else max(1, int(owners[fits.argmin()]))
-    return Reach(stretches[:count], blocks[owners < count], owners[owners < count])
+def runs_that_fit(runs: Sequence[BatchRun], room: float) -> FittingRuns:
+    """As many of the first runs as `room` bytes of a cache can hold at once, but at least one."""
+    blocks = np.concatenate([run.blocks for run in runs], dtype=BLOCK_RANGE)
+    first_uses, first_run = _first_uses(blocks["key"], runs)
+    blocks = blocks[first_uses]
+    fits = cache_cost(block_sizes(blocks)).cumsum() <= room
+    count = len(runs) if fits.all() else max(1, int(first_run[fits.argmin()]))
+    is_kept = first_run < count
+    return FittingRuns(runs[:count], blocks[is_kept], first_run[is_kept])
 
 
-def _first_uses(parts: Sequence[Array]) -> tuple[Array, Array]:
-    """Where each key first comes in these arrays laid end to end, and in which of them."""
-    firsts = np.sort(np.unique(np.concatenate(parts), return_index=True)[1])
-    return firsts, np.repeat(np.arange(len(parts)), list(map(len, parts)))[firsts]
+def _first_uses(keys: Array, runs: Sequence[BatchRun]) -> tuple[Array, Array]:
+    """The index at which each key first occurs in `keys`, and the index of the run that it occurs in.
+
+    `keys` has the keys of the runs' blocks, end to end.
+    """
+    first_uses = np.sort(np.unique(keys, return_index=True)[1])
+    run_of_key = np.repeat(np.arange(len(runs)), [len(run.blocks) for run in runs])
+    return first_uses, run_of_key[first_uses]
 
 
-def _stretch(numbers: range, slots: list[ScheduledBatch], shares: list[BatchRows], blocks: Blocks) -> Stretch:
-    pieces = blocks.pieces(shares)
-    parts = np.split(pieces, np.searchsorted(pieces["row"], [slot.first_row for slot in slots[1:]]))
-    rows = dict(zip(map(folder_paths, slots), map(Rows, shares, parts), strict=True))
-    size = int((pieces["end"] - pieces["start"]).sum())
-    return Stretch(numbers, slots, rows, distinct(pieces), len(pieces), size)
+def _make_run(
+    numbers: range, batches: list[ScheduledBatch], rows: list[BatchRows], source: BlockSource
+) -> BatchRun:
+    ranges = source.ranges(rows)
+    batch_starts = np.searchsorted(ranges["row"], [batch.first_row for batch in batches[1:]])
+    by_batch = {
+        batch_key(batch): BatchRanges(batch_rows, batch_ranges)
+        for batch, batch_rows, batch_ranges in zip(batches, rows, np.split(ranges, batch_starts), strict=True)
+    }
+    size = int((ranges["end"] - ranges["start"]).sum())
+    return BatchRun(numbers, batches, by_batch, one_per_block(ranges), len(ranges), size)

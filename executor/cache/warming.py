@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from planfeed.executor.cache.blocks import block_sizes, one_per_block
 from planfeed.executor.cache.eviction import WANT
-from planfeed.executor.cache.fetcher import distinct
 from planfeed.executor.cache.reader import cache_settings
-from planfeed.executor.read.by_range import read_shares
+from planfeed.executor.read.by_range import read_batch_rows
 from planfeed.executor.schedule import Schedule, ScheduledBatch
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.topology import Topology
@@ -50,9 +50,9 @@ def warm_cache(
         Schedule(plan.manifest, data_rank, num_data_ranks, None, pads=True)
         for data_rank in sorted({Topology.from_mesh(mesh, rank).data_rank for rank in ranks})
     ]
-    supply = cache_settings(plan, folder, cache_bytes).open(plan)
-    cache = supply.cache
-    owner = secrets.randbits(62)  # The cache keeps a separate list of wanted blocks for each owner.
+    fetcher = cache_settings(plan, folder, cache_bytes).open(plan)
+    cache = fetcher.cache
+    loop_id = secrets.randbits(62)  # To the cache, this is one more loop.
     wants = np.zeros(0, WANT)
     total_bytes = fetched_bytes = 0
     steps_at_once = max(1, _SLICES_AT_ONCE * plan.manifest.steps // max(plan.manifest.slices, 1))
@@ -60,19 +60,19 @@ def warm_cache(
         for done in range(0, len(steps), steps_at_once):
             chunk = steps[done : done + steps_at_once]
             batches = [batch for step in chunk for batch in _rows_of(schedules, step)]
-            new = distinct(supply.blocks.pieces(read_shares(plan, batches)))
+            new = one_per_block(fetcher.source.ranges(read_batch_rows(plan, batches)))
             new = new[~np.isin(new["key"], wants["key"])]
             keys = new["key"].tolist()
-            sizes = new["last"] - new["first"]
+            sizes = block_sizes(new)
             wants = np.append(wants, np.array([(key, 0) for key in keys], WANT))
-            cache.want(owner, wants)  # so that later steps evict no block of the earlier ones
+            cache.set_wants(loop_id, wants)  # so that later steps evict no block of the earlier ones
             total_bytes += int(sizes.sum())
             fetched_bytes += int(sizes[[not cache.has(key) for key in keys]].sum())
-            if not supply.hold(new):
+            if not fetcher.ensure_cached(new):
                 raise CacheFullError(chunk.stop, cache.capacity)
             on_steps_done(done + len(chunk))
     finally:
-        cache.want(owner, None)
+        cache.set_wants(loop_id, None)
     return Warmed(len(wants), total_bytes, fetched_bytes)
 
 
@@ -80,8 +80,8 @@ def _rows_of(schedules: list[Schedule], step: int) -> list[ScheduledBatch]:
     """The rows of a step that some data ranks read. Those of neighbouring ranks are joined in one batch."""
     batches: list[ScheduledBatch] = []
     for schedule in schedules:
-        first = schedule.slot(schedule.number(step))
-        last = schedule.slot(schedule.number(step + 1) - 1)
+        first = schedule.batch(schedule.number(step))
+        last = schedule.batch(schedule.number(step + 1) - 1)
         if batches and batches[-1].last_row == first.first_row:
             first = batches.pop()
         batches.append(first.through(last.last_row))

@@ -74,8 +74,8 @@ def paced(loader):
     """As a trainer's steps do, leave the loader time to read as far ahead in the plan as it means to."""
     for batch in loader:
         yield batch
-        (ahead,) = loader._reader()._lookaheads
-        while ahead._lacking():
+        (ahead,) = loader._reader()._running
+        while ahead._runs_to_read():
             with ahead._changed:
                 ahead._changed.notify_all()  # It may have last looked when the cache was emptier.
             time.sleep(0.001)

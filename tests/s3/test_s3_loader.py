@@ -19,7 +19,7 @@ from support.corpora import assert_same_batches, described, plan_corpus, write_c
 from support.random_runs import plan_leniently, random_run
 
 from planfeed.executor import Loader
-from planfeed.executor.cache.prefetch_threads import Lookahead
+from planfeed.executor.cache.prefetch_threads import PrefetchThreads
 from planfeed.formats import PlanfeedError
 
 OUTPUTS = ["input_ids", "labels", "position_ids", "loss_mask", "cu_seqlens", "source_id"]
@@ -332,15 +332,15 @@ def test_a_loop_reads_each_part_of_the_plan_once(bucket):
 
 @pytest.mark.parametrize("is_late", [False, True])
 def test_an_outage_costs_one_round_of_retries_and_the_loop_can_go_on(bucket, url, monkeypatch, is_late):
-    def reach_late(self, number, reach=Lookahead.reach):
+    def advance_late(self, number, advance_to=PrefetchThreads.advance_to):
         self._wait(lambda: not self._unread)  # On a busy machine, it may give up before the loop waits.
-        return reach(self, number)
+        return advance_to(self, number)
 
     loader = Loader(url, storage=bucket.storage | {"retries": 2})
     bucket.fail("503", "steps.npy")
     with monkeypatch.context() as patch:
         if is_late:
-            patch.setattr(Lookahead, "reach", reach_late)
+            patch.setattr(PrefetchThreads, "advance_to", advance_late)
         with pytest.raises(PlanfeedError, match="steps.npy, after 3 tries"):
             next(iter(loader))
     assert len(bucket.faults()) == 3
