@@ -15,6 +15,7 @@ from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.exclusions import RECORD, SHARD, STAGE, WHOLE_FILE
 from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.planner.config.schema import exact
+from planfeed.planner.corpus.setting_changes import changed_settings, is_same_setting, shown
 
 # Settings that change no step's digest, or whose effect shows in another setting or in a file's content.
 _HARMLESS = {
@@ -32,7 +33,6 @@ _HARMLESS = {
 _LENGTH_KEYS = "steps", "tokens", "epochs", "stop_after"
 _RECORDS_LISTED = 5
 _NEVER = 2**63 - 1  # as a step
-_LONGEST_VALUE = 200  # characters in a message
 
 
 @dataclass(frozen=True)
@@ -244,13 +244,13 @@ def _by_source(lines: Iterable[ShardLine]) -> dict[str, list[ShardLine]]:
 
 def _changes(key_path: str, was: Any, now: Any) -> Iterator[str]:
     """A sentence for each value that differs in two trees of settings."""
-    if was == now:
+    if is_same_setting(was, now):
         return
     if isinstance(was, dict) and isinstance(now, dict):
-        for key in was | now:
-            # The keys of a mix are names of sources, which may be any word.
-            if key not in _HARMLESS or key_path.endswith(".mix"):
-                yield from _changes(f"{key_path}.{key}".lstrip("."), was.get(key), now.get(key))
+        # The keys of a mix are names of sources, which may be any word.
+        ignored = () if key_path.endswith(".mix") else _HARMLESS
+        for key, before, after in changed_settings(was, now, ignored):
+            yield from _changes(f"{key_path}.{key}".lstrip("."), before, after)
     elif key_path.endswith(".inputs") and len(was) == len(now):
         for number, pair in enumerate(zip(was, now, strict=True)):
             input_path = f"{key_path}[{number}]" if len(was) > 1 else key_path.removesuffix(".inputs")
@@ -258,7 +258,7 @@ def _changes(key_path: str, was: Any, now: Any) -> Iterator[str]:
     elif key_path.endswith(".inputs"):
         yield f"{key_path}: there were {len(was)}, and there are {len(now)}. Put new data in a new source"
     else:
-        yield f"{key_path} was {json.dumps(was)[:_LONGEST_VALUE]}, and is {json.dumps(now)[:_LONGEST_VALUE]}"
+        yield f"{key_path} was {shown(was)}, and is {shown(now)}"
 
 
 def _file_changes(source: str, was: list[ShardLine], now: list[ShardLine]) -> Iterator[str]:
