@@ -1,4 +1,4 @@
-"""Conversations as people store them, checked and put in the form that OpenAI and transformers use."""
+"""Checks a conversation as people store it, and puts it in the form that OpenAI and transformers use."""
 
 import json
 from collections.abc import Mapping
@@ -21,12 +21,15 @@ class Conversation:
 
 
 def read_conversation(turns: list[Any], tools: Any, roles: Mapping[str, str]) -> Conversation:
-    """A message's content stays text or text parts. Keys that we do not know go on to the template."""
+    """Check and convert the stored `turns` and `tools` of one record. `roles` is the config's key.
+
+    A message's content stays text or text parts. Keys that planfeed does not know are kept for the template.
+    """
     turns = list(map(_decoded, turns))
     tools = [] if tools in (None, "") else list(map(_decoded, as_list(tools, "tools")))
     names = _role_names(roles)
     messages: list[Message] = []
-    unanswered: list[Message] = []  # calls that ShareGPT leaves without ids
+    unanswered: list[Message] = []  # calls whose ids planfeed made up, and whose results are to come
     for number, turn in enumerate(turns):
         try:
             messages.append(_message(turn, number, names, unanswered))
@@ -41,8 +44,9 @@ def read_conversation(turns: list[Any], tools: Any, roles: Mapping[str, str]) ->
 
 
 def as_list(value: Any, what: str) -> list[Any]:
-    """A list, which a format without nested values holds as JSON."""
-    if not isinstance(decoded := _decoded(value), list):
+    """A column's value as a list. It may be JSON text, as in CSV. `what` names its items in the error."""
+    decoded = _decoded(value)
+    if not isinstance(decoded, list):
         raise RecordError(f"{brief(value)} is not a list of {what}")
     return decoded
 
@@ -62,11 +66,12 @@ def text_of(message: Message) -> str:
 
 
 def is_plain(message: Message) -> bool:
-    """Whether it is a role and text, and nothing more."""
+    """Whether a message has a role and text content, and no other key."""
     return len(message) == 2 and type(message.get("content")) is str
 
 
 def _decoded(value: Any) -> Any:
+    """A string that is valid JSON, parsed. Any other value is returned as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -74,15 +79,19 @@ def _decoded(value: Any) -> Any:
 
 
 def _role_names(roles: Mapping[str, str]) -> dict[str, str]:
-    """What a message may call its role, and the name that this stands for."""
+    """For each spelling of a role that a message may use, the role after the config's `roles` is applied."""
     mapped = {name: role.lower() if role.lower() in ROLES else role for name, role in roles.items()}
     themselves = {name: name for name in (*ROLES, *mapped.values())}
     return themselves | {name.lower(): role for name, role in mapped.items()} | mapped
 
 
 def _message(turn: Any, number: int, names: Mapping[str, str], unanswered: list[Message]) -> Message:
+    """One stored turn as an OpenAI message.
+
+    A call that has no id is added to `unanswered`, and a tool's result is matched with the oldest one there.
+    """
     message = _with_openai_keys(turn)
-    name = _name_of(message["role"], names)
+    name = _checked_role(message["role"], names)
     message["role"] = role = ROLES.get(name, name)
     if "function_call" in message and "tool_calls" not in message:  # OpenAI's earlier form
         message["tool_calls"] = unanswered[:] = _new_calls(message.pop("function_call"), number)
@@ -91,7 +100,7 @@ def _message(turn: Any, number: int, names: Mapping[str, str], unanswered: list[
     elif "content" not in message:
         raise RecordError("has no content")
     if not isinstance(message.get("content", ""), str):
-        message["content"] = _parts(message["content"], role)
+        message["content"] = _content_parts(message["content"], role)
     text = text_of(message)
     try:
         text.encode()
@@ -106,12 +115,12 @@ def _message(turn: Any, number: int, names: Mapping[str, str], unanswered: list[
         message = {"name": call["function"]["name"], "tool_call_id": call["id"]} | message
     if role == "assistant":
         _check_response(message)
-        _name_reasoning(message)
+        _alias_reasoning(message)
     return message
 
 
 def _with_openai_keys(turn: Any) -> Message:
-    """A copy without the keys that hold nothing, since templates test for keys."""
+    """A copy with ShareGPT's keys renamed. Null keys go, since templates test whether a key is there."""
     if not isinstance(turn, dict):
         raise RecordError(f"is {brief(turn)}, not a message with `role` and `content`")
     message = {key: value for key, value in turn.items() if value is not None}
@@ -124,7 +133,7 @@ def _with_openai_keys(turn: Any) -> Message:
     return message
 
 
-def _name_of(given: Any, names: Mapping[str, str]) -> str:
+def _checked_role(given: Any, names: Mapping[str, str]) -> str:
     name = given if isinstance(given, str) and given in names else str(given).strip().lower()
     if name not in names:
         raise RecordError(
@@ -143,8 +152,8 @@ def _check_response(message: Message) -> None:
         )
 
 
-def _name_reasoning(message: Message) -> None:
-    """Templates know it under two names."""
+def _alias_reasoning(message: Message) -> None:
+    """Store a message's reasoning under both of the keys that templates look for."""
     for key in _REASONING:
         if key in message:
             message.setdefault("thinking", message[key])
@@ -152,9 +161,10 @@ def _name_reasoning(message: Message) -> None:
             break
 
 
-def _parts(content: Any, role: str) -> str | list[Message]:
+def _content_parts(content: Any, role: str) -> str | list[Message]:
+    """Content that is not a string, as text parts. A tool's result that was stored as data becomes JSON."""
     if role == "tool" and not (isinstance(content, list) and content and all(map(_is_part, content))):
-        return json.dumps(content, ensure_ascii=False, default=str)  # a result that was stored as data
+        return json.dumps(content, ensure_ascii=False, default=str)
     if not isinstance(content, list):
         raise RecordError(f"has the content {brief(content)}, which is neither text nor a list of parts")
     parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
@@ -170,7 +180,9 @@ def _is_part(value: Any) -> bool:
 
 
 def _new_calls(value: Any, turn: int) -> list[Message]:
-    functions = decoded if isinstance(decoded := _decoded(value), list) else [decoded]
+    """OpenAI tool calls, with made-up ids, for the functions in a `function_call`."""
+    decoded = _decoded(value)
+    functions = decoded if isinstance(decoded, list) else [decoded]
     if not (functions and all(map(_is_function, functions))):
         raise RecordError(f"has the call {brief(value)}, which is not JSON with `name` and `arguments`")
     return [  # Mistral's templates insist on ids of nine characters.
@@ -183,10 +195,13 @@ def _checked_calls(value: Any, role: str) -> list[Message]:
     if role != "assistant":
         raise RecordError(f"has tool calls and the role {role!r}, but only the assistant calls tools")
     calls = _decoded(value)
-    for call in calls if isinstance(calls, list) else [None]:
-        if not (isinstance(call, dict) and _is_function(call.get("function", call))):
-            raise RecordError(f"has the tool calls {brief(value)}, not a list of functions with a `name`")
+    if not (isinstance(calls, list) and all(map(_is_call, calls))):
+        raise RecordError(f"has the tool calls {brief(value)}, not a list of functions with a `name`")
     return list(calls)
+
+
+def _is_call(value: Any) -> bool:
+    return isinstance(value, dict) and _is_function(value.get("function", value))
 
 
 def _is_function(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The text of a chat template: a tokenizer's own, a file, or ChatML."""
+"""Finds the Jinja source of a chat template: in a tokenizer's files, in a file of the user's, or ChatML."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -8,7 +8,9 @@ from typing import Any
 
 from planfeed.formats.errors import PlanfeedError
 
-_DEFAULT_FILE, _NAMED_FILES = TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+_DEFAULT_FILE = "chat_template.jinja"
+_NAMED_FILES = "additional_chat_templates/*.jinja"
+TEMPLATE_FILES = (_DEFAULT_FILE, _NAMED_FILES)
 _CHATML = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
@@ -20,7 +22,7 @@ _CHATML = (
 def templates_in(
     contents: Mapping[str, bytes], path_of: Callable[[str], str], tokenizer_config: Mapping[str, Any]
 ) -> dict[str, str]:
-    """A tokenizer's templates by name. Files replace all those of tokenizer_config.json."""
+    """A tokenizer's templates by name. If it has any template file, tokenizer_config.json's are ignored."""
     files = {Path(file).stem: file for file in contents if fnmatchcase(file, _NAMED_FILES)}
     if _DEFAULT_FILE in contents:
         files["default"] = _DEFAULT_FILE
@@ -34,15 +36,17 @@ def templates_in(
 
 
 def choose_templates(
-    asked: str | None, file: tuple[str, bytes | None], own: Mapping[str, str]
+    asked: str | None, file: tuple[str, bytes | None], of_tokenizer: Mapping[str, str]
 ) -> tuple[str, str]:
-    """The templates for conversations without tools and with them, given `chat_template`.
+    """The templates for conversations without tools and with them.
 
-    `file` is that setting as a path, and what is there.
+    `asked` is the `chat_template` setting. `file` is that setting as a path, with the file's content if it
+    exists. `of_tokenizer` has the tokenizer's templates by name.
     """
-    if asked is None and "default" in own:
-        return own["default"], own.get("tool_use", own["default"])
-    known, (path, content) = {"chatml": _CHATML, **own}, file
+    if asked is None and "default" in of_tokenizer:
+        return of_tokenizer["default"], of_tokenizer.get("tool_use", of_tokenizer["default"])
+    known = {"chatml": _CHATML, **of_tokenizer}
+    path, content = file
     if asked in known:
         return known[asked], known[asked]
     if content is None:

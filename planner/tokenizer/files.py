@@ -1,4 +1,4 @@
-"""A tokenizer's files, from the hub, a folder or a file. They are read once, so they can travel."""
+"""Reads a tokenizer's files from the hub, a folder or a file. The bytes can be sent to a cluster."""
 
 import re
 import unicodedata
@@ -21,7 +21,7 @@ MAIN = "tokenizer.json"
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 
 _CONVERT = "Load it with transformers and call `save_pretrained`, which writes one."
-# Other files that hold a vocabulary, by how they start.
+# Vocabulary files that users may give by mistake, by their first bytes.
 _OTHER_KINDS = {
     rb"[A-Za-z0-9+/=]+ 0\r?\n": "a tiktoken model",
     rb"\n.\n[\x01-\x08\x0b-\x1f]": "a SentencePiece model",
@@ -43,7 +43,7 @@ class TokenizerFiles:
 
 
 def read_tokenizer(name: str, base: Path, storage: Storage, revision: str | None) -> TokenizerFiles | None:
-    """None for `bytes`, which has no files."""
+    """The files of the tokenizer `name`: a path relative to `base`, a URL or a hub name. `bytes` has none."""
     path = location(name, base, storage)
     is_on_hub = name != "bytes" and is_missing_locally(path)
     if revision is not None and not is_on_hub:
@@ -52,7 +52,7 @@ def read_tokenizer(name: str, base: Path, storage: Storage, revision: str | None
         return None
     if is_on_hub:
         path = _download(name, revision, path)
-        revision = path.name
+        revision = path.name  # The hub's cache names a snapshot's folder for its commit.
     file = path if path.is_file() else path / MAIN
     if not file.is_file():
         raise PlanfeedError(f"tokenizer: {name} has no tokenizer.json. {_CONVERT}")
@@ -69,7 +69,7 @@ def read_tokenizer(name: str, base: Path, storage: Storage, revision: str | None
 
 
 def _template_names(folder: Location) -> list[str]:
-    """The default template's file, which may not be there, and those of the others."""
+    """The names of a folder's template files. The default's comes first, whether or not it exists."""
     default, others = TEMPLATE_FILES
     inner = others.partition("/")[0]
     found: Iterable[Location] = (folder / inner).iterdir() if (folder / inner).is_dir() else []
@@ -78,6 +78,7 @@ def _template_names(folder: Location) -> list[str]:
 
 
 def _download(name: str, revision: str | None, as_path: Location) -> Path:
+    """Fetch a tokenizer's files into the hub's cache. `as_path` is the local path that was tried first."""
     if unicodedata.normalize("NFKC", name).strip(". ").lower() == "bytes":
         raise PlanfeedError(f"tokenizer: {as_path} does not exist. Did you mean `bytes`, spelt just so?")
     if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):

@@ -1,4 +1,4 @@
-"""Tokenizers, under tokenizers 0.x and 1.x; and `bytes`."""
+"""Builds a `Tokenizer` from a tokenizer.json, under tokenizers 0.x or 1.x, or the built-in `bytes`."""
 
 import itertools
 import json
@@ -19,21 +19,19 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.settings import Storage
-from planfeed.planner.chat.chat_tokenizer import (
-    ChatTokenizer,
-    Encode,
-    byte_chat_tokenizer,
-    make_chat_tokenizer,
-)
+from planfeed.planner.chat.char_to_token import Encode, vocabulary_of
+from planfeed.planner.chat.chat_tokenizer import ChatTokenizer, byte_chat_tokenizer, make_chat_tokenizer
 from planfeed.planner.chat.template_files import templates_in
 from planfeed.planner.tokenizer.files import MAIN, SETTINGS, TokenizerFiles, read_tokenizer
 from planfeed.planner.tokenizer.long_texts import Cost, within_memory
 
-_IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")  # 1.x
-_JOINED = 64  # encodings, whose ids are copied at once
+_IS_1X = hasattr(tokenizers.Tokenizer, "compile")
+_ENCODINGS_PER_COPY = 64
+_BYTES_EOS = 256  # of the tokenizer `bytes`, whose other ids are the bytes themselves
 _USUAL_EOS = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]"}
 
-_EncodeBatch = Callable[[list[str], bool], list[Any]]  # of texts, and whether to add special tokens
+# Takes texts, and whether to add special tokens. Returns the library's encodings.
+_EncodeBatch = Callable[[list[str], bool], list[Any]]
 
 
 class TokenizerFacts(msgspec.Struct, frozen=True):
@@ -47,17 +45,16 @@ class TokenizerFacts(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Tokenizer:
-    digest: str  # of all that decides the ids
-    # The lengths of some texts and their ids, end to end. Text that spells a special token stays text.
-    encode: Encode
+    digest: str  # a hash of everything that decides the ids
+    encode: Encode  # Text that spells a special token stays text.
     load_chat_tokenizer: Callable[[], ChatTokenizer]
     bos: tuple[int, ...]  # what the tokenizer itself puts before a text
-    named_bos: int | None
+    named_bos: int | None  # the BOS that its settings name, whether or not it adds one
     eos: int | None
     pad: int | None
     after: tuple[int, ...] = ()  # what the tokenizer itself puts after a text
     files: TokenizerFiles | None = None
-    unknown: int | None = None  # what text becomes that it cannot spell
+    unknown: int | None = None  # the id for text that the vocabulary cannot spell
 
     @property
     def facts(self) -> TokenizerFacts:
@@ -67,7 +64,7 @@ class Tokenizer:
         if self.files is None:
             return _decode_bytes
         loaded = tokenizers.Tokenizer.from_str(json.dumps(_read_json(self.files, MAIN)))
-        return partial((loaded.compile() if _IS_COMPILED else loaded).decode, skip_special_tokens=False)
+        return partial((loaded.compile() if _IS_1X else loaded).decode, skip_special_tokens=False)
 
 
 def load_tokenizer(name: str, base: Path, storage: Storage, revision: str | None = None) -> Tokenizer:
@@ -75,12 +72,15 @@ def load_tokenizer(name: str, base: Path, storage: Storage, revision: str | None
 
 
 def make_tokenizer(files: TokenizerFiles | None) -> Tokenizer:
-    """Without files, it is `bytes`."""
+    """The tokenizer that these files describe. Without files, it is `bytes`."""
     if files is None:
         chat_tokenizer = partial(byte_chat_tokenizer, _encode_bytes)
-        return Tokenizer("bytes", _encode_bytes, chat_tokenizer, bos=(), named_bos=None, eos=256, pad=None)
-    file, spec = files.path, _read_json(files, MAIN)
-    spec.update(truncation=None, padding=None)  # These would cut and pad in silence.
+        return Tokenizer(
+            "bytes", _encode_bytes, chat_tokenizer, bos=(), named_bos=None, eos=_BYTES_EOS, pad=None
+        )
+    file = files.path
+    spec = _read_json(files, MAIN)
+    spec.update(truncation=None, padding=None)  # These would silently cut and pad documents.
     if isinstance(spec.get("model"), dict) and spec["model"].get("dropout"):
         raise PlanfeedError(f"{file} sets BPE dropout, which makes its ids random. Set `dropout` to null.")
     try:
@@ -90,34 +90,45 @@ def make_tokenizer(files: TokenizerFiles | None) -> Tokenizer:
         raise PlanfeedError(f"tokenizer: {file} is not a tokenizer that can be loaded: {error}") from error
 
     settings = {name: _read_json(files, name) for name in SETTINGS if name in files.contents}
-    usual = [token["id"] for token in spec.get("added_tokens") or [] if token["content"] in _USUAL_EOS]
-    guesses = [*after[-1:], *(usual if len(usual) == 1 else []), None]
     bos, eos, pad = (_named_token(role, [*settings.values()], spec) for role in ("bos", "eos", "pad"))
-    eos = guesses[0] if eos is None else eos
+    if eos is None:
+        eos = _guess_eos(spec, after)
 
     cost = _memory_cost(spec)
-    text = json.dumps(spec)  # It is kept for long, and is far smaller so.
+    spec_text = json.dumps(spec)  # The closure below keeps it, and text is far smaller than the dicts.
 
     def load_chat_tokenizer() -> ChatTokenizer:
-        with_special = within_memory(partial(_encode, _batch_encoder(text, special_as_text=False)), cost)
-        known = {"bos_token": before[0] if bos is None and len(before) == 1 else bos, "eos_token": eos}
+        encode_special = _batch_encoder(spec_text, special_as_text=False)
+        with_special = within_memory(partial(_encode, encode_special), cost)
+        named_ids = {"bos_token": before[0] if bos is None and len(before) == 1 else bos, "eos_token": eos}
         templates = templates_in(files.contents, files.path_of, settings.get(SETTINGS[0], {}))
-        return make_chat_tokenizer(with_special, json.loads(text), templates, settings, known)
+        return make_chat_tokenizer(with_special, json.loads(spec_text), templates, settings, named_ids)
 
     encode = within_memory(partial(_encode, encode_batch), cost)
     model = spec["model"]
-    unknown = _named_token(
-        "unk", [{"unk_token": model.get("unk_token"), "unk_token_id": model.get("unk_id")}], spec
-    )
-    unknown = None if unknown in (bos, eos) else unknown  # Else those that are added would count.
+    unk_settings = {"unk_token": model.get("unk_token"), "unk_token_id": model.get("unk_id")}
+    unknown = _named_token("unk", [unk_settings], spec)
+    if unknown in (bos, eos):  # Each BOS or EOS that planfeed adds would be counted as unknown text.
+        unknown = None
     return Tokenizer(
         digest_of(spec), encode, load_chat_tokenizer, before, bos, eos, pad, after, files, unknown
     )
 
 
+def _guess_eos(spec: dict[str, Any], after: tuple[int, ...]) -> int | None:
+    """An EOS that no settings file names: the last id added to a text, or the only one of a usual name."""
+    if after:
+        return after[-1]
+    usual = [token["id"] for token in spec.get("added_tokens") or [] if token["content"] in _USUAL_EOS]
+    return usual[0] if len(usual) == 1 else None
+
+
 def _memory_cost(spec: dict[str, Any]) -> Cost:
-    """A little above the peaks of BPE and Unigram models on English, on Chinese, and at a token a byte."""
-    if not _IS_COMPILED:
+    """The memory that encoding takes, set a little above the measured peaks.
+
+    Those are of BPE and Unigram models on English, on Chinese, and on text that makes a token of each byte.
+    """
+    if not _IS_1X:
         return Cost(per_byte=100, per_token=210)
     if "ByteLevel" in json.dumps(spec.get("pre_tokenizer")):
         return Cost(per_byte=12, per_token=28)
@@ -127,11 +138,13 @@ def _memory_cost(spec: dict[str, Any]) -> Cost:
 class _OneThreadACall:
     """Switches off the library's own threads, so that `workers` is the number of cores in use.
 
-    The setting is the process's, so the last thread to leave puts it back.
+    The setting holds for the whole process, so the last thread to leave restores it.
     """
 
     def __init__(self) -> None:
-        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
@@ -151,7 +164,7 @@ one_thread_a_call = _OneThreadACall()
 
 @contextmanager
 def _without_threads() -> Iterator[None]:
-    if _IS_COMPILED:
+    if _IS_1X:
         threads = tokenizers.get_max_threads()
         tokenizers.set_max_threads(1)
         try:
@@ -160,7 +173,8 @@ def _without_threads() -> Iterator[None]:
             tokenizers.set_max_threads(threads)
         return
     name = "TOKENIZERS_PARALLELISM"
-    setting, os.environ[name] = os.environ.get(name), "false"
+    setting = os.environ.get(name)
+    os.environ[name] = "false"
     try:
         yield
     finally:
@@ -171,16 +185,17 @@ def _without_threads() -> Iterator[None]:
 def _with_specials_unspellable(spec: dict[str, Any]) -> dict[str, Any]:
     """Give special tokens names that no text holds, and keep their ids.
 
-    The library can be told not to search a text for them, but a model that looks up whole pieces
+    The library can be told not to search a text for them, but a model that looks up whole words
     still finds them in its own vocabulary: T5 would turn the text "</s>" into EOS.
     """
-    model, added = spec["model"], spec.get("added_tokens") or []
+    model = spec["model"]
+    added = spec.get("added_tokens") or []
     if "merges" in model:  # BPE builds its tokens from characters.
         return spec
     names = {token["content"]: f"\ufdd0{digest_of(token)}" for token in added if token.get("special")}
     vocabulary = model["vocab"]
     if isinstance(vocabulary, list):  # Unigram
-        model = model | {"vocab": [[names.get(piece, piece), score] for piece, score in vocabulary]}
+        model = model | {"vocab": [[names.get(word, word), score] for word, score in vocabulary]}
     else:
         model = model | {"vocab": {names.get(word, word): number for word, number in vocabulary.items()}}
         model["unk_token"] = names.get(model["unk_token"], model["unk_token"])
@@ -189,8 +204,8 @@ def _with_specials_unspellable(spec: dict[str, Any]) -> dict[str, Any]:
 
 
 def _decode_bytes(ids: list[int]) -> str:
-    pieces = (bytes([n]) if n < 256 else b"<eos>" if n == 256 else b"<%d>" % n for n in ids)
-    return b"".join(pieces).decode(errors="replace")
+    spellings = (bytes([n]) if n < 256 else b"<eos>" if n == _BYTES_EOS else b"<%d>" % n for n in ids)
+    return b"".join(spellings).decode(errors="replace")
 
 
 def _encode_bytes(texts: list[str]) -> tuple[Array, Array]:
@@ -201,13 +216,17 @@ def _encode_bytes(texts: list[str]) -> tuple[Array, Array]:
 def _encode(encode_batch: _EncodeBatch, texts: list[str]) -> tuple[Array, Array]:
     encodings = encode_batch(texts, False)
     lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
-    if not _IS_COMPILED:
+    if not _IS_1X:
         ids = itertools.chain.from_iterable(encoding.ids for encoding in encodings)
         return lengths, np.fromiter(ids, np.int32, lengths.sum())
-    # A few at a time stay in the processor's cache. `concatenate` would hand over the GIL for each one.
-    tokens, done = np.empty(lengths.sum(), np.int32), 0
-    for first in range(0, len(encodings), _JOINED):
-        arrays: list[Any] = [np.from_dlpack(each.ids_dlpack) for each in encodings[first : first + _JOINED]]
+    # Copying a few encodings at a time keeps them in the processor's cache. They are joined as bytes,
+    # because `np.concatenate` would release and retake the GIL for each one.
+    tokens = np.empty(lengths.sum(), np.int32)
+    done = 0
+    for first in range(0, len(encodings), _ENCODINGS_PER_COPY):
+        arrays: list[Any] = [
+            np.from_dlpack(each.ids_dlpack) for each in encodings[first : first + _ENCODINGS_PER_COPY]
+        ]
         joined = np.frombuffer(b"".join(arrays), np.int64)
         tokens[done : done + len(joined)] = joined
         done += len(joined)
@@ -215,8 +234,9 @@ def _encode(encode_batch: _EncodeBatch, texts: list[str]) -> tuple[Array, Array]
 
 
 def _batch_encoder(spec: str, *, special_as_text: bool) -> _EncodeBatch:
+    """The library's batch encoder for a tokenizer.json, with one signature for 0.x and 1.x."""
     loaded = tokenizers.Tokenizer.from_str(spec)
-    if _IS_COMPILED:
+    if _IS_1X:
         encode = loaded.compile().encode_batch
         return lambda texts, add: encode(texts, add_special_tokens=add, encode_special_tokens=special_as_text)
     loaded.encode_special_tokens = special_as_text
@@ -224,24 +244,24 @@ def _batch_encoder(spec: str, *, special_as_text: bool) -> _EncodeBatch:
 
 
 def _added_around(encode: _EncodeBatch) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The ids that the post-processor puts before and after a text, found by trying it."""
+    """The ids that the post-processor puts before and after a text, found by encoding "" and "a"."""
     added = tuple(encode([""], True)[0].ids)
     if not added:
         return (), ()
     plain, whole = (tuple(encode(["a"], add)[0].ids) for add in (False, True))
-    cuts = (cut for cut in range(len(added), -1, -1) if whole == added[:cut] + plain + added[cut:])
-    cut = next(cuts, 0)
-    return added[:cut], added[cut:]
+    for cut in range(len(added), 0, -1):
+        if whole == added[:cut] + plain + added[cut:]:
+            return added[:cut], added[cut:]
+    return (), added
 
 
 def _named_token(role: str, settings: list[dict[str, Any]], spec: dict[str, Any]) -> int | None:
     """The id of the `eos`, `bos`, `pad` or `unk` token, from the first settings file that gives it."""
-    vocabulary = spec["model"].get("vocab", {})
-    if isinstance(vocabulary, list):  # Unigram
-        vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
+    vocabulary = vocabulary_of(spec)
     added = {token["content"]: token["id"] for token in spec.get("added_tokens") or []}
     for values in settings:
-        token, number = values.get(f"{role}_token"), values.get(f"{role}_token_id")
+        token = values.get(f"{role}_token")
+        number = values.get(f"{role}_token_id")
         if isinstance(token, dict):
             token = token.get("content")
         if isinstance(token, str):

@@ -1,7 +1,7 @@
-"""Memory for tokenizing a very long text.
+"""Guards against running out of memory while tokenizing a very long text.
 
-The tokenizers library takes up to 300 bytes for each byte of a text, and aborts the process if it cannot
-have them. A text cannot be cut without the risk of other ids, so one that does not fit is refused.
+The tokenizers library takes up to 300 bytes for each byte of a text, and aborts the process if an allocation
+fails. Splitting a text could change its ids, so a text that does not fit is refused.
 """
 
 import threading
@@ -12,16 +12,17 @@ from dataclasses import dataclass
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.machine import spare_memory
 from planfeed.formats.errors import PlanfeedError
-from planfeed.planner.chat.chat_tokenizer import Encode
+from planfeed.planner.chat.char_to_token import Encode
 
 SMALLER_RECORDS = "cut the file into smaller records, as `records: paragraph` does for plain text"
 
-_UNCHECKED_BYTES = 64 << 20  # A text that needs about this much is not worth an estimate.
-_SAMPLES, _SAMPLE_CHARACTERS = 32, 256
+_UNCHECKED_BYTES = 64 << 20  # A text that needs less memory than this is not worth an estimate.
+_SAMPLES = 32
+_SAMPLE_CHARACTERS = 256
 
 
 class TextTooLongError(PlanfeedError):
-    """It depends on the machine, so it is never a bad record that could be skipped."""
+    """A text does not fit in memory. That depends on the machine, so `on_error: skip` must not skip it."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Cost:
 
 
 def within_memory(encode: Encode, cost: Cost) -> Encode:
-    """The same encoder, which first waits until there is memory for the longest text, or refuses it."""
+    """Wrap `encode` so that it first waits for the memory that the longest text needs, or refuses it."""
 
     def guarded(texts: list[str]) -> tuple[Array, Array]:
         longest = max(texts, key=len, default="")
@@ -46,15 +47,15 @@ def within_memory(encode: Encode, cost: Cost) -> Encode:
 
 
 def _estimate(text: str, encode: Encode, cost: Cost) -> int:
-    """The memory for a text, from the bytes and tokens of pieces spread over it."""
-    pieces = [text[at : at + _SAMPLE_CHARACTERS] for at in range(0, len(text), len(text) // _SAMPLES)]
-    sample = "".join(pieces)
-    _, tokens = encode(pieces)
-    return (cost.per_byte * len(sample.encode()) + cost.per_token * len(tokens)) * len(text) // len(sample)
+    """The memory that encoding a text needs, scaled up from evenly spaced samples of it."""
+    samples = [text[at : at + _SAMPLE_CHARACTERS] for at in range(0, len(text), len(text) // _SAMPLES)]
+    joined = "".join(samples)
+    _, tokens = encode(samples)
+    return (cost.per_byte * len(joined.encode()) + cost.per_token * len(tokens)) * len(text) // len(joined)
 
 
 class _Reservations:
-    """Threads take turns with their long texts, unless the process has memory for them all."""
+    """Makes threads with long texts wait for one another, unless the process has memory for them all."""
 
     def __init__(self) -> None:
         self._reserved = 0

@@ -1,4 +1,4 @@
-"""The store keeps each tokenizer that made its shards, so that an audit needs no hub and no config."""
+"""Keeps each tokenizer in the store beside its shards, so that an audit needs neither hub nor config."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,14 +12,15 @@ from planfeed.planner.tokenizer.load import Tokenizer, load_tokenizer
 
 
 def save_tokenizer(tokenizer: Tokenizer, store: Store) -> None:
+    """Copy tokenizer.json into the store, unless it is there already or the store is read-only."""
     folder = store.root / "tokenizers" / tokenizer.digest
     if tokenizer.files and not (folder / MAIN).is_file():
-        with suppress(PlanfeedError), store.publishing(folder, MAIN) as draft:  # It may be read-only.
+        with suppress(PlanfeedError), store.publishing(folder, MAIN) as draft:
             (draft / MAIN).write_bytes(tokenizer.files.contents[MAIN])
 
 
 def tokenizer_of(plan: Plan, asked: str | None) -> Tokenizer | None:
-    """The tokenizer that the user asks for, else the plan's if it has one."""
+    """The tokenizer named `asked`, or else the plan's saved one. None if the plan was made without one."""
     if asked:
         return load_tokenizer(asked, Path.cwd(), plan.storage)
     digest = plan.manifest.settings["tokenizer_digest"]

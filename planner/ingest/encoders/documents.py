@@ -1,4 +1,4 @@
-"""Records to tokens, a batch at a time. A bad record becomes an empty one, with its reason."""
+"""Encodes documents, given as text or token ids. A bad record becomes an empty one, with its reason."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,14 +12,18 @@ from planfeed.formats.errors import PlanfeedError, brief
 from planfeed.formats.readers.base import Column, Faults, Records
 from planfeed.formats.readers.columnar.arrow_columns import is_list, plain_values
 from planfeed.formats.shards.shard import MAX_TOKEN_ID
-from planfeed.planner.chat.chat_tokenizer import Encode
+from planfeed.planner.chat.char_to_token import Encode
 from planfeed.planner.ingest.recipe import Recipe
 from planfeed.planner.tokenizer.load import Tokenizer
 from planfeed.planner.tokenizer.long_texts import TextTooLongError
 
+_IGNORED_LABEL = -100
+
 
 @dataclass(frozen=True)
 class Encoded:
+    """A batch of records as tokens."""
+
     lengths: Array  # [records]
     tokens: Array  # end to end
     is_target: Array | None  # for each token
@@ -28,7 +32,9 @@ class Encoded:
 
 
 def encode(records: Records, recipe: Recipe, tokenizer: Tokenizer | None) -> Encoded:
-    faults, is_target = dict(records.faults), None
+    """Tokenize or check a batch of documents, strip and add the recipe's ids, and read the loss mask."""
+    faults = dict(records.faults)
+    is_target = None
     if recipe.text:
         assert tokenizer
         texts = _texts(records.columns[recipe.text], recipe.text, faults)
@@ -36,129 +42,142 @@ def encode(records: Records, recipe: Recipe, tokenizer: Tokenizer | None) -> Enc
     else:
         assert recipe.tokens
         lengths, tokens = _number_lists(records.columns[recipe.tokens], recipe.tokens, faults)
-        bits = int(np.bitwise_or.reduce(tokens))  # One pass shows a negative id, and a large one.
-        if 0 <= bits <= 0xFFFF:  # Done here, it spares the file's one writer.
+        bits = int(np.bitwise_or.reduce(tokens))  # One pass reveals any negative or large id.
+        if 0 <= bits <= 0xFFFF:  # Narrow here, in parallel, to spare the file's single writer.
             tokens = tokens.astype(np.uint16, copy=False)
         elif not 0 <= bits <= MAX_TOKEN_ID:
             problem = f"in {recipe.tokens!r} is not a token id (0 to {MAX_TOKEN_ID:,})"
-            _blame(faults, lengths, (tokens < 0) | (tokens > MAX_TOKEN_ID), tokens, problem)
+            _fault_first_wrong(faults, lengths, (tokens < 0) | (tokens > MAX_TOKEN_ID), tokens, problem)
         if recipe.masked:
-            is_target = _targets(records, recipe, lengths, tokens, faults)
+            is_target = _loss_mask(records, recipe, lengths, tokens, faults)
     if faults:
         is_good = np.ones(records.count, bool)
         is_good[list(faults)] = False
         kept = np.repeat(is_good, lengths)
-        lengths, tokens = lengths * is_good, tokens[kept]
+        lengths = lengths * is_good
+        tokens = tokens[kept]
         is_target = None if is_target is None else is_target[kept]
     encoded = _strip(Encoded(lengths, tokens, is_target, faults), recipe.strip)
     return _surround(encoded, recipe.before, recipe.after)
 
 
 def _texts(column: Column, name: str, faults: Faults) -> list[str]:
+    """A column's values as strings. A bad record's is empty."""
     values = plain_values(column, name, faults)
     if not faults and set(map(type, values)) == {str}:
         return values
-    for place, value in enumerate(values):
+    for position, value in enumerate(values):
         if not isinstance(value, str):
-            faults.setdefault(place, f"{name!r} is {brief(value)}, not text")
-    return ["" if place in faults else value for place, value in enumerate(values)]
+            faults.setdefault(position, f"{name!r} is {brief(value)}, not text")
+    return ["" if position in faults else value for position, value in enumerate(values)]
 
 
 def tokenize(encode: Encode, texts: list[str], name: str, faults: Faults) -> tuple[Array, Array]:
-    """A text that cannot be encoded has no tokens, and a fault."""
+    """The lengths and ids of some texts. One that cannot be encoded gets no tokens, and a fault."""
     try:
         return encode(texts)
     except TextTooLongError:
         raise
     except Exception:  # The library raises plain `Exception`, and does not say for which text.
-        for place, text in enumerate(texts):
+        for position, text in enumerate(texts):
             try:
                 text.encode()
                 encode([text])
             except TextTooLongError:
                 raise
             except UnicodeError as error:
-                faults[place] = f"{name} is not valid Unicode ({error})"
+                faults[position] = f"{name} is not valid Unicode ({error})"
             except Exception as error:
-                faults[place] = f"the tokenizer refuses it ({error})"
+                faults[position] = f"the tokenizer refuses it ({error})"
     if not faults:
         raise PlanfeedError("The tokenizer fails on texts together that it accepts one by one.")
-    return encode(["" if place in faults else text for place, text in enumerate(texts)])
+    return encode(["" if position in faults else text for position, text in enumerate(texts)])
 
 
 def _number_lists(column: Column, name: str, faults: Faults, *, flags: bool = False) -> tuple[Array, Array]:
-    """The lengths and values of a column of integer lists. `flags` may be booleans or floats too."""
-    if not isinstance(column, list) and (found := _sound_lists(column, flags=flags)):
+    """The lengths and values of a column of integer lists. With `flags`, booleans and floats pass too."""
+    if not isinstance(column, list) and (found := _arrow_number_lists(column, flags=flags)):
         return found
     allowed = {int, bool, float} if flags else {int}
     lists = []
-    for place, value in enumerate(plain_values(column, name, faults)):
+    for position, value in enumerate(plain_values(column, name, faults)):
         if not isinstance(value, list):
-            faults.setdefault(place, f"{name!r} is {brief(value)}, not a list of whole numbers")
+            faults.setdefault(position, f"{name!r} is {brief(value)}, not a list of whole numbers")
         elif not set(map(type, value)) <= allowed:
             wrong = next(item for item in value if type(item) not in allowed)
-            faults.setdefault(place, f"{name!r} holds {brief(wrong)}, which is not a whole number")
+            faults.setdefault(position, f"{name!r} holds {brief(wrong)}, which is not a whole number")
         elif value and not -(2**63) <= min(value) <= max(value) < 2**63:
-            faults.setdefault(place, f"{name!r} holds {brief(max(value, key=abs))}, which is out of range")
-        lists.append(np.array([] if place in faults else value, np.float64 if flags else np.int64))
+            faults.setdefault(position, f"{name!r} holds {brief(max(value, key=abs))}, which is out of range")
+        lists.append(np.array([] if position in faults else value, np.float64 if flags else np.int64))
     return np.array([len(each) for each in lists], np.int64), np.concatenate([np.zeros(0, np.int64), *lists])
 
 
-def _sound_lists(column: pa.Array, *, flags: bool) -> tuple[Array, Array] | None:
-    """The fast way, unless `_number_lists` would blame a record: its reason must not depend on its batch."""
+def _arrow_number_lists(column: pa.Array, *, flags: bool) -> tuple[Array, Array] | None:
+    """The fast path of `_number_lists`, for an Arrow column. None if any record may be bad.
+
+    Only the slow path words a fault, so that a record's reason does not depend on the rest of its batch.
+    """
     if not is_list(column.type) or column.null_count:
         return None
-    values, kind = column.flatten(), column.type.value_type
+    values = column.flatten()
+    kind = column.type.value_type
     is_flag = pa.types.is_boolean(kind) or pa.types.is_floating(kind)
     if values.null_count or not (pa.types.is_integer(kind) or (flags and is_flag)):
         return None
     numbers = values.to_numpy(zero_copy_only=False)
     may_pass_int64 = pa.types.is_floating(kind) or kind == pa.uint64()
-    if may_pass_int64 and not float(np.abs(numbers).max(initial=0)) < 2**63:  # Nor is NaN below that.
+    if may_pass_int64 and not float(np.abs(numbers).max(initial=0)) < 2**63:  # NaN fails this too.
         return None
     return column.value_lengths().to_numpy().astype(np.int64), numbers
 
 
-def _targets(records: Records, recipe: Recipe, lengths: Array, tokens: Array, faults: Faults) -> Array:
+def _loss_mask(records: Records, recipe: Recipe, lengths: Array, tokens: Array, faults: Faults) -> Array:
+    """Whether each token is a target, from the recipe's `loss_mask` or `labels` column."""
     name = recipe.loss_mask or recipe.labels
     assert name
-    counts, marks = _number_lists(records.columns[name], name, faults, flags=bool(recipe.loss_mask))
-    if (uneven := counts != lengths).any():
-        for place in np.flatnonzero(uneven).tolist():
-            faults.setdefault(place, f"{name!r} has {counts[place]} values for {lengths[place]} tokens")
-        aligned = np.zeros(len(tokens), marks.dtype)
-        aligned[np.repeat(~uneven, lengths)] = marks[np.repeat(~uneven, counts)]
-        marks = aligned
+    counts, values = _number_lists(records.columns[name], name, faults, flags=bool(recipe.loss_mask))
+    uneven = counts != lengths
+    if uneven.any():
+        for position in np.flatnonzero(uneven).tolist():
+            faults.setdefault(
+                position, f"{name!r} has {counts[position]} values for {lengths[position]} tokens"
+            )
+        aligned = np.zeros(len(tokens), values.dtype)
+        aligned[np.repeat(~uneven, lengths)] = values[np.repeat(~uneven, counts)]
+        values = aligned
     if recipe.loss_mask:
-        _blame(faults, lengths, (marks != 0) & (marks != 1), marks, f"in {name!r} is neither 0 nor 1")
-        return np.asarray(marks == 1)
+        _fault_first_wrong(
+            faults, lengths, (values != 0) & (values != 1), values, f"in {name!r} is neither 0 nor 1"
+        )
+        return np.asarray(values == 1)
     problem = f"in {name!r} is neither -100 nor the token at its place (labels must not be shifted)"
-    _blame(faults, lengths, (marks != tokens) & (marks != -100), marks, problem)
-    return np.asarray(marks == tokens)
+    _fault_first_wrong(faults, lengths, (values != tokens) & (values != _IGNORED_LABEL), values, problem)
+    return np.asarray(values == tokens)
 
 
-def _blame(faults: Faults, lengths: Array, is_wrong: Array, values: Array, problem: str) -> None:
-    """Note the first wrong value of each record."""
+def _fault_first_wrong(faults: Faults, lengths: Array, is_wrong: Array, values: Array, problem: str) -> None:
+    """Give a fault to each record that has a wrong value, and name the first such value in it."""
     wrong = np.flatnonzero(is_wrong)
-    places, firsts = np.unique(np.searchsorted(np.cumsum(lengths), wrong, side="right"), return_index=True)
-    for place, value in zip(places.tolist(), values[wrong[firsts]].tolist(), strict=True):
-        # A mask's values are whole in one batch and floats in the next, and must read the same in both.
-        faults.setdefault(place, f"{value:.15g} {problem}")
+    positions, firsts = np.unique(np.searchsorted(np.cumsum(lengths), wrong, side="right"), return_index=True)
+    for position, value in zip(positions.tolist(), values[wrong[firsts]].tolist(), strict=True):
+        # A mask may be integers in one batch and floats in the next. `g` prints both alike.
+        faults.setdefault(position, f"{value:.15g} {problem}")
 
 
 def _strip(encoded: Encoded, ids: tuple[int, ...]) -> Encoded:
     """Take at most one token off each end of a record, if it is one of `ids`."""
     if not ids:
         return encoded
-    lengths, ends = encoded.lengths, np.cumsum(encoded.lengths)
+    lengths = encoded.lengths
+    ends = np.cumsum(encoded.lengths)
     edges = np.unique(np.concatenate([(ends - lengths)[lengths > 0], ends[lengths > 0] - 1]))
-    gone = edges[np.isin(encoded.tokens[edges], ids)]
+    stripped = edges[np.isin(encoded.tokens[edges], ids)]
     return replace(
         encoded,
-        lengths=lengths - np.bincount(np.searchsorted(ends, gone, side="right"), minlength=len(lengths)),
-        tokens=np.delete(encoded.tokens, gone),
-        is_target=None if encoded.is_target is None else np.delete(encoded.is_target, gone),
-        notes={**encoded.notes, "stripped_tokens": len(gone)},
+        lengths=lengths - np.bincount(np.searchsorted(ends, stripped, side="right"), minlength=len(lengths)),
+        tokens=np.delete(encoded.tokens, stripped),
+        is_target=None if encoded.is_target is None else np.delete(encoded.is_target, stripped),
+        notes={**encoded.notes, "stripped_tokens": len(stripped)},
     )
 
 
@@ -169,27 +188,31 @@ def _surround(encoded: Encoded, before: tuple[int, ...], after: tuple[int, ...])
     has_tokens = encoded.lengths > 0
     ends = np.cumsum(encoded.lengths)[has_tokens]
     starts = ends - encoded.lengths[has_tokens]
-    places = np.stack([starts] * len(before) + [ends] * len(after), axis=1).ravel()
-    tokens = np.empty(len(encoded.tokens) + len(places), np.int32)
+    positions = np.stack([starts] * len(before) + [ends] * len(after), axis=1).ravel()
+    tokens = np.empty(len(encoded.tokens) + len(positions), np.int32)
     ids = np.array(before + after, np.int32)
-    _insert(read_only(np.ascontiguousarray(encoded.tokens, np.int32)), places, ids, tokens)
+    _insert(read_only(np.ascontiguousarray(encoded.tokens, np.int32)), positions, ids, tokens)
     is_target = encoded.is_target
     if is_target is not None:
         added = [np.zeros(len(ends), bool)] * len(before) + [is_target[ends - 1]] * len(after)
-        is_target = np.insert(is_target, places, np.stack(added, axis=1).ravel())
+        is_target = np.insert(is_target, positions, np.stack(added, axis=1).ravel())
     lengths = encoded.lengths + has_tokens * len(before + after)
     return replace(encoded, lengths=lengths, tokens=tokens, is_target=is_target)
 
 
 @lean_kernel
-def _insert(tokens: Array, places: Array, ids: Array, out: Array) -> None:
-    """`numpy.insert` without its mask, for ids that take turns."""
+def _insert(tokens: Array, positions: Array, ids: Array, out: Array) -> None:
+    """Copy `tokens` to `out`, inserting an id before each of `positions`. The ids are used in rotation.
+
+    This is `numpy.insert` without the boolean mask that it builds.
+    """
     start = 0
-    for added in range(len(places) + 1):
-        end = places[added] if added < len(places) else len(tokens)
-        source, target = tokens[start:end], out[start + added :]
+    for added in range(len(positions) + 1):
+        end = positions[added] if added < len(positions) else len(tokens)
+        source = tokens[start:end]
+        target = out[start + added :]
         for i in range(len(source)):
             target[i] = source[i]
-        if added < len(places):
+        if added < len(positions):
             out[end + added] = ids[added % len(ids)]
         start = end

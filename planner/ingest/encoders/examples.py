@@ -1,4 +1,8 @@
-"""Fine-tuning records to tokens and targets: a prompt and a response, a conversation, or tokenized turns."""
+"""Encodes fine-tuning records: a prompt and a response, a conversation, or turns that are already tokens.
+
+Each record first becomes a draft, which is its text. All the drafts of a batch are then tokenized at once,
+and each gets its loss mask.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -21,19 +25,22 @@ from planfeed.planner.chat.conversations import (
     is_plain,
     read_conversation,
 )
-from planfeed.planner.chat.loss_mask import Example, arrange
+from planfeed.planner.chat.loss_mask import Example, tokens_and_mask
 from planfeed.planner.chat.template import Chat, ChatTemplate
 from planfeed.planner.config.column_patterns import columns_in, fill, is_pattern
 from planfeed.planner.ingest.encoders.documents import Encoded, tokenize
 from planfeed.planner.ingest.recipe import Recipe
 
 _SPELLED = "messages_that_spell_a_special_token"
-_NO_TOKENS, _NO_TARGETS = np.zeros(0, np.int64), np.zeros(0, bool)
+_NO_TOKENS = np.zeros(0, np.int64)
+_NO_TARGETS = np.zeros(0, bool)
 
 
 @dataclass(frozen=True)
 class _Draft:
-    pieces: list[str | Array]  # prompts and responses in turn, or one rendered conversation
+    """A record that is ready for the tokenizer."""
+
+    segments: list[str | Array]  # alternating prompts and responses, or one rendered conversation
     notes: Mapping[str, int]
     chat: Chat | None = None
 
@@ -41,33 +48,37 @@ class _Draft:
 def encode_examples(
     records: Records, recipe: Recipe, chat_tokenizer: ChatTokenizer | None, template: ChatTemplate | None
 ) -> Encoded:
-    faults, notes = dict(records.faults), Counter[str]()
+    """Encode a batch of records. A bad record becomes an empty one, with its reason in `faults`."""
+    faults = dict(records.faults)
+    notes = Counter[str]()
     columns = {name: plain_values(column, name, faults) for name, column in records.columns.items()}
     drafts: dict[int, _Draft] = {}
-    for place in range(records.count):
-        if place not in faults:
-            with _blaming(faults, place):
-                record = {name: values[place] for name, values in columns.items()}
-                drafts[place] = _draft(record, recipe, chat_tokenizer, template)
+    for position in range(records.count):
+        if position not in faults:
+            with _recording_fault(faults, position):
+                record = {name: values[position] for name, values in columns.items()}
+                drafts[position] = _draft(record, recipe, chat_tokenizer, template)
 
-    made = [(_NO_TOKENS, _NO_TARGETS)] * records.count
-    for place, pieces in _tokenized(drafts, chat_tokenizer, faults):
-        with _blaming(faults, place):
-            made[place] = arrange(_example(pieces, drafts[place].chat, chat_tokenizer), recipe)
-            notes.update(drafts[place].notes)
-    lengths = np.array([len(tokens) for tokens, _ in made], np.int64)
-    tokens, is_target = map(np.concatenate, zip((_NO_TOKENS, _NO_TARGETS), *made, strict=True))
+    encoded = [(_NO_TOKENS, _NO_TARGETS)] * records.count
+    for position, segments in _tokenized(drafts, chat_tokenizer, faults):
+        with _recording_fault(faults, position):
+            example = _example(segments, drafts[position].chat, chat_tokenizer)
+            encoded[position] = tokens_and_mask(example, recipe)
+            notes.update(drafts[position].notes)
+    lengths = np.array([len(tokens) for tokens, _ in encoded], np.int64)
+    tokens, is_target = map(np.concatenate, zip((_NO_TOKENS, _NO_TARGETS), *encoded, strict=True))
     return Encoded(lengths, tokens, is_target, faults, notes)
 
 
 @contextmanager
-def _blaming(faults: Faults, place: int) -> Iterator[None]:
+def _recording_fault(faults: Faults, position: int) -> Iterator[None]:
+    """Turn an error in the body into a fault of the record at `position`."""
     try:
         yield
     except RecordError as error:
-        faults[place] = str(error)
+        faults[position] = str(error)
     except RecursionError:
-        faults[place] = "it is nested too deeply"
+        faults[position] = "it is nested too deeply"
 
 
 def _draft(
@@ -87,16 +98,16 @@ def _draft(
     # An optional part of a prompt may be null. A null response would teach a model to say nothing.
     optional = columns_in(recipe.prompt) if is_pattern(recipe.prompt) else []
     blanks = {name: "" for name in optional if record[name] is None}
-    pieces = [_side(recipe.prompt, {**record, **blanks}), _side(recipe.response, record)]
+    segments = [_side(recipe.prompt, {**record, **blanks}), _side(recipe.response, record)]
     notes = {"nulls_left_blank_in_a_prompt": len(blanks)}
     if not chat_tokenizer:
-        return _Draft(pieces, notes)
+        return _Draft(segments, notes)
     # The config may write special tokens on purpose, so only the record's own text counts.
-    texts = [[record[name] for name in columns_in(given)] for given in (recipe.prompt, recipe.response)]
-    spelled = sum(
-        any(isinstance(it, str) and chat_tokenizer.special.search(it) for it in side) for side in texts
-    )
-    return _Draft(pieces, notes | {_SPELLED: spelled})
+    spelled = 0
+    for side in recipe.prompt, recipe.response:
+        texts = [record[name] for name in columns_in(side) if isinstance(record[name], str)]
+        spelled += any(map(chat_tokenizer.special_pattern.search, texts))
+    return _Draft(segments, notes | {_SPELLED: spelled})
 
 
 def _conversation(
@@ -111,11 +122,12 @@ def _conversation(
     chat = template.apply(conversation)
     texts = (message["content"] if is_plain(message) else str(message) for message in conversation.messages)
     notes = {f"{what}_that_the_chat_template_leaves_out": count for what, count in chat.left_out.items()}
-    notes[_SPELLED] = sum(bool(chat_tokenizer.special.search(text)) for text in texts)
+    notes[_SPELLED] = sum(bool(chat_tokenizer.special_pattern.search(text)) for text in texts)
     return _Draft([chat.text], notes, chat)
 
 
 def _side(given: str, record: Mapping[str, Any]) -> str | Array:
+    """The prompt or the response of a record. `given` is a column's name, or text with {columns} in it."""
     if is_pattern(given):
         return fill(given, record)
     if isinstance(value := record[given], str):
@@ -129,12 +141,13 @@ def _side(given: str, record: Mapping[str, Any]) -> str | Array:
 
 
 def _turns(value: Any) -> list[str | Array]:
-    pieces: list[str | Array] = []
+    """LLM Foundry's tokenized turns, as alternating prompts and responses."""
+    segments: list[str | Array] = []
     for number, turn in enumerate(as_list(value, "turns")):
         if not (isinstance(turn, dict) and turn.keys() >= {"input_ids", "labels"}):
             raise RecordError(f"turn {number} is {brief(turn)}, and needs `input_ids` and `labels`")
-        pieces += [_ids(turn[key], f"turn {number}: `{key}`") for key in ("input_ids", "labels")]
-    return pieces
+        segments += [_ids(turn[key], f"turn {number}: `{key}`") for key in ("input_ids", "labels")]
+    return segments
 
 
 def _ids(value: Any, name: str) -> Array:
@@ -149,33 +162,44 @@ def _ids(value: Any, name: str) -> Array:
 def _tokenized(
     drafts: Mapping[int, _Draft], chat_tokenizer: ChatTokenizer | None, faults: Faults
 ) -> Iterator[tuple[int, list[Array]]]:
-    """The pieces of each draft as tokens. All texts go to the tokenizer at once, which frees the GIL."""
-    owned = [(place, it) for place, draft in drafts.items() for it in draft.pieces if isinstance(it, str)]
+    """The position of each good draft, and its segments as tokens.
+
+    All texts go to the tokenizer in one call, which releases the GIL.
+    """
+    texts = []
+    owners = []  # the position of each text's record
+    for position, draft in drafts.items():
+        for segment in draft.segments:
+            if isinstance(segment, str):
+                texts.append(segment)
+                owners.append(position)
     lengths = tokens = _NO_TOKENS
-    if owned:
+    if texts:
         if chat_tokenizer is None:
             raise PlanfeedError(
                 "Prompts and responses of text need a `tokenizer`: a hub name, a folder, a tokenizer.json, "
                 "or `bytes`."
             )
         refused: Faults = {}
-        lengths, tokens = tokenize(chat_tokenizer.encode, [text for _, text in owned], "its text", refused)
-        faults |= {owned[number][0]: reason for number, reason in refused.items()}
+        lengths, tokens = tokenize(chat_tokenizer.encode, texts, "its text", refused)
+        faults |= {owners[number]: reason for number, reason in refused.items()}
     encoded = (tokens[start:end] for start, end in pairwise([0, *lengths.cumsum().tolist()]))
-    for place, draft in drafts.items():
-        pieces = [next(encoded) if isinstance(piece, str) else piece for piece in draft.pieces]
-        if place not in faults:
-            yield place, pieces
+    for position, draft in drafts.items():
+        segments = [next(encoded) if isinstance(segment, str) else segment for segment in draft.segments]
+        if position not in faults:
+            yield position, segments
 
 
-def _example(pieces: list[Array], chat: Chat | None, chat_tokenizer: ChatTokenizer | None) -> Example:
-    tokens = np.concatenate([_NO_TOKENS, *pieces])
+def _example(segments: list[Array], chat: Chat | None, chat_tokenizer: ChatTokenizer | None) -> Example:
+    """Join a draft's tokenized segments, and find its responses among the tokens."""
+    tokens = np.concatenate([_NO_TOKENS, *segments])
     if chat is None:
-        ends = list(accumulate(map(len, pieces)))
-        spans = zip(ends[::2], ends[1::2], strict=True)
-        return Example(tokens, [[(start, end)] if start < end else [] for start, end in spans], bool(pieces))
+        ends = list(accumulate(map(len, segments)))
+        ranges = zip(ends[::2], ends[1::2], strict=True)  # from each prompt's end to its response's
+        responses = [[(start, end)] if start < end else [] for start, end in ranges]
+        return Example(tokens, responses, ends_in_response=bool(segments))
     assert chat_tokenizer
-    found = iter(
-        chat_tokenizer.ruler.cover(chat.text, tokens, [span for spans in chat.responses for span in spans])
-    )
-    return Example(tokens, [[next(found) for _ in spans] for spans in chat.responses], chat.ends_in_response)
+    character_ranges = [each for response in chat.responses for each in response]
+    token_ranges = iter(chat_tokenizer.locator.token_ranges(chat.text, tokens, character_ranges))
+    responses = [[next(token_ranges) for _ in response] for response in chat.responses]
+    return Example(tokens, responses, chat.ends_in_response)

@@ -1,6 +1,8 @@
-"""Records to fixed-shape fields, a batch at a time. docs/data-files.md gives the rules of conversion.
+"""Encodes records as fixed-shape fields. docs/data-files.md gives the rules of conversion.
 
-Padding can make a record far larger than its data, so it is added last, to a few records at a time.
+Padding can make a record far larger than its data. So a field's values are first kept unpadded, as runs, and
+padded last, a few records at a time. In the shape [2, 2], the record [[1, 2, 3], [4]] has two runs: the
+values 1 2 at offset 0, and the value 4 at offset 2.
 """
 
 import math
@@ -25,32 +27,39 @@ from planfeed.planner.config.inputs import Field
 class _Runs:
     """The values of one field that are kept: one run for each innermost list."""
 
-    places: Array  # where each run starts in the flattened `[records, *dims]`, in order
-    counts: Array
+    starts: Array  # each run's offset in the flattened `[records, *dims]`, ascending
+    counts: Array  # of values in each run
     values: Array  # end to end
-    is_cut: Array  # for each record
+    is_cut: Array  # for each record, whether it had more values than fit
 
 
 @dataclass(frozen=True)
 class Projected:
+    """A batch of records as fields, not yet padded."""
+
     fields: Sequence[Field]
-    runs: list[_Runs]
+    runs: list[_Runs]  # for each field
     is_good: Array
     faults: Faults
     notes: Mapping[str, int]
 
     def blocks(self, most_bytes: int) -> Iterator[tuple[Array, Array]]:
-        """For some records at a time: which are good, and the bytes of those, as `[records, width]`."""
+        """Pad about `most_bytes` of records at a time.
+
+        Yields which of those records are good, and the bytes of the good ones, as `[records, width]`.
+        """
         blank = np.concatenate([_padding(field) for field in self.fields])
         at_once = max(1, most_bytes // len(blank))
         bounds = [np.cumsum(np.append(0, runs.counts)) * runs.values.itemsize for runs in self.runs]
         for first in range(0, len(self.is_good), at_once):
             is_good = self.is_good[first : first + at_once]
-            rows, offset = np.tile(blank, (len(is_good), 1)), 0
+            rows = np.tile(blank, (len(is_good), 1))
+            offset = 0  # of the field in a record's bytes
             for field, runs, sources in zip(self.fields, self.runs, bounds, strict=True):
-                size, width = math.prod(field.dims), runs.values.itemsize
-                low, high = np.searchsorted(runs.places, [first * size, (first + len(is_good)) * size])
-                record, within = np.divmod(runs.places[low:high], size)
+                size = math.prod(field.dims)
+                width = runs.values.itemsize
+                low, high = np.searchsorted(runs.starts, [first * size, (first + len(is_good)) * size])
+                record, within = np.divmod(runs.starts[low:high], size)
                 targets = (record - first) * len(blank) + offset + within * width
                 _copy_runs(runs.values.view(np.uint8), sources[low : high + 1], rows.ravel(), targets)
                 offset += size * width
@@ -58,10 +67,12 @@ class Projected:
 
 
 def record_width(fields: Sequence[Field]) -> int:
+    """The bytes of one padded record."""
     return sum(math.prod(field.dims) * FIELD_DTYPES[field.dtype].itemsize for field in fields)
 
 
 def project(records: Records, fields: Sequence[Field]) -> Projected:
+    """Convert the columns of a batch to the fields' types, and cut them to the fields' shapes."""
     faults = dict(records.faults)
     runs = [_runs(records.columns[field.column], field, faults) for field in fields]
     is_good = np.ones(records.count, bool)
@@ -71,99 +82,110 @@ def project(records: Records, fields: Sequence[Field]) -> Projected:
 
 
 def _padding(field: Field) -> Array:
+    """The bytes of a field that holds only padding."""
     pad, _ = _from_python([field.pad], FIELD_DTYPES[field.dtype])
     return np.repeat(pad, math.prod(field.dims)).view(np.uint8)
 
 
 def _runs(column: Column, field: Field, faults: Faults) -> _Runs:
+    """One field's runs. A record with a value that does not fit the field's type gets a fault."""
     dtype = FIELD_DTYPES[field.dtype]
     found = None if isinstance(column, list) else _walk_arrow(column, field.dims)
     if found is None:
-        places, counts, given, is_cut = _walk_python(
+        starts, counts, given, is_cut = _walk_python(
             plain_values(column, field.column, faults), field, faults
         )
         values, is_wrong = _from_python(given, dtype)
     else:
-        places, counts, given, is_cut = found
+        starts, counts, given, is_cut = found
         values, is_wrong = _convert(given, dtype)
     wrong = np.flatnonzero(is_wrong)
-    owners = places[np.searchsorted(np.cumsum(counts), wrong, side="right")] // math.prod(field.dims)
+    owners = starts[np.searchsorted(np.cumsum(counts), wrong, side="right")] // math.prod(field.dims)
     for record, first in zip(*np.unique(owners, return_index=True), strict=True):
         value = given[wrong[first]] if found is None else given.item(wrong[first])
         problem = f"does not fit {field.dtype}" if type(value) in (int, float) else "is not a number"
         verb = "holds" if field.dims else "is"
         faults.setdefault(int(record), f"{field.column!r} {verb} {brief(value)}, which {problem}")
-    return _Runs(places, counts, values, is_cut)
+    return _Runs(starts, counts, values, is_cut)
 
 
 def _walk_arrow(column: pa.Array, dims: tuple[int, ...]) -> tuple[Array, Array, Any, Array] | None:
-    """What `_Runs` holds, not yet converted. None unless all that is kept is a number at the right depth."""
-    places, counts = np.arange(len(column)), np.ones(len(column), np.int64)
+    """The four arrays of `_Runs` for an Arrow column, with the values in their stored type.
+
+    None if any value that would be kept is not a number, or is at the wrong depth.
+    """
+    starts = np.arange(len(column))
+    counts = np.ones(len(column), np.int64)
     is_cut = np.zeros(len(column), bool)
     for axis, dim in enumerate(dims):
         if not is_list(column.type) or column.null_count:
             return None
         if axis:  # Each item of a run is now a list of its own.
-            places = np.repeat(places, counts) + _ranks(counts)
+            starts = np.repeat(starts, counts) + _indices_in_lists(counts)
         lengths = column.value_lengths().to_numpy().astype(np.int64)
-        column, counts = column.flatten(), np.minimum(lengths, dim)
+        column = column.flatten()
+        counts = np.minimum(lengths, dim)
         if (lengths > dim).any():
-            is_cut[places[lengths > dim] // math.prod(dims[:axis])] = True
-            column = column.filter(_ranks(lengths) < dim)
-        places = places * dim
+            is_cut[starts[lengths > dim] // math.prod(dims[:axis])] = True
+            column = column.filter(_indices_in_lists(lengths) < dim)
+        starts = starts * dim
     kind = column.type
     if column.null_count or not (
         pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
     ):
         return None
-    return places, counts, column.to_numpy(zero_copy_only=False), is_cut
+    return starts, counts, column.to_numpy(zero_copy_only=False), is_cut
 
 
-def _ranks(counts: Array) -> Array:
-    """Each item's place in its own list.
+def _indices_in_lists(counts: Array) -> Array:
+    """The index of each item in its list, given the lengths of the lists.
 
-    >>> _ranks(np.array([2, 0, 3])).tolist()
+    >>> _indices_in_lists(np.array([2, 0, 3])).tolist()
     [0, 1, 0, 1, 2]
     """
     return np.asarray(np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
 
 
 def _walk_python(values: list[Any], field: Field, faults: Faults) -> tuple[Array, Array, Any, Array]:
-    """Slower than `_walk_arrow`, but it takes any values, and says which records are bad."""
-    dims, is_cut = field.dims, np.zeros(len(values), bool)
+    """Like `_walk_arrow`, but slower. It takes any Python values, and gives bad records a fault."""
+    dims = field.dims
+    is_cut = np.zeros(len(values), bool)
     if not dims:
         return np.arange(len(values)), np.ones(len(values), np.int64), values, is_cut
-    places, counts = array("q"), array("q")
+    starts = array("q")
+    counts = array("q")
     kept: list[Any] = []
 
-    def walk(value: Any, axis: int, place: int, record: int) -> None:
+    def walk(value: Any, axis: int, position: int, record: int) -> None:
         if not isinstance(value, list):
             problem = f"{'holds' if axis else 'is'} {brief(value)} where the shape {list(dims)} needs a list"
             faults.setdefault(record, f"{field.column!r} {problem}")
             return
         if len(value) > dims[axis]:
-            is_cut[record], value = True, value[: dims[axis]]
+            is_cut[record] = True
+            value = value[: dims[axis]]
         if axis + 1 < len(dims):
             for number, item in enumerate(value):
-                walk(item, axis + 1, place * dims[axis] + number, record)
+                walk(item, axis + 1, position * dims[axis] + number, record)
         else:
-            places.append(place * dims[axis])
+            starts.append(position * dims[axis])
             counts.append(len(value))
             kept.extend(value)
 
     for record, value in enumerate(values):
         walk(value, 0, record, record)
-    return np.array(places, np.int64), np.array(counts, np.int64), kept, is_cut
+    return np.array(starts, np.int64), np.array(counts, np.int64), kept, is_cut
 
 
 def _from_python(given: list[Any], dtype: np.dtype[Any]) -> tuple[Array, Array]:
-    """Integers never pass through floats, which would round the large ones."""
+    """`_convert` for a list of Python values. Integers never pass through floats, which round large ones."""
     kinds = set(map(type, given))
     if kinds == {float}:
         return _convert(np.array(given, np.float64), dtype)
     if kinds <= {int, bool} and min(given, default=0) >= -(2**63) and max(given, default=0) < 2**63:
         return _convert(np.array(given, np.int64), dtype)
-    values, is_wrong = np.zeros(len(given), dtype), np.ones(len(given), bool)
+    values = np.zeros(len(given), dtype)
+    is_wrong = np.ones(len(given), bool)
     whole = [at for at, value in enumerate(given) if isinstance(value, int) and -(2**63) <= value < 2**63]
     values[whole], is_wrong[whole] = _convert(np.array([given[at] for at in whole], np.int64), dtype)
     real = (float,) if dtype.kind == "i" else (float, int)
@@ -192,7 +214,9 @@ def _convert(given: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
 
 @kernel
 def _copy_runs(source: Array, bounds: Array, out: Array, targets: Array) -> None:
+    """Copy each run, `source[bounds[run] : bounds[run + 1]]`, to its offset `targets[run]` in `out`."""
     for run in range(len(targets)):
-        given, target = source[bounds[run] : bounds[run + 1]], out[targets[run] :]
+        given = source[bounds[run] : bounds[run + 1]]
+        target = out[targets[run] :]
         for at in range(len(given)):
             target[at] = given[at]
