@@ -1,4 +1,14 @@
-"""Readers of data files. A new format is one module and one line of the table here."""
+"""Readers of users' data files. A new format is one module, and one line of `FORMATS` below.
+
+Start with base.py, which says what a reader is given and returns, and then jsonl.py.
+
+    jsonl, json_array, csv_tsv, text, mds, zstf   formats whose records are read one by one
+    record_codec                                  what those share: batching, dotted paths, bad records
+    columnar/                                     Parquet and Arrow
+    tokens/                                       files of token ids, which training maps in place
+    compression, archives                         a file as decompressed bytes
+    text_stream, charsets                         those bytes as UTF-8, and as lines
+"""
 
 from planfeed.formats.readers import csv_tsv, json_array, jsonl, mds, text, zstf
 from planfeed.formats.readers.base import RecordFormat, TokenFormat
@@ -41,4 +51,5 @@ def format_named(word: str) -> str | None:
 
 
 def detect(path: Location) -> str | None:
+    """The format of a file, by the files beside it or else by its name. None if it is unknown."""
     return next((key for key, each in FORMATS.items() if each.claims(path)), format_by_suffix(path.name))

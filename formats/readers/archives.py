@@ -1,4 +1,4 @@
-"""Archives. A zip of one file is read as that file, and the others are refused by name."""
+"""Archives. A zip of one file is read as that file. Any other archive is refused, with its kind named."""
 
 import re
 import zipfile
@@ -17,40 +17,40 @@ _BY_SIGNATURE = {
 }
 _ADDED_BY_MACOS = re.compile(r"__MACOSX/.*|(.*/)?\.DS_Store")
 _BOUNDED_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)  # `zipfile` expands others without a bound.
-_ENCRYPTED = 1  # a bit of a member's flags
+_ENCRYPTED = 1  # a bit of an entry's flags
 
 
 def zip_chunks(file: DataFile, raw: BinaryIO) -> Iterator[bytes]:
     """The content of a zip archive's only file."""
     try:
-        with zipfile.ZipFile(raw) as archive, archive.open(_only_member(file, archive)) as member:
-            yield from iter(lambda: member.read(file.chunk_bytes), b"")
+        with zipfile.ZipFile(raw) as archive, archive.open(_only_entry(file, archive)) as entry:
+            yield from iter(lambda: entry.read(file.chunk_bytes), b"")
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise file.damaged(f"it begins as a zip archive, and cannot be read as one ({error})") from error
 
 
 def refuse_archive(file: DataFile, head: bytes) -> None:
-    """A tar's headers and padding are valid UTF-8, and would pass for text."""
+    """Refuse a tar, 7z or RAR file. A tar's headers and padding are valid UTF-8, and would pass for text."""
     for signature, kind in _BY_SIGNATURE.items():
         if re.match(signature, head, re.DOTALL):
             raise PlanfeedError(f"{file.path} is {kind}. Unpack it, and list the files that it holds.")
 
 
-def _only_member(file: DataFile, archive: zipfile.ZipFile) -> zipfile.ZipInfo:
-    members = [
-        member
-        for member in archive.infolist()
-        if not (member.filename.endswith("/") or _ADDED_BY_MACOS.fullmatch(member.filename))
+def _only_entry(file: DataFile, archive: zipfile.ZipFile) -> zipfile.ZipInfo:
+    entries = [
+        entry
+        for entry in archive.infolist()
+        if not (entry.filename.endswith("/") or _ADDED_BY_MACOS.fullmatch(entry.filename))
     ]
-    if len(members) != 1:
-        names = brief([member.filename for member in members], 200)
+    if len(entries) != 1:
+        names = brief([entry.filename for entry in entries], 200)
         raise PlanfeedError(
-            f"{file.path} is a zip archive of {len(members)} files, {names}, and only one of a single file "
+            f"{file.path} is a zip archive of {len(entries)} files, {names}, and only one of a single file "
             "can be read. Unpack it, and list the files that are data."
         )
-    (member,) = members
-    if member.flag_bits & _ENCRYPTED:
+    (entry,) = entries
+    if entry.flag_bits & _ENCRYPTED:
         raise PlanfeedError(f"{file.path} is a zip archive with a password. Unpack it.")
-    if member.compress_type not in _BOUNDED_METHODS:
+    if entry.compress_type not in _BOUNDED_METHODS:
         raise PlanfeedError(f"{file.path} is a zip archive whose compression is not Deflate. Unpack it.")
-    return member
+    return entry

@@ -1,4 +1,8 @@
-"""What a reader is given, and what it gives."""
+"""The interface between ingest and the readers.
+
+A reader is given a `DataFile`. A `RecordFormat` yields `Chunk`s, which worker threads decode into `Records`.
+A `TokenFormat` returns a `TokenLayout`, which says where the tokens lie in the file.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,26 +17,27 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 
-RECORD_OVERHEAD = 64  # bytes that a record counts beyond its own, so that a chunk of tiny ones is small too
-# Not `seq_len`: record numbers decide the holdout, which must be the same at any row length.
+RECORD_OVERHEAD = 64  # bytes added to each record's size, so that a chunk of tiny records is bounded
+# Tokens in a record of a flat file that has no boundaries. It is not `seq_len`, because record numbers decide
+# the holdout, which must be the same at any row length.
 DEFAULT_RECORD_LENGTH = 8192
 
 # One value for each record: an Arrow array where the format has them, else Python values.
 Column: TypeAlias = "pa.Array | list[Any]"
-# The columns to read, and what each should hold, for formats that do not say. A name may be a dotted path.
-# An optional column is a value, or None where a record lacks it.
+# What a column should hold, for formats that store no types. "optional" is a value that a record may lack.
 Kind: TypeAlias = Literal["text", "tokens", "value", "optional"]
+# The columns to read. A name may be a dotted path.
 Wanted: TypeAlias = Mapping[str, Kind]
-# Wanted alone, this asks for every column. Where records may differ in their columns, each comes as a dict.
+# As the only wanted name, this asks for every column. A format without a schema gives each record as a dict.
 WHOLE_RECORD = "\0"
-# Why records are bad, by their place in a batch.
+# Why records are bad, by their position in a batch.
 Faults: TypeAlias = dict[int, str]
-# The name, encoding and fixed size of each column, where an index gives them.
+# The name, encoding and fixed size (or None) of each column, as an MDS index gives them.
 Schema: TypeAlias = tuple[tuple[str, str, int | None], ...]
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a file does not say of itself. docs/data-files.md explains each key."""
+    """What the config says about a file's format. docs/data-files.md explains each key."""
 
     dtype: str | None = None
     separator: int | None = None
@@ -48,20 +53,22 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class DataFile:
+    """A file to read, with its limits, and callbacks for memory, progress and downloads."""
+
     path: Location
     options: Options
     max_record_bytes: int
     max_row_group_bytes: int
-    room: int  # the bytes that a buffer or a chunk may have without asking
-    hold: Callable[[str, int], None]  # call before the buffer of this name takes this size; 0 frees it
-    advance: Callable[[float], None]  # call with the share of the file that has been read
-    parts: Sequence[Location] = ()  # as the format's `parts` gave them
-    copy: Callable[[Location], Location] = lambda part: part  # a part at a URL, downloaded once
-    fetch: Callable[[Remote, int, int], bytes] = Remote.read  # a range of one, checked
-    note: Callable[[str], None] = lambda _: None  # call to count one more under this name in the summary
+    room: int  # the bytes that a buffer or a chunk may take without a call of `hold`
+    hold: Callable[[str, int], None]  # reserves this many bytes for the buffer of this name; 0 frees them
+    advance: Callable[[float], None]  # reports the fraction of the file that has been read
+    parts: Sequence[Location] = ()  # the files that make up this one: see `Format.parts`
+    copy: Callable[[Location], Location] = lambda part: part  # a part's local path; a URL is downloaded once
+    fetch: Callable[[Remote, int, int], bytes] = Remote.read  # a checked byte range of a part at a URL
+    note: Callable[[str], None] = lambda _: None  # adds one to the summary's count of this name
 
     def local(self) -> Location:
-        """From where to read the whole file. Messages name `path`."""
+        """The local path from which to read the whole file. Messages should name `path` instead."""
         return self.copy(self.path)
 
     @property
@@ -71,14 +78,14 @@ class DataFile:
 
     @property
     def chunk_numbers(self) -> int:
-        """As many int64 as that holds."""
+        """How many int64 fit in `chunk_bytes`."""
         return self.chunk_bytes // 8
 
     def admit(self, size: int, what: str) -> None:
-        """Call before holding `size` bytes of one record."""
+        """Check `size` bytes of one record against the limit, and reserve memory for them."""
         if size > self.max_record_bytes:
             raise self.too_large(what, "max_record_bytes")
-        self.hold("a record", 2 * size)  # its pieces, and the whole
+        self.hold("a record", 2 * size)  # Its chunks and their joined copy exist at the same time.
 
     def damaged(self, problem: object) -> PlanfeedError:
         reason = str(problem).strip().rstrip(".")
@@ -99,12 +106,12 @@ class Records:
     count: int
     columns: Mapping[str, Column]
     faults: Mapping[int, str] = field(default_factory=dict)
-    lines: Sequence[int] | None = None  # where each starts, from 1, in a text file
+    lines: Sequence[int] | None = None  # in a text file, the line where each record starts, from 1
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some records, not yet decoded: a reader finds them in turn, and any thread decodes them."""
+    """Consecutive records that are not yet decoded. One thread finds chunks, and any thread decodes them."""
 
     decode: Callable[[], Records]
     size: int  # in bytes, decompressed
@@ -112,7 +119,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Declared:
-    """A file, and what a config, a manifest or an index says of it."""
+    """A file, and what a config, an o41 manifest or an index says of it."""
 
     path: Location
     rows: int | None = None
@@ -124,14 +131,18 @@ class Declared:
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
+    """How to recognise a format's files."""
+
     suffixes: tuple[str, ...]
-    claims: Callable[[Location], bool] = lambda _: False  # for files that only their neighbours identify
-    options: tuple[str, ...] = ()  # those that it reads
-    # By the name of a file that lists its folder's data: what it lists, or None if it is no such index.
+    # Whether a file is in this format, where only the files beside it show that. It overrides `suffixes`.
+    claims: Callable[[Location], bool] = lambda _: False
+    options: tuple[str, ...] = ()  # the keys of `Options` that the format uses
+    # Readers of the index files that list a folder's data, by file name. A reader returns None if the file
+    # only has that name, and is no such index.
     indexes: Mapping[str, Callable[[Location], list[Declared] | None]] = field(default_factory=dict)
-    # All the files of the data file that a path belongs to. The last holds the records.
+    # Given any part of a data file, such as Megatron's .idx, all its parts. The last holds the records.
     parts: Callable[[Location], list[Location]] = lambda path: [path]
-    named_by: int = -1  # the part that messages and plans call it by
+    named_by: int = -1  # the index of the part whose name is used in messages and plans
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +152,7 @@ class RecordFormat(Format):
     # The names and dotted paths near the start of a file, or None if it has no readable record there.
     columns: Callable[[DataFile], list[str] | None]
     read: Callable[[DataFile, Wanted], Iterator[Chunk]]
-    advice: str = ""  # for one who finds other columns than expected
+    advice: str = ""  # added to the error when a wanted column is not found
 
 
 @dataclass(frozen=True)
@@ -152,9 +163,9 @@ class TokenLayout:
     dtype: np.dtype[Any]
     first_byte: int
     tokens: int
-    lengths: Callable[[], Iterator[Array]]  # of the records, some at a time
+    lengths: Callable[[], Iterator[Array]]  # yields the records' lengths, in chunks
     mask: Location | None = None  # a byte for each token, 1 if it is a target
-    is_cut_by_default: bool = False  # into records of DEFAULT_RECORD_LENGTH, since nothing else ends them
+    is_cut_by_default: bool = False  # Nothing ends its records, so they have DEFAULT_RECORD_LENGTH tokens.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from planfeed.formats.errors import PlanfeedError, brief
 from planfeed.formats.readers.base import DataFile
 
-_BY_MARK = {rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32", rb"\xff\xfe|\xfe\xff": "utf-16"}
-_UTF8_MARK = {codecs.BOM_UTF8: "utf-8"}
+_BY_BOM = {rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32", rb"\xff\xfe|\xfe\xff": "utf-16"}
+_UTF8_BOM = {codecs.BOM_UTF8: "utf-8"}
 _HIGH = rb"[\0\x03-\x06]"  # the high byte of a Latin, Greek, Cyrillic, Hebrew or Arabic letter
 _BY_FIRST_LETTERS = {
     rb"[^\0]%b\0\0" % _HIGH: "utf-32-le",
@@ -17,12 +17,12 @@ _BY_FIRST_LETTERS = {
     rb"([^\0]%b){2}" % _HIGH: "utf-16-le",
     rb"(%b[^\0]){2}" % _HIGH: "utf-16-be",
 }
-# Python counts these as text encodings, but they spell its literals and host names, or nothing at all.
+# Python counts these as text encodings, but they are for its string literals and for host names.
 _NOT_FOR_FILES = {"unicode-escape", "raw-unicode-escape", "idna", "punycode", "undefined"}
 
 
 def check_encoding(name: str) -> None:
-    """Raise ValueError unless Python has a character set of this name. Codecs such as `zlib` are none."""
+    """Raise ValueError unless Python has a character set of this name. A codec such as `zlib` is not one."""
     try:
         io.TextIOWrapper(io.BytesIO(), name)  # It takes only codecs from bytes to text.
         is_charset = codecs.lookup(name).name not in _NOT_FOR_FILES
@@ -36,16 +36,20 @@ def check_encoding(name: str) -> None:
 
 
 def in_utf8(file: DataFile, head: bytes, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """The chunks of a file that begins with `head`. UTF-8 is not checked here, but record by record."""
+    """Convert a file's chunks to UTF-8. `head` is its first bytes, which may show the encoding.
+
+    A file that is already UTF-8 is not checked here, but record by record.
+    """
     encoding = _given_encoding(file, head) or _wide_encoding(head) or "utf-8"
     return chunks if encoding.startswith("utf-8") else _transcoded(file, chunks, encoding)
 
 
 def _given_encoding(file: DataFile, head: bytes) -> str | None:
+    """The `encoding` option, if it is set. It must agree with the file's byte-order mark."""
     if not file.options.encoding:
         return None
     encoding = codecs.lookup(file.options.encoding).name
-    marked = _first_match(_BY_MARK | _UTF8_MARK, head)
+    marked = _first_match(_BY_BOM | _UTF8_BOM, head)
     if marked and not encoding.startswith(marked):
         raise PlanfeedError(
             f"{file.path} begins with the byte-order mark of {marked}, and `encoding` is "
@@ -55,9 +59,10 @@ def _given_encoding(file: DataFile, head: bytes) -> str | None:
 
 
 def _wide_encoding(head: bytes) -> str | None:
-    # UTF-8 may start in control characters that pass for wide letters, but a wide line end has a zero.
+    """UTF-16 or UTF-32, if a byte-order mark or the first letters show it."""
+    # UTF-8 that starts with control characters can look like wide letters. But a wide LF has a zero byte.
     is_narrow = b"\n" in head and b"\0" not in head
-    return _first_match(_BY_MARK if is_narrow else _BY_MARK | _BY_FIRST_LETTERS, head)
+    return _first_match(_BY_BOM if is_narrow else _BY_BOM | _BY_FIRST_LETTERS, head)
 
 
 def _first_match(signs: dict[bytes, str], head: bytes) -> str | None:
@@ -76,6 +81,6 @@ def _transcoded(file: DataFile, chunks: Iterator[bytes], encoding: str) -> Itera
 
 
 def undecodable(error: UnicodeDecodeError) -> str:
-    """The byte at fault, among its neighbours."""
+    """For a message: the byte that cannot be decoded, and the bytes around it."""
     around = error.object[max(error.start - 12, 0) : error.end + 12]
     return f"byte {error.object[error.start]:#04x} in {around!r}"

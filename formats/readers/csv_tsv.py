@@ -15,11 +15,12 @@ from planfeed.formats.errors import PlanfeedError, RecordError, brief
 from planfeed.formats.plan.ingest_notes import JOINED_ROWS
 from planfeed.formats.readers.base import DataFile, Kind, RecordFormat
 from planfeed.formats.readers.jsonl import JsonSyntaxError, parse_json
-from planfeed.formats.readers.record_codec import Codec, Found, as_text, object_format
+from planfeed.formats.readers.record_codec import Codec, RawRecord, as_text, codec_format
 from planfeed.formats.readers.text_stream import numbered_lines, utf8_chunks
 
 _DELIMITERS = ",\t;|"
-_WORDS = {
+# Cells that stand for a value, though they may not be JSON. Case is ignored.
+_LITERALS = {
     "": None,
     "true": True,
     "false": False,
@@ -31,15 +32,15 @@ _ADVICE = (
     "If a title stands above the header, set `header_line`; if the cells are not told apart, `delimiter`."
 )
 _EXCEL_FIRST_LINE = re.compile(rb'"?sep=([ -~\t])"?\r?')
-_TWICE = object()  # stands for the cells under a name that the header repeats
+_AMBIGUOUS = object()  # stands for the cells under a name that the header repeats
 
 _Lines = Iterator[tuple[int, bytes]]
 
 
-def _own_csv_parser() -> ModuleType:
-    """Another instance of the module that parses for `csv`, with no limit on the size of a cell.
+def _private_csv_parser() -> ModuleType:
+    """A second instance of the C module behind `csv`, with no limit on the size of a cell.
 
-    The default limit is less than many a document, and that of `csv` itself belongs to the caller.
+    Many documents exceed the default limit. `csv.field_size_limit` would change it for the whole process.
     """
     spec = importlib.util.find_spec(csv.reader.__module__)
     assert spec
@@ -50,27 +51,27 @@ def _own_csv_parser() -> ModuleType:
     return parser
 
 
-_PARSER = _own_csv_parser()
+_PARSER = _private_csv_parser()
 
 
-def _rows(file: DataFile, usual: str) -> Iterator[Found]:
+def _rows(file: DataFile, default_delimiter: str) -> Iterator[RawRecord]:
     """The header, and then each record, as lists of cells."""
     numbered: _Lines = itertools.islice(
         numbered_lines(file, utf8_chunks(file)), (file.options.header_line or 1) - 1, None
     )
-    header, numbered = _from_first_text(numbered)
+    header, numbered = _skip_blank_lines(numbered)
     delimiter = file.options.delimiter
-    if said := _EXCEL_FIRST_LINE.fullmatch(header):
-        delimiter = delimiter or said[1].decode()
-        header, numbered = _from_first_text(itertools.islice(numbered, 1, None))
+    if declared := _EXCEL_FIRST_LINE.fullmatch(header):
+        delimiter = delimiter or declared[1].decode()
+        header, numbered = _skip_blank_lines(itertools.islice(numbered, 1, None))
     unquoted = re.sub(r'"[^"]*"', "", header.decode(errors="replace"))
-    delimiter = delimiter or _delimiter(file, header, unquoted, usual)
+    delimiter = delimiter or _delimiter(file, header, unquoted, default_delimiter)
     # A header typed as `id, text` shows that the spaces after delimiters are not part of the cells.
     is_spaced = delimiter != " " and 0 < unquoted.count(f"{delimiter} ") == unquoted.count(delimiter)
     return _parse(file, numbered, delimiter, is_spaced)
 
 
-def _from_first_text(numbered: _Lines) -> tuple[bytes, _Lines]:
+def _skip_blank_lines(numbered: _Lines) -> tuple[bytes, _Lines]:
     """The first line that is not blank, and the lines from that one on."""
     for number, line in numbered:
         if line.strip():
@@ -78,18 +79,20 @@ def _from_first_text(numbered: _Lines) -> tuple[bytes, _Lines]:
     return b"", iter(())
 
 
-def _delimiter(file: DataFile, header: bytes, unquoted: str, usual: str) -> str:
+def _delimiter(file: DataFile, header: bytes, unquoted: str, default_delimiter: str) -> str:
+    """The delimiter that the header shows. If it shows several, the format's default must be among them."""
     found = [each for each in _DELIMITERS if each in unquoted]
-    if len(found) > 1 and usual not in found:
+    if len(found) > 1 and default_delimiter not in found:
         raise PlanfeedError(
             f"{file.path}: its header, {brief(header)}, could be split at {' or '.join(map(repr, found))}. "
             "Set `delimiter`."
         )
-    return found[0] if len(found) == 1 else usual
+    return found[0] if len(found) == 1 else default_delimiter
 
 
-def _parse(file: DataFile, numbered: _Lines, delimiter: str, is_spaced: bool) -> Iterator[Found]:
-    first = last = size = 0  # the first and last lines and the bytes of the row in hand
+def _parse(file: DataFile, numbered: _Lines, delimiter: str, is_spaced: bool) -> Iterator[RawRecord]:
+    """The rows that are not blank, each as a list of cells."""
+    first = last = size = 0  # of the row being parsed: its first line, its last line, and its bytes
 
     def texts() -> Iterator[str]:
         nonlocal first, last, size
@@ -106,21 +109,22 @@ def _parse(file: DataFile, numbered: _Lines, delimiter: str, is_spaced: bool) ->
     rows = _PARSER.reader(
         texts(), delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True
     )
-    # Commas are common in text, and writers of comma-separated files quote them.
+    # Writers of comma-separated files quote their cells. With other delimiters many do not, and a stray quote
+    # in the text then joins rows.
     may_be_unquoted = delimiter != "," and file.options.quotes is None
     width = 0  # of the header
     try:
         for cells in rows:
             if may_be_unquoted and last > first and _is_several_rows(cells, delimiter, width):
                 file.note(JOINED_ROWS)
-            is_quoted_empty = cells == [""] and not is_spaced  # as a file of one column has an empty text
+            is_quoted_empty = cells == [""] and not is_spaced  # an empty text, in a file of one column
             if is_quoted_empty or any(cell.strip() for cell in cells):
                 width = width or len(cells)
                 yield cells, size + 8 * len(cells), first  # with a pointer for each cell
             first = size = 0
     except _PARSER.Error as error:
         raise PlanfeedError(
-            f"{file.path}, the row at line {first}: a quote or a line end is out of place, or the file is "
+            f"{file.path}, the row at line {first}: a quote or a line end is out of position, or the file is "
             f"cut short ({str(error).partition(' - ')[0]}). Mend it, or set `quotes: false` if quotes are "
             "plain text."
         ) from error
@@ -128,20 +132,23 @@ def _parse(file: DataFile, numbered: _Lines, delimiter: str, is_spaced: bool) ->
 
 def _is_several_rows(cells: list[str], delimiter: str, width: int) -> bool:
     """Whether each of a row's lines would be a whole row, if its quotes were plain text."""
-    own_lines = filter(str.strip, delimiter.join(cells).split("\n"))
-    counts = [line.count(delimiter) + 1 for line in own_lines]
+    lines = filter(str.strip, delimiter.join(cells).split("\n"))
+    counts = [line.count(delimiter) + 1 for line in lines]
     return width > 1 and len(counts) > 1 and set(counts) == {width}
 
 
-def _header(rows: Iterator[Found]) -> list[str]:
+def _header(rows: Iterator[RawRecord]) -> list[str]:
     cells: list[str] = next(rows, ([],))[0]
     return [cell.strip().encode(errors="surrogateescape").decode(errors="replace") for cell in cells]
 
 
-def _start(file: DataFile, usual: str) -> tuple[Iterator[Found], Codec]:
-    rows = _rows(file, usual)
+def _start(file: DataFile, default_delimiter: str) -> tuple[Iterator[RawRecord], Codec]:
+    """A file's rows after the header, and the codec that names their cells."""
+    rows = _rows(file, default_delimiter)
     header = _header(rows)
-    repeated = {name: _TWICE for place, name in enumerate(header) if name and name in header[:place]}
+    repeated = {
+        name: _AMBIGUOUS for position, name in enumerate(header) if name and name in header[:position]
+    }
 
     def open_row(cells: list[str]) -> dict[str, Any]:
         if len(cells) < len(header) or any(cells[len(header) :]):
@@ -151,7 +158,7 @@ def _start(file: DataFile, usual: str) -> tuple[Iterator[Found], Codec]:
         return dict(zip(header, cells, strict=False)) | repeated
 
     def decode(cell: Any, kind: Kind) -> Any:
-        if cell is _TWICE:
+        if cell is _AMBIGUOUS:
             names = ", ".join(map(repr, repeated))
             raise PlanfeedError(f"{file.path}: its header has {names} more than once. Rename all but one.")
         text = cell if cell.isascii() else as_text(cell.encode(errors="surrogateescape"))
@@ -161,7 +168,7 @@ def _start(file: DataFile, usual: str) -> tuple[Iterator[Found], Codec]:
 
 
 def _is_header(cells: list[str], header: list[str]) -> bool:
-    """In a file of one column, the name may well be a text too."""
+    """Whether a row repeats the header. Never so with one column, where the name could well be real text."""
     if len(header) < 2 or cells[1].strip() != header[1]:
         return False
     first = cells[0]
@@ -171,22 +178,24 @@ def _is_header(cells: list[str], header: list[str]) -> bool:
 
 
 def _value(text: str) -> Any:
-    if (word := text.strip().lower()) in _WORDS:
-        return _WORDS[word]
+    """A cell as a number, a flag or a list, if it spells one, and else as text."""
+    word = text.strip().lower()
+    if word in _LITERALS:
+        return _LITERALS[word]
     try:
         return parse_json(text.encode())
     except JsonSyntaxError:
         pass
-    try:  # Python's spelling of a list of flags
+    try:  # Python writes a list of flags as [True, False].
         return parse_json(word.encode()) if re.fullmatch(r"(true|false|[][,\s])+", word) else text
     except JsonSyntaxError:
         return text
 
 
-def _format(usual: str, *suffixes: str) -> RecordFormat:
-    return object_format(
-        lambda file: _start(file, usual),
-        columns=lambda file: _header(_rows(file, usual)) or None,
+def _format(default_delimiter: str, *suffixes: str) -> RecordFormat:
+    return codec_format(
+        lambda file: _start(file, default_delimiter),
+        columns=lambda file: _header(_rows(file, default_delimiter)) or None,
         suffixes=suffixes,
         options=("delimiter", "header_line", "quotes", "encoding"),
         advice=_ADVICE,

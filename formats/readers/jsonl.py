@@ -17,23 +17,26 @@ from planfeed.formats.common.intrinsics import int64
 from planfeed.formats.common.jit import kernel
 from planfeed.formats.errors import RecordError, brief
 from planfeed.formats.readers.base import Column, DataFile
-from planfeed.formats.readers.record_codec import Codec, Found, not_utf8, object_format
+from planfeed.formats.readers.record_codec import Codec, RawRecord, codec_format, not_utf8
 from planfeed.formats.readers.text_stream import numbered_lines, utf8_chunks
 
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _MESSAGE_KEYS = ({"role", "content"}, {"from", "value"})  # OpenAI's and ShareGPT's
 _STARTS_A_JSON_FILE = re.compile(rb"\s*(\[\s*\{|[\[{]\s*$)")
-_JOINED = (
+_JOINED_FILES_HINT = (
     ". A second record starts there, as where files without a last newline were joined. Each needs a line "
     "of its own"
 )
+
+_NUL, _SPACE, _MINUS, _COMMA, _OPEN_LIST, _CLOSE_LIST, _ZERO, _NINE = b"\0 -,[]09"
+_SAFE_DIGITS = 18  # A number of more digits may overflow int64.
 
 
 class JsonSyntaxError(RecordError):
     pass
 
 
-def json_lines(file: DataFile, chunks: Iterator[bytes]) -> Iterator[Found]:
+def json_lines(file: DataFile, chunks: Iterator[bytes]) -> Iterator[RawRecord]:
     return (
         (line, len(line), number)
         for number, line in numbered_lines(file, chunks)
@@ -42,11 +45,12 @@ def json_lines(file: DataFile, chunks: Iterator[bytes]) -> Iterator[Found]:
 
 
 def parse_json(data: bytes | msgspec.Raw) -> Any:
+    """Parse with msgspec, which is fast, or else with `json`. Raises `RecordError` if both fail."""
     try:
         return msgspec.json.decode(data)
     except (ValueError, msgspec.MsgspecError, RecursionError):
         pass
-    try:  # Python writes NaN, which strict JSON lacks, and its parser explains itself better.
+    try:  # `json` accepts the NaN that Python writes, and gives better messages.
         return json.loads(bytes(data).decode("utf-8-sig"))
     except RecursionError as error:
         raise RecordError("it is nested too deeply") from error
@@ -56,7 +60,8 @@ def parse_json(data: bytes | msgspec.Raw) -> Any:
         found = brief(error.doc[error.pos : error.pos + 20].rstrip()) if error.doc[error.pos :] else "its end"
         problem = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}, {found}"
         is_joined = error.msg == "Extra data" and error.doc[error.pos] in "{[\ufeff"
-        raise JsonSyntaxError(f"it is not valid JSON ({problem}){_JOINED if is_joined else ''}") from error
+        hint = _JOINED_FILES_HINT if is_joined else ""
+        raise JsonSyntaxError(f"it is not valid JSON ({problem}){hint}") from error
     except ValueError as error:  # a number of thousands of digits
         raise RecordError(f"it cannot be read ({error})") from error
 
@@ -76,6 +81,7 @@ def split_object(data: bytes | msgspec.Raw) -> dict[str, msgspec.Raw]:
 
 
 def inner_object(value: bytes | msgspec.Raw) -> dict[str, msgspec.Raw] | None:
+    """Like `split_object`, but None if the value is not an object."""
     return split_object(value) if bytes(memoryview(value)[:1]) == b"{" else None
 
 
@@ -84,10 +90,8 @@ def open_record(data: bytes) -> dict[str, msgspec.Raw]:
     try:
         return split_object(data)
     except RecordError:
-        if not (
-            data.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
-            and _is_conversation(parse_json(data))
-        ):
+        is_list = data.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+        if not (is_list and _is_conversation(parse_json(data))):
             raise
     return {"messages": msgspec.Raw(data)}
 
@@ -108,20 +112,26 @@ def _open_line(line: bytes) -> dict[str, msgspec.Raw]:
 
 
 def text_columns(records: list[bytes], names: tuple[str, ...]) -> dict[str, Column] | None:
-    """Columns in one pass, if they are text in each record, and none has a key that the first lacks."""
+    """Decode the named columns in one pass.
+
+    None unless they are text in every record, and no record has a key that the first one lacks.
+    """
     try:
         keys = tuple(_split_object(records[0]))
-        places = {name: keys.index(name) for name in names}
+        positions = {name: keys.index(name) for name in names}
         rows = list(map(_decoder(keys, names), records))
     except (ValueError, msgspec.MsgspecError, RecursionError):
         return None
-    return {name: list(map(attrgetter(f"_{place}"), rows)) for name, place in places.items()}
+    return {name: list(map(attrgetter(f"_{position}"), rows)) for name, position in positions.items()}
 
 
 @lru_cache(maxsize=16)
 def _decoder(keys: tuple[str, ...], texts: tuple[str, ...]) -> Callable[[bytes], Any]:
-    """An unknown key is an error, since msgspec would pass over it even if it is not UTF-8."""
-    names = {f"_{place}": key for place, key in enumerate(keys)}
+    """A decoder for records with these `keys`, of which `texts` must be strings. Key n becomes `_n`.
+
+    An unknown key is an error, since msgspec would skip it without checking that it is UTF-8.
+    """
+    names = {f"_{position}": key for position, key in enumerate(keys)}
     fields = [(name, str) if key in texts else (name, msgspec.Raw, None) for name, key in names.items()]
     row = msgspec.defstruct("Row", fields, rename=names, kw_only=True, forbid_unknown_fields=True, gc=False)
     return msgspec.json.Decoder(row).decode
@@ -132,7 +142,8 @@ def _integer_lists(values: list[msgspec.Raw]) -> "pa.Array | None":
     if memoryview(values[0])[0] != ord("["):
         return None
     text = np.frombuffer(b"\0".join([*values, b""]), np.uint8)
-    numbers, ends = np.empty(len(text) // 2, np.int64), np.zeros(len(values) + 1, np.int64)
+    numbers = np.empty(len(text) // 2, np.int64)
+    ends = np.zeros(len(values) + 1, np.int64)
     if not _parse_integer_lists(text, numbers, ends):
         return None
     return pa.LargeListArray.from_arrays(ends, numbers[: ends[-1]])
@@ -140,32 +151,38 @@ def _integer_lists(values: list[msgspec.Raw]) -> "pa.Array | None":
 
 @kernel
 def _parse_integer_lists(text: Array, numbers: Array, ends: Array) -> bool:
-    """`text` has a NUL after each list. A number of over 18 digits, which may overflow, makes it give up."""
+    """Parse valid JSON lists, each followed by a NUL, into `numbers` and the lists' `ends`.
+
+    Returns False if a value is anything but a flat list of integers that surely fit int64.
+    """
     count = lists = digits = value = 0
-    sign, inside = 1, False
+    sign = 1
+    inside = False
     for byte in text:
-        if inside and 48 <= byte <= 57 and digits < 18:  # 0-9
-            value = value * 10 + (int64(byte) - 48)
+        if inside and _ZERO <= byte <= _NINE and digits < _SAFE_DIGITS:
+            value = value * 10 + (int64(byte) - _ZERO)
             digits += 1
-        elif inside and (byte == 44 or byte == 93):  # , ]
+        elif inside and byte in (_COMMA, _CLOSE_LIST):
             if digits:
                 numbers[count] = sign * value
                 count += 1
-            sign, digits, value, inside = 1, 0, 0, byte == 44
-        elif inside and byte == 45:  # -
+            sign = 1
+            digits = value = 0
+            inside = byte == _COMMA
+        elif inside and byte == _MINUS:
             sign = -1
-        elif byte == 91 and not inside:  # [
+        elif byte == _OPEN_LIST and not inside:
             inside = True
-        elif byte == 0:
+        elif byte == _NUL:
             lists += 1
             ends[lists] = count
-        elif byte > 32:
+        elif byte > _SPACE:
             return False
     return True
 
 
 CODEC = Codec(_open_line, lambda value, _: parse_json(value), inner_object, _integer_lists, text_columns)
-FORMAT = object_format(
+FORMAT = codec_format(
     lambda file: (json_lines(file, utf8_chunks(file)), CODEC),
     suffixes=(".jsonl", ".ndjson"),
     options=("encoding",),

@@ -19,7 +19,7 @@ from planfeed.formats.errors import PlanfeedError, RecordError, explaining
 from planfeed.formats.readers import jsonl
 from planfeed.formats.readers.base import DataFile, Declared, Schema
 from planfeed.formats.readers.compression import COMPRESSED, ByteReader, decompressed
-from planfeed.formats.readers.record_codec import Codec, Found, as_text, object_format
+from planfeed.formats.readers.record_codec import Codec, RawRecord, as_text, codec_format
 from planfeed.formats.storage.locations import Location
 
 # An array's dtype byte is its bits, plus 0 if it is unsigned, 1 if signed and 2 if float.
@@ -63,6 +63,7 @@ class _Index(msgspec.Struct):
 
 
 def _read_index(path: Location) -> list[Declared] | None:
+    """The shards that an index.json lists, or None if the file is not an MDS index."""
     with explaining("read", path), path.open("rb") as file:
         head = file.read(1 << 12)
         if b'"shards"' not in head and not any(".mds" in each.name for each in path.parent.iterdir()):
@@ -79,6 +80,7 @@ def _read_index(path: Location) -> list[Declared] | None:
 
 
 def _declared(index: Location, shard: _Shard) -> Declared:
+    """A shard's file: the plain one if it is there, and else the compressed one."""
     stored = shard.raw_data
     if shard.zip_data and not (index.parent / stored.basename).is_file():
         stored = shard.zip_data
@@ -110,16 +112,16 @@ def _read_header(file: DataFile, reader: ByteReader) -> tuple[Array, Schema]:
         raise file.damaged(f"its header does not describe its columns ({error})") from error
 
 
-def _start(file: DataFile) -> tuple[Iterator[Found], Codec]:
-    # The count of a plain shard can spell a compressor's magic.
+def _start(file: DataFile) -> tuple[Iterator[RawRecord], Codec]:
+    # The name decides, because a plain shard's first bytes, its count, may equal a compressor's magic.
     reader = ByteReader(file, decompressed(file, is_plain=file.path.suffix.lower() not in COMPRESSED))
     sizes, schema = _read_header(file, reader)
-    varying = struct.Struct(f"<{sum(size is None for _, _, size in schema)}I")
+    size_header = struct.Struct(f"<{sum(size is None for _, _, size in schema)}I")
     if file.options.dtype:  # Older sets hold tokens as bare bytes.
         typed = f"ndarray:{file.options.dtype}:-1"
         schema = tuple((name, typed if kind == "bytes" else kind, size) for name, kind, size in schema)
 
-    def samples() -> Iterator[Found]:
+    def samples() -> Iterator[RawRecord]:
         for number, size in enumerate(map(int, sizes)):
             file.admit(size, f"record {number}")
             yield (number, reader.take(size, f"record {number}")), size, None
@@ -128,19 +130,21 @@ def _start(file: DataFile) -> tuple[Iterator[Found], Codec]:
 
     def open_sample(sample: tuple[int, bytes]) -> dict[str, _Value]:
         number, data = sample
-        own = iter(varying.unpack_from(data.ljust(varying.size)))
-        values, at = {}, varying.size
+        stored_sizes = iter(size_header.unpack_from(data.ljust(size_header.size)))
+        values = {}
+        at = size_header.size
         for name, encoding, fixed in schema:
-            size = next(own) if fixed is None else fixed
-            values[name], at = (encoding, data[at : at + size]), at + size
+            size = next(stored_sizes) if fixed is None else fixed
+            values[name] = (encoding, data[at : at + size])
+            at += size
         if at != len(data):
             raise file.damaged(f"the columns of record {number} do not add up to its size")
         return values
 
-    return samples(), Codec(open_sample, lambda value, _: _decode(file, *value), _inside, _arrays)
+    return samples(), Codec(open_sample, lambda value, _: _decode(file, *value), _open_nested, _arrays)
 
 
-def _inside(value: _Value) -> dict[str, _Value] | None:
+def _open_nested(value: _Value) -> dict[str, _Value] | None:
     inner = jsonl.inner_object(value[1]) if value[0] == "json" else None
     return {name: ("json", bytes(raw)) for name, raw in inner.items()} if inner else None
 
@@ -171,20 +175,24 @@ def _decode(file: DataFile, encoding: str, data: bytes) -> Any:
 
 
 def _ndarray(encoding: str, data: bytes) -> Array:
-    """`ndarray[:dtype[:shape]]`. What the encoding leaves out comes first in the data."""
+    """Decode `ndarray[:dtype[:shape]]`. A dtype or shape that is omitted there precedes the data."""
     _, *given = encoding.split(":")
-    dtype, at = (_DTYPES[given[0]], 0) if given else (_DTYPES[_DTYPE_CODES[data[0]]], 1)
+    dtype = _DTYPES[given[0] if given else _DTYPE_CODES[data[0]]]
+    at = 0 if given else 1
     if len(given) > 1:
         shape = [int(size) for size in given[1].split(",")]
     else:
-        axes, width = data[at] >> 2, 1 << (data[at] & 3)
-        shape, at = np.frombuffer(data, f"<u{width}", axes, at + 1).tolist(), at + 1 + axes * width
+        axes = data[at] >> 2
+        width = 1 << (data[at] & 3)  # the bytes of each axis's length
+        shape = np.frombuffer(data, f"<u{width}", axes, at + 1).tolist()
+        at += 1 + axes * width
     if not math.prod(shape):
         raise ValueError(f"its shape is {shape}")
     return np.frombuffer(data, dtype, offset=at).reshape(shape)
 
 
 def _arrays(values: list[_Value]) -> "pa.Array | None":
+    """A column as one Arrow array, if all its values are one-dimensional ndarrays of one dtype."""
     if not all(encoding.startswith("ndarray") for encoding, _ in values):
         return None
     try:
@@ -196,4 +204,4 @@ def _arrays(values: list[_Value]) -> "pa.Array | None":
     return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, arrays)]), np.concatenate(arrays))
 
 
-FORMAT = object_format(_start, suffixes=(".mds",), options=("dtype",), indexes={"index.json": _read_index})
+FORMAT = codec_format(_start, suffixes=(".mds",), options=("dtype",), indexes={"index.json": _read_index})

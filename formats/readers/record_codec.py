@@ -1,7 +1,7 @@
-"""What formats share whose records come one by one, each a set of named values.
+"""The shared reader of formats whose records come one by one, each a set of named values.
 
-Such a format finds its records and says how to open one. Batching, dotted paths and the blame for
-bad records are here.
+Such a format splits its file into raw records, and supplies a `Codec` that decodes one. This module batches
+the records, follows dotted paths, and records why a record is bad.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -24,27 +24,31 @@ from planfeed.formats.readers.base import (
 )
 from planfeed.formats.readers.charsets import undecodable
 
-# A record that is not yet opened, its size in bytes, and its first line if the file has lines.
-Found: TypeAlias = tuple[Any, int, int | None]
+# A record that is not yet decoded, its size in bytes, and its first line if the file has lines.
+RawRecord: TypeAlias = tuple[Any, int, int | None]
 
-_SAMPLE_BYTES, _SAMPLE_RECORDS = 1 << 20, 1000  # where columns are looked for
+# Column names are collected from this much of a file's start.
+_SAMPLE_BYTES = 1 << 20
+_SAMPLE_RECORDS = 1000
 _DEEPEST_PATH = 16
 _ABSENT = object()
 
 
 @dataclass(frozen=True)
 class Codec:
-    """How to read a found record. Its values stay encoded until they are wanted."""
+    """How to decode a format's records. Values stay encoded until a column is wanted."""
 
-    open: Callable[[Any], Mapping[str, Any]]
-    decode: Callable[[Any, Kind], Any]
-    inside: Callable[[Any], Mapping[str, Any] | None] = lambda _: None  # a value's own, if it is an object
-    decode_all: Callable[[list[Any]], "Column | None"] = lambda _: None  # a faster way, if it applies
-    # Likewise for whole records, which it need not open: columns that hold text in all of them.
-    texts: Callable[[list[Any], tuple[str, ...]], Mapping[str, Column] | None] = lambda *_: None
+    open: Callable[[Any], Mapping[str, Any]]  # splits a record into its named values
+    decode: Callable[[Any, Kind], Any]  # decodes one value
+    open_nested: Callable[[Any], Mapping[str, Any] | None] = lambda _: None  # splits a value, if an object
+    # Two optional fast paths, which return None where they do not apply. The first decodes all the values of
+    # a column. The second takes unopened records, and decodes the named columns if they hold only text.
+    decode_all: Callable[[list[Any]], "Column | None"] = lambda _: None
+    decode_texts: Callable[[list[Any], tuple[str, ...]], Mapping[str, Column] | None] = lambda *_: None
 
 
-def object_format(start: Callable[[DataFile], tuple[Iterator[Found], Codec]], **keys: Any) -> RecordFormat:
+def codec_format(start: Callable[[DataFile], tuple[Iterator[RawRecord], Codec]], **keys: Any) -> RecordFormat:
+    """A format from `start`, which gives a file's raw records and codec. `keys` go to `RecordFormat`."""
     keys.setdefault("columns", lambda file: _columns(*start(file)))
     return RecordFormat(read=lambda file, wanted: _chunks(file, *start(file), wanted), **keys)
 
@@ -62,16 +66,17 @@ def not_utf8(error: UnicodeDecodeError) -> str:
     )
 
 
-def _columns(found: Iterator[Found], codec: Codec) -> list[str] | None:
+def _columns(raw_records: Iterator[RawRecord], codec: Codec) -> list[str] | None:
+    """The names and dotted paths in a file's first records, or None if none of those can be read."""
     names: dict[str, None] = {}
-    seen = 0
-    for number, (record, size, _) in enumerate(found, 1):
+    seen_bytes = 0
+    for number, (record, size, _) in enumerate(raw_records, 1):
         try:
             names |= dict.fromkeys(_paths(codec.open(record), codec, _DEEPEST_PATH))
         except RecordError:
             size += RECORD_OVERHEAD
-        seen += size
-        if seen >= _SAMPLE_BYTES or (names and number >= _SAMPLE_RECORDS):
+        seen_bytes += size
+        if seen_bytes >= _SAMPLE_BYTES or (names and number >= _SAMPLE_RECORDS):
             break
     return list(names) or None
 
@@ -79,13 +84,17 @@ def _columns(found: Iterator[Found], codec: Codec) -> list[str] | None:
 def _paths(values: Mapping[str, Any], codec: Codec, depth: int) -> Iterator[str]:
     for name, value in values.items():
         yield name
-        if depth and (inner := codec.inside(value)):
+        if depth and (inner := codec.open_nested(value)):
             yield from (f"{name}.{path}" for path in _paths(inner, codec, depth - 1))
 
 
-def _chunks(file: DataFile, found: Iterator[Found], codec: Codec, wanted: Wanted) -> Iterator[Chunk]:
-    batch, size, enough = [], 0, file.chunk_bytes
-    for each in found:
+def _chunks(
+    file: DataFile, raw_records: Iterator[RawRecord], codec: Codec, wanted: Wanted
+) -> Iterator[Chunk]:
+    batch = []
+    size = 0
+    enough = file.chunk_bytes
+    for each in raw_records:
         batch.append(each)
         size += each[1] + RECORD_OVERHEAD
         if size >= enough:
@@ -95,24 +104,25 @@ def _chunks(file: DataFile, found: Iterator[Found], codec: Codec, wanted: Wanted
         yield Chunk(partial(_decode, batch, codec, wanted), size)
 
 
-def _decode(batch: list[Found], codec: Codec, wanted: Wanted) -> Records:
+def _decode(batch: list[RawRecord], codec: Codec, wanted: Wanted) -> Records:
+    """The wanted columns of a batch. Records are first split into values, and then each column is decoded."""
     records = [record for record, _, _ in batch]
     lines = [line for _, _, line in batch if line is not None] or None
-    if set(wanted.values()) == {"text"} and (texts := codec.texts(records, tuple(wanted))):
+    if set(wanted.values()) == {"text"} and (texts := codec.decode_texts(records, tuple(wanted))):
         return Records(len(batch), texts, {}, lines)
     faults: Faults = {}
     encoded: dict[str, list[Any]] = {name: [_ABSENT] * len(batch) for name in wanted}
-    for place, record in enumerate(records):
+    for position, record in enumerate(records):
         try:
             values = codec.open(record)
             if WHOLE_RECORD in wanted:
                 values = {WHOLE_RECORD: {name: codec.decode(value, "text") for name, value in values.items()}}
             for name, column in encoded.items():
-                column[place] = values[name] if name in values else _follow(values, name, codec)
-                if column[place] is _ABSENT and wanted[name] != "optional":
+                column[position] = values[name] if name in values else _follow(values, name, codec)
+                if column[position] is _ABSENT and wanted[name] != "optional":
                     raise RecordError(f"it has no column {name!r}, only {brief(list(values), 200)}")
         except RecordError as error:
-            faults[place] = str(error)
+            faults[position] = str(error)
     columns = {
         name: encoded[name] if name == WHOLE_RECORD else _column(encoded[name], kind, codec, faults)
         for name, kind in wanted.items()
@@ -122,7 +132,8 @@ def _decode(batch: list[Found], codec: Codec, wanted: Wanted) -> Records:
 
 def value_at(values: Mapping[str, Any], path: str, codec: Codec) -> Any:
     """The value at a dotted path, still encoded, or None if there is none."""
-    return None if (value := _follow(values, path, codec)) is _ABSENT else value
+    value = _follow(values, path, codec)
+    return None if value is _ABSENT else value
 
 
 def _follow(values: Mapping[str, Any], path: str, codec: Codec) -> Any:
@@ -131,19 +142,20 @@ def _follow(values: Mapping[str, Any], path: str, codec: Codec) -> Any:
         return values[path]
     end = len(path)
     while (end := path.rfind(".", 0, end)) >= 0:
-        inner = codec.inside(values[path[:end]]) if path[:end] in values else None
+        inner = codec.open_nested(values[path[:end]]) if path[:end] in values else None
         if inner and (value := _follow(inner, path[end + 1 :], codec)) is not _ABSENT:
             return value
     return _ABSENT
 
 
 def _column(encoded: list[Any], kind: Kind, codec: Codec, faults: Faults) -> Column:
+    """Decode one column's values. An absent value, or one of a bad record, becomes None."""
     if not faults and kind in ("tokens", "value") and (column := codec.decode_all(encoded)) is not None:
         return column
     values = [None] * len(encoded)
-    for place, value in enumerate(encoded):
+    for position, value in enumerate(encoded):
         try:
-            values[place] = None if place in faults or value is _ABSENT else codec.decode(value, kind)
+            values[position] = None if position in faults or value is _ABSENT else codec.decode(value, kind)
         except RecordError as error:
-            faults[place] = str(error)
+            faults[position] = str(error)
     return values

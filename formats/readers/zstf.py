@@ -1,4 +1,7 @@
-"""o41's msgpack.zstf. Each record is a big-endian u64 size, and a zstd frame that holds a MessagePack map."""
+"""msgpack.zstf, a shard format of the o41-training-data loader.
+
+Each record is a big-endian u64 size, and a zstd frame of that size that holds a MessagePack map.
+"""
 
 import io
 import itertools
@@ -11,14 +14,15 @@ import zstandard
 from planfeed.formats.errors import RecordError
 from planfeed.formats.readers.base import DataFile
 from planfeed.formats.readers.compression import LARGEST_WINDOW, ByteReader, decompressed, zstd_blocks
-from planfeed.formats.readers.record_codec import Codec, Found, object_format
+from planfeed.formats.readers.record_codec import Codec, RawRecord, codec_format
 
 _split_map = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode
 _ERRORS = (ValueError, TypeError, OverflowError, msgspec.MsgspecError, RecursionError)
 
 
-def _records(file: DataFile) -> Iterator[Found]:
-    reader, file_size = ByteReader(file, decompressed(file, is_plain=True)), file.path.stat().st_size
+def _records(file: DataFile) -> Iterator[RawRecord]:
+    reader = ByteReader(file, decompressed(file, is_plain=True))
+    file_size = file.path.stat().st_size
     context = zstandard.ZstdDecompressor(max_window_size=LARGEST_WINDOW)
     for number in itertools.count():
         if reader.at_end():
@@ -32,19 +36,21 @@ def _records(file: DataFile) -> Iterator[Found]:
             record = _expand(file, context, reader.take(size, what), what)
         except (zstandard.ZstdError, EOFError) as error:
             raise file.damaged(f"{what} is not one whole zstd frame ({error})") from error
-        yield record, 2 * len(record), None  # A byte makes as many Python objects as two of JSON.
+        yield record, 2 * len(record), None  # It decodes to as many objects as JSON of twice its size.
 
 
 def _expand(file: DataFile, context: zstandard.ZstdDecompressor, frame: bytes, what: str) -> bytes:
+    """Decompress one record: at once if its frame states its size, and else block by block."""
     if (size := zstandard.frame_content_size(frame)) > 0:
         file.admit(size, what)
         return context.decompress(frame, allow_extra_data=False)
-    pieces, size = [], 0
+    blocks = []
+    size = 0
     for block in zstd_blocks(file, io.BytesIO(frame)):
         size += len(block)
         file.admit(size, what)
-        pieces.append(block)
-    return b"".join(pieces)
+        blocks.append(block)
+    return b"".join(blocks)
 
 
 def _open(record: bytes) -> dict[str, msgspec.Raw]:
@@ -54,7 +60,7 @@ def _open(record: bytes) -> dict[str, msgspec.Raw]:
         raise _fault("a MessagePack map with text keys", error) from error
 
 
-def _inside(value: msgspec.Raw) -> dict[str, msgspec.Raw] | None:
+def _open_nested(value: msgspec.Raw) -> dict[str, msgspec.Raw] | None:
     try:
         return _split_map(value)
     except _ERRORS:
@@ -73,4 +79,4 @@ def _fault(expected: str, error: Exception) -> RecordError:
     return RecordError("it is nested too deeply" if is_deep else f"it is not {expected} ({error})")
 
 
-FORMAT = object_format(lambda file: (_records(file), Codec(_open, _decode, _inside)), suffixes=(".zstf",))
+FORMAT = codec_format(lambda file: (_records(file), Codec(_open, _decode, _open_nested)), suffixes=(".zstf",))

@@ -13,12 +13,18 @@ import pyarrow as pa
 
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.readers.base import RECORD_OVERHEAD, Chunk, DataFile, Declared, RecordFormat, Wanted
-from planfeed.formats.readers.columnar.arrow_columns import column_at, locate_all, paths, pieces, reporting
+from planfeed.formats.readers.columnar.arrow_columns import (
+    column_at,
+    key_paths,
+    locate_all,
+    reporting_damage,
+    split_into_chunks,
+)
 from planfeed.formats.readers.columnar.arrow_sizes import FILE_MAGIC, batch_sizes
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.npy import map_file
 
-_BATCH_OVERHEAD = 16 * RECORD_OVERHEAD  # pyarrow's objects for one batch, so that a run of tiny ones is short
+_BATCH_OVERHEAD = 16 * RECORD_OVERHEAD  # bytes of pyarrow's objects, which bound a group of tiny batches
 
 
 @contextmanager
@@ -27,65 +33,68 @@ def _opened(file: DataFile, **options: Any) -> Iterator[Any]:
     if not len(data):
         raise file.damaged("it is empty, and even an Arrow file of no rows has a schema")
     opener = pa.ipc.open_file if data[: len(FILE_MAGIC)].tobytes() == FILE_MAGIC else pa.ipc.open_stream
-    with reporting(file):
+    with reporting_damage(file):
         yield opener(pa.py_buffer(data), options=pa.ipc.IpcReadOptions(use_threads=False, **options))
 
 
 def _columns(file: DataFile) -> list[str] | None:
     with _opened(file) as reader:
-        return [".".join(keys) for keys in paths(reader.schema)] or None
+        return [".".join(keys) for keys in key_paths(reader.schema)] or None
 
 
 def _read(file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
     with _opened(file) as reader:
-        schema, is_file = reader.schema, isinstance(reader, pa.ipc.RecordBatchFileReader)
+        schema = reader.schema
+        is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
     total = _check_sizes(file)
     if not len(schema):
         return
-    places = locate_all(file, schema, wanted)
-    outermost = {place.keys[0] for place in places.values()}
+    located = locate_all(file, schema, wanted)
+    outermost = {path.keys[0] for path in located.values()}
     fields = [number for number, name in enumerate(schema.names) if name in outermost]
     has_bare_ids = len(schema) == 1 and pa.types.is_integer(schema.types[0])
     by_batch = is_file and has_bare_ids and set(wanted.values()) == {"tokens"}
     with _opened(file, included_fields=fields) as reader:
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         done = 0
-        for run in _runs(file, batches, total):
-            columns = {name: _joined([column_at(each, places[name]) for each in run]) for name in places}
+        for group in _groups(file, batches, total):
+            columns = {name: _joined([column_at(each, located[name]) for each in group]) for name in located}
             if by_batch:
-                ends = np.cumsum([0, *map(len, run)])
-                columns = {name: pa.LargeListArray.from_arrays(ends, columns[name]) for name in places}
-            yield from pieces(file, columns, done)
-            done += len(run) if by_batch else sum(map(len, run))
+                ends = np.cumsum([0, *map(len, group)])
+                columns = {name: pa.LargeListArray.from_arrays(ends, columns[name]) for name in located}
+            yield from split_into_chunks(file, columns, done)
+            done += len(group) if by_batch else sum(map(len, group))
 
 
 def _check_sizes(file: DataFile) -> int:
-    """Ask for the memory that the largest batch needs, and count the batches."""
+    """Check each batch against the limit, and reserve memory for the largest. Returns their count."""
     count = largest = 0
-    with reporting(file):
+    with reporting_damage(file):
         for size, is_compressed in batch_sizes(map_file(file.local()).data):
             if size > file.max_row_group_bytes:
                 raise file.too_large(f"batch {count}", "max_row_group_bytes")
-            count, largest = count + 1, max(largest, size * is_compressed)
-    file.hold("its batches", 2 * largest)  # Chunks of one are in hand while the next is expanded.
+            count += 1
+            largest = max(largest, size * is_compressed)
+    file.hold("its batches", 2 * largest)  # One batch is still in use while the next is decompressed.
     return count
 
 
-def _runs(file: DataFile, batches: Iterator[pa.RecordBatch], total: int) -> Iterator[list[pa.RecordBatch]]:
-    """Small batches together, and each large one alone."""
-    run: list[pa.RecordBatch] = []
+def _groups(file: DataFile, batches: Iterator[pa.RecordBatch], total: int) -> Iterator[list[pa.RecordBatch]]:
+    """Group consecutive batches up to the size of a chunk. A larger batch is a group by itself."""
+    group: list[pa.RecordBatch] = []
     size = 0
     for number, batch in enumerate(batches):
         batch.validate(full=True)  # pyarrow would follow a damaged offset out of its buffer.
-        own = batch.get_total_buffer_size() + _BATCH_OVERHEAD
-        if run and size + own > file.chunk_bytes:
+        batch_bytes = batch.get_total_buffer_size() + _BATCH_OVERHEAD
+        if group and size + batch_bytes > file.chunk_bytes:
             file.advance(number / total)
-            yield run
-            run, size = [], 0
-        run.append(batch)
-        size += own
-    if run:
-        yield run
+            yield group
+            group = []
+            size = 0
+        group.append(batch)
+        size += batch_bytes
+    if group:
+        yield group
 
 
 def _joined(arrays: list[pa.Array]) -> pa.Array:
@@ -101,7 +110,7 @@ class _State(msgspec.Struct):
 
 
 def _read_state(path: Location) -> list[Declared] | None:
-    """A saved data set's files in row order. Those beside them are caches."""
+    """The files of a `save_to_disk` folder, in row order. Other files in the folder are caches."""
     with explaining("read", path), path.open("rb") as file:
         if b'"_data_files"' not in file.read(1 << 12) and not path.with_name("dataset_info.json").is_file():
             return None
@@ -109,6 +118,7 @@ def _read_state(path: Location) -> list[Declared] | None:
 
 
 def _read_splits(path: Location) -> list[Declared] | None:
+    """The files of a saved `DatasetDict`, which must have only one split."""
     splits = _read_json(path, dict[str, list[str]]).get("splits", [])
     if len(splits) == 1:
         return _read_state(path.parent / splits[0] / "state.json")

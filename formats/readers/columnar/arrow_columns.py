@@ -1,4 +1,4 @@
-"""What the formats share that pyarrow decodes: dotted paths, plain values, and chunks of a batch."""
+"""What the Parquet and Arrow readers share: dotted paths, conversion to Python values, and chunking."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -30,95 +30,97 @@ _AS_TEXT = [
 ]
 
 
-class Place(NamedTuple):
-    """Where a wanted column is in a table."""
+class ColumnPath(NamedTuple):
+    """A wanted column of a table: its name and the struct fields below that, and whether text is wanted."""
 
     keys: tuple[str, ...]
     is_text: bool
 
 
 @contextmanager
-def reporting(file: DataFile) -> Iterator[None]:
+def reporting_damage(file: DataFile) -> Iterator[None]:
+    """Report an error of pyarrow's, or of a parser of sizes, as damage to the file."""
     try:
         yield
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise file.damaged(error) from error
 
 
-def paths(fields: Iterable[pa.Field], above: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
-    """The keys that lead to each column, and to each member of a struct."""
+def key_paths(fields: Iterable[pa.Field], above: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
+    """The keys that lead to each column, and to each field of a struct."""
     found = []
     for field in fields:
         found.append((*above, field.name))
         if pa.types.is_struct(field.type):
-            found += paths(field.type, found[-1])
+            found += key_paths(field.type, found[-1])
     return found
 
 
 def _locate(file: DataFile, schema: pa.Schema, name: str) -> tuple[str, ...]:
     """The keys that a dotted path stands for. At each level, the longest literal key wins."""
-    fits = [keys for keys in paths(schema) if ".".join(keys) == name]
+    fits = [keys for keys in key_paths(schema) if ".".join(keys) == name]
     best = max(fits, key=lambda keys: list(map(len, keys)))
     if fits.count(best) > 1:
         raise PlanfeedError(f"{file.path} has more than one column named {name!r}. Rename all but one.")
     return best
 
 
-def locate_all(file: DataFile, schema: pa.Schema, wanted: Wanted) -> dict[str, Place]:
-    """The place of each wanted column, except optional ones that the file lacks."""
-    known = {".".join(keys) for keys in paths(schema)}
+def locate_all(file: DataFile, schema: pa.Schema, wanted: Wanted) -> dict[str, ColumnPath]:
+    """The path of each wanted column, except optional ones that the file lacks."""
+    known = {".".join(keys) for keys in key_paths(schema)}
     names = [name for name, kind in wanted.items() if kind != "optional" or name in known]
     return {
-        name: Place(_locate(file, schema, name), wanted.get(name) == "text")
+        name: ColumnPath(_locate(file, schema, name), wanted.get(name) == "text")
         for name in (schema.names if WHOLE_RECORD in wanted else names)
     }
 
 
-def column_at(table: pa.RecordBatch | pa.Table, place: Place) -> pa.Array:
-    column = table.column(place.keys[0])
+def column_at(table: pa.RecordBatch | pa.Table, path: ColumnPath) -> pa.Array:
+    """The column at a path, as one array."""
+    column = table.column(path.keys[0])
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    for key in place.keys[1:]:
+    for key in path.keys[1:]:
         column = pc.struct_field(column, [key])
     if isinstance(column, pa.ExtensionArray) and not _is_json(column.type):
         column = column.storage
-    return _as_text(column) if place.is_text else column
+    return _as_text(column) if path.is_text else column
 
 
 def _as_text(column: pa.Array) -> pa.Array:
-    """Some writers, such as Impala, store text as binary. It is checked for UTF-8 when it is used."""
+    """View a binary column as text, which is how Impala stores it. UTF-8 is checked when values are used."""
     if pa.types.is_dictionary(column.type):
         return pa.DictionaryArray.from_arrays(column.indices, _as_text(column.dictionary), safe=False)
     return next((column.view(text) for binary, text in _AS_TEXT if column.type == binary), column)
 
 
 def plain_values(column: Column, name: str, faults: Faults) -> list[Any]:
-    """Values as JSON would give them. One that cannot be read is None, and a fault."""
+    """A column as the Python values that JSON would give. An unreadable value becomes None and a fault."""
     if isinstance(column, list):
         return column
     values = _stored_values(column, name, faults)
     if (convert := _converter(column.type)) is not _unchanged:
-        for place, value in enumerate(values):
+        for position, value in enumerate(values):
             try:
-                values[place] = convert(value)
+                values[position] = convert(value)
             except RecordError as error:
-                values[place] = None
-                faults.setdefault(place, f"in {name!r}, {error}")
+                values[position] = None
+                faults.setdefault(position, f"in {name!r}, {error}")
     return values
 
 
 def _converter(kind: pa.DataType) -> Callable[[Any], Any]:
-    """From what pyarrow gives for a type, to what JSON would. A null stays one."""
+    """A function from pyarrow's Python value of this type to the value that JSON would give. Nulls stay."""
 
     def unless_null(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return lambda value: None if value is None else convert(value)
 
     if _is_json(kind):
         return unless_null(lambda text: parse_json(text.encode()))
-    if pa.types.is_struct(kind):  # Arrow fills the keys that a record lacks with nulls, so these go.
-        members = {field.name: _converter(field.type) for field in kind}
+    if pa.types.is_struct(kind):  # Arrow fills the keys that a record lacks with nulls, so drop nulls.
+        converters = {field.name: _converter(field.type) for field in kind}
         return unless_null(
-            lambda row: {key: members[key](item) for key, item in row.items() if item is not None}
+            lambda row: {key: converters[key](item) for key, item in row.items() if item is not None}
         )
     if pa.types.is_map(kind) and not pa.types.is_nested(kind.key_type):
         inner = _converter(kind.item_type)
@@ -138,16 +140,17 @@ def _is_json(kind: pa.DataType) -> bool:
 
 
 def _stored_values(column: pa.Array, name: str, faults: Faults) -> list[Any]:
+    """pyarrow's Python values of a column. If it fails, they are read one by one to find the bad ones."""
     with suppress(ValueError, OverflowError, pa.ArrowException):
         return list(column.to_pylist())
     values = [None] * len(column)
-    for place, scalar in enumerate(column):
+    for position, scalar in enumerate(column):
         try:
-            values[place] = scalar.as_py()
+            values[position] = scalar.as_py()
         except UnicodeDecodeError as error:  # Arrow does not check strings as it reads them.
-            faults.setdefault(place, not_utf8(error))
+            faults.setdefault(position, not_utf8(error))
         except (ValueError, OverflowError, pa.ArrowException) as error:
-            faults.setdefault(place, f"{name!r} cannot be read ({error})")
+            faults.setdefault(position, f"{name!r} cannot be read ({error})")
     return values
 
 
@@ -156,7 +159,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def expanded_bytes(array: pa.Array) -> int:
-    """The size of an array's values, each counted as often as it occurs."""
+    """The bytes of an array's values, with a dictionary's entries counted each time that they are used."""
     kind = array.type
     if is_list(kind):
         return 4 * len(array) + expanded_bytes(array.flatten())
@@ -171,8 +174,8 @@ def expanded_bytes(array: pa.Array) -> int:
     return max(int(array.nbytes), len(array))
 
 
-def pieces(file: DataFile, columns: Mapping[str, pa.Array], first_record: int) -> Iterator[Chunk]:
-    """Decoded columns as chunks of an ordinary size, or of one record."""
+def split_into_chunks(file: DataFile, columns: Mapping[str, pa.Array], first_record: int) -> Iterator[Chunk]:
+    """Halve decoded columns until each chunk is of an ordinary size, or is a single record."""
     count = len(next(iter(columns.values())))
     size = sum(map(expanded_bytes, columns.values()))
     if count == 1 and size > file.max_record_bytes:
@@ -180,6 +183,6 @@ def pieces(file: DataFile, columns: Mapping[str, pa.Array], first_record: int) -
     if count > 1 and (size + RECORD_OVERHEAD * count > file.room // 2 or size > file.max_record_bytes):
         for start, end in (0, count // 2), (count // 2, count):
             half = {name: column[start:end] for name, column in columns.items()}
-            yield from pieces(file, half, first_record + start)
+            yield from split_into_chunks(file, half, first_record + start)
     elif count:
         yield Chunk(partial(Records, count, columns), size)

@@ -1,6 +1,7 @@
-"""The sizes in an Arrow IPC file's messages, which pyarrow does not show. They are FlatBuffers.
+"""Reads the sizes of an Arrow IPC file's batches from its messages, which are FlatBuffers.
 
-pyarrow expands a compressed batch whatever its size, and takes a cut stream for a shorter one.
+pyarrow does not show these sizes, decompresses a batch however large it is, and takes a cut stream for a
+shorter one. Positions here are byte offsets in the file, and 0 stands for an absent field.
 """
 
 import struct
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 
 FILE_MAGIC = b"ARROW1"
 
-_MESSAGE_MARK = b"\xff" * 4
+_CONTINUATION = b"\xff" * 4  # the marker before each message's size
 _FIRST_MESSAGE = 8  # in a file: after the magic and its padding
 _DICTIONARY_BATCH, _RECORD_BATCH = 2, 3  # kinds of message
 # The numbers of fields, as in Message.fbs and File.fbs.
@@ -21,7 +22,8 @@ _DICTIONARIES, _RECORD_BATCHES = 2, 3  # of a footer
 def batch_sizes(data: memoryview) -> Iterator[tuple[int, bool]]:
     """Each batch's expanded bytes, and whether it is compressed. Raises ValueError if they make no sense."""
     try:
-        for message, body in _listed(data) if data[: len(FILE_MAGIC)] == FILE_MAGIC else _streamed(data):
+        is_file = data[: len(FILE_MAGIC)] == FILE_MAGIC
+        for message, body in _messages_in_file(data) if is_file else _messages_in_stream(data):
             kind = _number(data, "<B", _field(data, message, _KIND))
             if kind not in (_DICTIONARY_BATCH, _RECORD_BATCH):
                 continue
@@ -40,22 +42,24 @@ def batch_sizes(data: memoryview) -> Iterator[tuple[int, bool]]:
         ) from error
 
 
-def _listed(data: memoryview) -> Iterator[tuple[int, int]]:
+def _messages_in_file(data: memoryview) -> Iterator[tuple[int, int]]:
     """Where the header and the body of each message start, by a file's footer."""
     if data[-len(FILE_MAGIC) :] != FILE_MAGIC:
         raise ValueError("it has no footer")
     footer_end = len(data) - len(FILE_MAGIC) - 4  # Its size stands here.
     footer = _follow(data, footer_end - _number(data, "<i", footer_end))
-    end = sum(_prefix(data, _FIRST_MESSAGE)) if _is_marked(data, _FIRST_MESSAGE) else 0  # of the schema
+    # The end of all known messages, of which the first is the schema.
+    end = sum(_prefix(data, _FIRST_MESSAGE)) if _has_continuation(data, _FIRST_MESSAGE) else 0
     for number in _DICTIONARIES, _RECORD_BATCHES:
         for at, header_bytes, body_bytes in _structs(data, "<qi4xq", _field(data, footer, number)):
             yield _follow(data, _prefix(data, at)[0]), at + header_bytes
             end = max(end, at + header_bytes + body_bytes)
-    if _is_marked(data, end) and _prefix(data, end)[1]:
+    if _has_continuation(data, end) and _prefix(data, end)[1]:
         raise ValueError("it holds a batch that its footer does not list")
 
 
-def _streamed(data: memoryview) -> Iterator[tuple[int, int]]:
+def _messages_in_stream(data: memoryview) -> Iterator[tuple[int, int]]:
+    """Where the header and the body of each message start, by walking a stream to its end marker."""
     at, size = _prefix(data, 0)
     while size:
         message = _follow(data, at)
@@ -66,13 +70,13 @@ def _streamed(data: memoryview) -> Iterator[tuple[int, int]]:
 
 
 def _prefix(data: memoryview, at: int) -> tuple[int, int]:
-    """Where a message's header starts, and its size. Old writers leave out the mark."""
-    at += 4 * _is_marked(data, at)
+    """Where a message's header starts, and its size. Old writers leave out the continuation marker."""
+    at += 4 * _has_continuation(data, at)
     return at + 4, struct.unpack_from("<I", data, at)[0]
 
 
-def _is_marked(data: memoryview, at: int) -> bool:
-    return data[at : at + 4] == _MESSAGE_MARK
+def _has_continuation(data: memoryview, at: int) -> bool:
+    return data[at : at + 4] == _CONTINUATION
 
 
 def _body_bytes(data: memoryview, message: int) -> int:
@@ -81,19 +85,23 @@ def _body_bytes(data: memoryview, message: int) -> int:
 
 def _field(data: memoryview, table: int, number: int) -> int:
     """Where a table's field is, or 0 if it is absent."""
-    slots, slot = table - _number(data, "<i", table), 4 + 2 * number
-    offset = _number(data, "<H", slots + slot) if slot < _number(data, "<H", slots) else 0
+    vtable = table - _number(data, "<i", table)
+    entry = 4 + 2 * number
+    offset = _number(data, "<H", vtable + entry) if entry < _number(data, "<H", vtable) else 0
     return offset and table + offset
 
 
 def _number(data: memoryview, code: str, at: int) -> int:
+    """The scalar of `struct` format `code` at a position. An absent field has its default, 0."""
     return int(struct.unpack_from(code, data, at)[0]) if at else 0
 
 
 def _follow(data: memoryview, at: int) -> int:
+    """The position that the relative offset at `at` points to."""
     return at + _number(data, "<I", at)
 
 
 def _structs(data: memoryview, code: str, at: int) -> Iterator[tuple[int, ...]]:
+    """The items of the vector that the offset at `at` points to, unpacked with `code`."""
     start = _follow(data, at)
     return struct.iter_unpack(code, data[start + 4 :][: _number(data, "<I", start) * struct.calcsize(code)])

@@ -11,27 +11,27 @@ import pyarrow.parquet as pq
 
 from planfeed.formats.readers.base import RECORD_OVERHEAD, Chunk, DataFile, RecordFormat, Records, Wanted
 from planfeed.formats.readers.columnar.arrow_columns import (
-    Place,
+    ColumnPath,
     column_at,
     expanded_bytes,
+    key_paths,
     locate_all,
-    paths,
-    pieces,
-    reporting,
+    reporting_damage,
+    split_into_chunks,
 )
 from planfeed.formats.readers.columnar.parquet_sizes import Leaf, read_pages, row_groups
 from planfeed.formats.storage.npy import map_file
 
-_Places = Mapping[str, Place]
+_ColumnPaths = Mapping[str, ColumnPath]
 
-_HEADER_BYTES = 256  # allowed for a row, which may have a page to itself
-_COUNTED_ROWS = 1024  # at a time, to find what a dictionary expands to
+_HEADER_BYTES = 256  # of a page's header, which a row needs if it has a page to itself
+_COUNTED_ROWS = 1024  # read at a time while measuring what a dictionary expands to
 
 
 @dataclass(frozen=True)
-class _Group:
+class _RowGroup:
     number: int
-    first: int  # of its rows, in the file
+    first: int  # the number of its first row in the file
     rows: int
     leaves: list[Leaf]  # of the columns that are wanted
     data: memoryview  # the whole file
@@ -41,7 +41,7 @@ class _Group:
 def _opened(file: DataFile, **options: Any) -> Iterator[pq.ParquetFile]:
     # By default pyarrow holds all it has read, and ignores the checksums of pages.
     options |= {"pre_buffer": False, "buffer_size": file.chunk_bytes, "page_checksum_verification": True}
-    with reporting(file), pq.ParquetFile(file.local(), **options) as table:
+    with reporting_damage(file), pq.ParquetFile(file.local(), **options) as table:
         yield table
 
 
@@ -49,85 +49,95 @@ def _columns(file: DataFile) -> list[str] | None:
     if file.path.stat().st_size == 0:
         raise file.damaged("it is empty, and even a Parquet file of no rows has a footer")
     with _opened(file) as table:
-        return [".".join(keys) for keys in paths(table.schema_arrow)] if table.metadata.num_rows else None
+        return [".".join(keys) for keys in key_paths(table.schema_arrow)] if table.metadata.num_rows else None
 
 
 def _read(file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
     data = map_file(file.local()).data
     with _opened(file) as table:
-        total, done = table.metadata.num_rows, 0
-        places = locate_all(file, table.schema_arrow, wanted) if total else {}
+        total = table.metadata.num_rows
+        done = 0
+        located = locate_all(file, table.schema_arrow, wanted) if total else {}
         for number, (rows, leaves) in enumerate(row_groups(data)):
             if not 0 <= rows <= total - done or number >= table.num_row_groups:
                 raise file.damaged(f"its row groups hold more than the {total:,} rows that its footer counts")
             if rows:
-                own = [
-                    leaf for leaf in leaves if any(f"{leaf.path}.".startswith(f"{name}.") for name in places)
+                wanted_leaves = [
+                    leaf for leaf in leaves if any(f"{leaf.path}.".startswith(f"{name}.") for name in located)
                 ]
-                yield from _chunks(file, table, _Group(number, done, rows, own, data), places)
+                yield from _chunks(file, table, _RowGroup(number, done, rows, wanted_leaves, data), located)
                 done += rows
                 file.advance(done / total)
         if done != total:
             raise file.damaged(f"its footer counts {total:,} rows, and it holds {done:,}")
 
 
-def _chunks(file: DataFile, table: pq.ParquetFile, group: _Group, places: _Places) -> Iterator[Chunk]:
-    """Small row groups are decoded side by side. Larger ones are streamed, to bound memory."""
+def _chunks(
+    file: DataFile, table: pq.ParquetFile, group: _RowGroup, located: _ColumnPaths
+) -> Iterator[Chunk]:
+    """A small row group is one chunk, which any worker decodes. A large one is streamed, to bound memory."""
     size = sum(leaf.size for leaf in group.leaves)
-    row_bytes = size // group.rows + RECORD_OVERHEAD  # in the densest part that is known
+    row_bytes = size // group.rows + RECORD_OVERHEAD  # an estimate, raised below for dictionaries
     for leaf in group.leaves:
         if leaf.is_text and size <= file.max_row_group_bytes:
             repeated, over_rows = _repeated_bytes(file, table.metadata, group, leaf)
-            size, row_bytes = size + repeated, row_bytes + repeated // over_rows
+            size += repeated
+            row_bytes += repeated // over_rows
     if size > file.max_row_group_bytes:
         raise file.too_large(f"row group {group.number}", "max_row_group_bytes")
     if row_bytes * group.rows <= file.room and size <= file.max_record_bytes:
-        yield Chunk(partial(_read_group, file, table.metadata, group, places), size)
+        yield Chunk(partial(_read_group, file, table.metadata, group, located), size)
         return
 
     if size > 2 * group.rows * (file.max_record_bytes + _HEADER_BYTES):  # No encoding adds that much.
         raise file.too_large(f"a record in row group {group.number}", "max_record_bytes")
     file.hold("its pages", sum(2 * read_pages(group.data, leaf).largest for leaf in group.leaves))
     file.hold("a record", 4 * row_bytes)
-    done, at_once = group.first, max(1, file.room // 4 // row_bytes)
-    for batch in table.iter_batches(at_once, [group.number], list(places), use_threads=False):
+    done = group.first
+    at_once = max(1, file.room // 4 // row_bytes)
+    for batch in table.iter_batches(at_once, [group.number], list(located), use_threads=False):
         file.hold("a batch of rows", batch.nbytes)
-        yield from pieces(file, {name: column_at(batch, places[name]) for name in places}, done)
+        yield from split_into_chunks(file, {name: column_at(batch, located[name]) for name in located}, done)
         done += batch.num_rows
         file.advance(min(done / table.metadata.num_rows, 1))
     _check_rows(file, group, done - group.first)
 
 
-def _repeated_bytes(file: DataFile, metadata: pq.FileMetaData, group: _Group, leaf: Leaf) -> tuple[int, int]:
-    """What a column's dictionary expands to, beyond its stored size, and over how many rows.
+def _repeated_bytes(
+    file: DataFile, metadata: pq.FileMetaData, group: _RowGroup, leaf: Leaf
+) -> tuple[int, int]:
+    """The bytes that a column's dictionary expands to beyond its stored size, and the rows that use it.
 
-    A small file can name one long text in a million rows, and its footer does not show that.
+    A small file can refer to one long text in a million rows, and its footer does not show that.
     """
     pages = read_pages(group.data, leaf)
     if (pages.dictionary_uses - pages.dictionary_entries) * pages.dictionary_bytes <= file.chunk_bytes:
         return 0, 1
     file.hold("its pages", 3 * pages.largest)
     size = done = 0
-    # pyarrow cannot read every encoding as a dictionary. Damage shows again when the rows are read.
+    # Errors are ignored: pyarrow cannot read every encoding as a dictionary, and real damage will show later.
     with (
         _opened(file, metadata=metadata, read_dictionary=[leaf.path]) as table,
         suppress(pa.ArrowException, OSError),
     ):
         for batch in table.iter_batches(_COUNTED_ROWS, [group.number], [leaf.path], use_threads=False):
-            size, done = size + sum(map(expanded_bytes, batch.columns)), done + batch.num_rows
+            size += sum(map(expanded_bytes, batch.columns))
+            done += batch.num_rows
             if done * leaf.values >= pages.dictionary_uses * group.rows or size > file.max_row_group_bytes:
                 break
     return max(size - pages.dictionary_bytes, 0), max(done, 1)
 
 
-def _read_group(file: DataFile, metadata: pq.FileMetaData, group: _Group, places: _Places) -> Records:
+def _read_group(
+    file: DataFile, metadata: pq.FileMetaData, group: _RowGroup, located: _ColumnPaths
+) -> Records:
     with _opened(file, metadata=metadata) as table:
-        rows = table.read_row_group(group.number, list(places), use_threads=False)
+        rows = table.read_row_group(group.number, list(located), use_threads=False)
         _check_rows(file, group, rows.num_rows)
-        return Records(group.rows, {name: column_at(rows, places[name]) for name in places})
+        return Records(group.rows, {name: column_at(rows, located[name]) for name in located})
 
 
-def _check_rows(file: DataFile, group: _Group, found: int) -> None:
+def _check_rows(file: DataFile, group: _RowGroup, found: int) -> None:
     if found != group.rows:
         raise file.damaged(f"row group {group.number} does not hold the rows that its footer counts")
 

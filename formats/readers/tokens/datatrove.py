@@ -18,6 +18,7 @@ _SIDECARS = (".index", ".loss", ".metadata")
 
 
 def _tokens_of(path: Location) -> Location:
+    """The .ds file that a path names or lies beside."""
     return path.with_suffix("") if path.suffix.lower() in _SIDECARS else path
 
 
@@ -40,15 +41,18 @@ def _part(file: DataFile, suffix: str) -> Location | None:
 
 
 def _layout(file: DataFile) -> TokenLayout:
-    index_path, mask, metadata = file.parts[0], _part(file, ".loss"), _part(file, ".metadata")
-    index, size = map_file(file.copy(index_path)), file.path.stat().st_size
+    index_path = file.parts[0]
+    mask = _part(file, ".loss")
+    metadata = _part(file, ".metadata")
+    index = map_file(file.copy(index_path))
+    size = file.path.stat().st_size
     ends = index[: len(index) // 8 * 8].view("<i8")
     tokens = int(ends[-1]) if len(ends) else 0
     widths = [2, 4]
     if metadata:
         with explaining("read", metadata):
-            said = re.match(rb".*\|([24])\r?\n", file.copy(metadata).read_bytes())
-        widths = [int(said[1])] if said else widths
+            stated = re.match(rb".*\|([24])\r?\n", file.copy(metadata).read_bytes())
+        widths = [int(stated[1])] if stated else widths
     width = next((each for each in widths if size == tokens * each), 0)
     if len(index) % 8 or not width or (mask and mask.stat().st_size != tokens):
         raise PlanfeedError(
@@ -59,9 +63,9 @@ def _layout(file: DataFile) -> TokenLayout:
     def lengths() -> Iterator[Array]:
         at_once = file.chunk_numbers
         for at in range(0, len(ends), at_once):
-            some = ends[at : at + at_once]
-            sizes = np.diff(some, prepend=ends[at - 1] if at else 0)
-            if (sizes < 0).any() or not 0 <= some.min() <= some.max() <= tokens:
+            chunk = ends[at : at + at_once]
+            sizes = np.diff(chunk, prepend=ends[at - 1] if at else 0)
+            if (sizes < 0).any() or not 0 <= chunk.min() <= chunk.max() <= tokens:
                 raise file.damaged(f"the documents in {index_path.name} are out of order")
             yield sizes
 

@@ -25,17 +25,21 @@ from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError, rereading
 
-_LLMC_HEADER, _LLMC_START = 1024, struct.Struct("<3I")
-# By magic number. One fork writes uint32 under that of uint16, so the size decides.
+_LLMC_HEADER = 1024  # bytes
+_LLMC_START = struct.Struct("<3I")  # magic, version, count of tokens
+# By magic number. One fork writes uint32 under uint16's magic, so the file's size decides.
 _LLMC_DTYPES = {20240520: ["<u2", "<u4"], 20240801: ["<u4"]}
-# The magic alone may be two tokens. Then come a version, flags, and one of the usual compressions or none.
+# Zip's magic alone could be two tokens, so this also matches the version, flags and compression after it.
 _ZIP_START = re.compile(rb"PK\x03\x04[\0-\x3f]\0..[\0\x08\x0c\x0e\x5d]\0", re.DOTALL)
-_LARGEST_HEADER = 10_240  # NumPy reads no longer one
+_LARGEST_HEADER = 10_240  # NumPy refuses a longer header.
 _SIDECAR = ".csv.gz"  # Dolma's list of documents: lines that begin `start,end`
 
 
 def read_tokens(file: DataFile, layout: TokenLayout, start: int, end: int) -> Array:
-    path, dtype, first_byte = layout.path, layout.dtype, layout.first_byte
+    """The tokens [start, end) of a token file, local or at a URL."""
+    path = layout.path
+    dtype = layout.dtype
+    first_byte = layout.first_byte
     if isinstance(path, Remote):
         data = file.fetch(path, first_byte + start * dtype.itemsize, first_byte + end * dtype.itemsize)
         return np.frombuffer(data, dtype)
@@ -47,7 +51,7 @@ def read_tokens(file: DataFile, layout: TokenLayout, start: int, end: int) -> Ar
 
 
 def read_head(path: Location, count: int) -> bytes:
-    """At most that many first bytes. No hash covers them yet, so at a URL two readings must agree."""
+    """Up to `count` first bytes of a file. No hash covers them yet, so at a URL two reads must agree."""
     if not isinstance(path, Remote):
         with explaining("read", path), path.open("rb") as raw:
             return raw.read(count)
@@ -62,6 +66,7 @@ def read_head(path: Location, count: int) -> bytes:
 
 
 def _tokens_beside(path: Location) -> Location | None:
+    """The .npy file that `path` is the Dolma sidecar of, if it is one."""
     tokens = path.with_name(path.name.removesuffix(_SIDECAR) + ".npy")
     return tokens if path.name.endswith(_SIDECAR) and tokens.is_file() else None
 
@@ -73,27 +78,33 @@ def _parts(path: Location) -> list[Location]:
 
 
 def _layout(file: DataFile) -> TokenLayout:
+    """Records end at a `separator`, else as a sidecar lists them, else at a fixed length."""
     if file.path.suffix.lower() in COMPRESSED:
         raise PlanfeedError(f"{file.path} is compressed, and token files are read in place. Decompress it.")
     dtype, first_byte, shape = _header(file)
-    tokens, options, parts = math.prod(shape), file.options, file.parts
+    tokens = math.prod(shape)
+    options = file.options
+    parts = file.parts
     length = options.record_length or (shape[1] if len(shape) > 1 else DEFAULT_RECORD_LENGTH)
-    layout = TokenLayout(file.path, dtype, first_byte, tokens, partial(_even, file, tokens, length or 1))
+    layout = TokenLayout(
+        file.path, dtype, first_byte, tokens, partial(_fixed_lengths, file, tokens, length or 1)
+    )
     if options.separator is not None:
         if options.separator > np.iinfo(dtype).max:
             raise PlanfeedError(
                 f"{file.path} holds {dtype.name}, so `separator` cannot be {options.separator}."
             )
-        return dataclasses.replace(layout, lengths=partial(_separated, file, layout))
+        return dataclasses.replace(layout, lengths=partial(_lengths_by_separator, file, layout))
     if len(parts) > 1 and not options.record_length:
         sidecar = dataclasses.replace(file, path=parts[0])
-        return dataclasses.replace(layout, lengths=partial(_listed, sidecar, layout))
+        return dataclasses.replace(layout, lengths=partial(_lengths_in_sidecar, sidecar, layout))
     return dataclasses.replace(layout, is_cut_by_default=len(shape) == 1 and not options.record_length)
 
 
 def _header(file: DataFile) -> tuple[np.dtype[Any], int, tuple[int, ...]]:
     """The tokens' type, their first byte and their shape."""
-    raw, size = io.BytesIO(read_head(file.path, _LARGEST_HEADER)), file.path.stat().st_size
+    raw = io.BytesIO(read_head(file.path, _LARGEST_HEADER))
+    size = file.path.stat().st_size
     head = raw.read(_LLMC_START.size)
     if head.startswith(npy_format.MAGIC_PREFIX):
         dtype, shape = _npy_header(file, raw)
@@ -141,15 +152,15 @@ def _npy_header(file: DataFile, raw: BinaryIO) -> tuple[np.dtype[Any], tuple[int
     return dtype, shape
 
 
-def _even(file: DataFile, tokens: int, length: int) -> Iterator[Array]:
-    span = length * file.chunk_numbers
-    for start in range(0, tokens, span):
-        end = min(start + span, tokens)
+def _fixed_lengths(file: DataFile, tokens: int, length: int) -> Iterator[Array]:
+    chunk_tokens = length * file.chunk_numbers
+    for start in range(0, tokens, chunk_tokens):
+        end = min(start + chunk_tokens, tokens)
         yield np.diff(np.arange(start, end, length), append=end)
 
 
-def _separated(file: DataFile, layout: TokenLayout) -> Iterator[Array]:
-    """What follows the last separator is a record too."""
+def _lengths_by_separator(file: DataFile, layout: TokenLayout) -> Iterator[Array]:
+    """The lengths of records that each end in the separator. What follows the last one is a record too."""
     last = 0
     for start in range(0, layout.tokens, file.chunk_bytes):
         end = min(start + file.chunk_bytes, layout.tokens)
@@ -162,8 +173,9 @@ def _separated(file: DataFile, layout: TokenLayout) -> Iterator[Array]:
         yield np.array([layout.tokens - last])
 
 
-def _listed(sidecar: DataFile, layout: TokenLayout) -> Iterator[Array]:
-    lengths, last = [], 0
+def _lengths_in_sidecar(sidecar: DataFile, layout: TokenLayout) -> Iterator[Array]:
+    lengths = []
+    last = 0  # the end of the previous document
     for number, line in numbered_lines(sidecar, utf8_chunks(sidecar)):
         if not line.strip():
             continue

@@ -32,21 +32,21 @@ def _layout(file: DataFile) -> TokenLayout:
     index = map_file(file.copy(index_path))
     if index[: len(_MAGIC)].tobytes() != _MAGIC or len(index) < _HEADER.size:
         raise file.damaged("it does not begin as a Megatron index does")
-    _, version, code, sequences, bounds = _HEADER.unpack_from(index.data)
+    _, version, code, sequences, num_firsts = _HEADER.unpack_from(index.data)
     if version != 1 or code not in _DTYPES:
         raise PlanfeedError(
             f"{index_path} has version {version} and dtype code {code}. planfeed reads version 1 with "
             f"integer tokens (codes {', '.join(map(str, _DTYPES))}); forks disagree about the others."
         )
-    size = _HEADER.size + 12 * sequences + 8 * bounds
+    size = _HEADER.size + 12 * sequences + 8 * num_firsts
     if len(index) not in (size, size + sequences):
         raise file.damaged(f"it has {len(index):,} bytes, and its header calls for {size:,}")
 
     dtype = np.dtype(_DTYPES[code])
     lengths = np.frombuffer(index, "<i4", sequences, _HEADER.size)
     pointers = np.frombuffer(index, "<i8", sequences, _HEADER.size + 4 * sequences)
-    firsts = np.frombuffer(index, "<i8", bounds, _HEADER.size + 12 * sequences)
-    if not bounds or firsts[0] != 0 or firsts[-1] != sequences:
+    firsts = np.frombuffer(index, "<i8", num_firsts, _HEADER.size + 12 * sequences)
+    if not num_firsts or firsts[0] != 0 or firsts[-1] != sequences:
         raise file.damaged(f"its documents do not cover its {sequences:,} sequences")
     tokens = int(pointers[-1]) // dtype.itemsize + int(lengths[-1]) if sequences else 0
     if payload.stat().st_size != tokens * dtype.itemsize:
@@ -58,23 +58,25 @@ def _layout(file: DataFile) -> TokenLayout:
     def document_lengths() -> Iterator[Array]:
         _check_sequences(file, lengths, pointers, dtype.itemsize)
         at_once = file.chunk_numbers
-        for at in range(0, bounds - 1, at_once):
-            first = firsts[at : at + at_once + 1]
-            if (first[1:] < first[:-1]).any() or first[-1] > sequences:
+        for at in range(0, num_firsts - 1, at_once):
+            chunk = firsts[at : at + at_once + 1]
+            if (chunk[1:] < chunk[:-1]).any() or chunk[-1] > sequences:
                 raise file.damaged("its documents are out of order")
-            starts = np.full(len(first), tokens)
-            starts[first < sequences] = pointers[first[first < sequences]] // dtype.itemsize
+            starts = np.full(len(chunk), tokens)
+            starts[chunk < sequences] = pointers[chunk[chunk < sequences]] // dtype.itemsize
             yield np.diff(starts)
 
     return TokenLayout(payload, dtype, 0, tokens, document_lengths)
 
 
 def _check_sequences(file: DataFile, lengths: Array, pointers: Array, width: int) -> None:
-    tokens, at_once = 0, file.chunk_numbers
+    """Check that the sequences lie end to end, so that a document is one range of the .bin."""
+    tokens = 0
+    at_once = file.chunk_numbers
     for at in range(0, len(lengths), at_once):
-        some = lengths[at : at + at_once]
-        ends = tokens + np.cumsum(some, dtype=np.int64)
-        wrong = (some < 0) | (pointers[at : at + at_once] != (ends - some) * width)
+        chunk = lengths[at : at + at_once]
+        ends = tokens + np.cumsum(chunk, dtype=np.int64)
+        wrong = (chunk < 0) | (pointers[at : at + at_once] != (ends - chunk) * width)
         if wrong.any():
             raise file.damaged(f"sequence {at + wrong.argmax()} does not start where the one before it ends")
         tokens = int(ends[-1])
