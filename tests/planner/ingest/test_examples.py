@@ -204,7 +204,7 @@ def test_an_encoder_decoders_example_needs_both_sides():
         ({"prompt": "{q!r}", "response": "a"}, {}, "only the name of a column"),
         ({"prompt": "{qq}", "response": "a"}, {}, "no column 'qq' for `prompt`. Did you mean 'q'"),
         ({"prompt": "q", "response": "n"}, {}, r"record 0\): 'n' is 7, not text. .*\"\{n\}\""),
-        ({"prompt": "{q}{none}", "response": "a"}, {}, r"record 0\): 'none' is null"),
+        ({"prompt": "q", "response": "{a}{none}"}, {}, r"record 0\): 'none' is null"),
         ({"prompt": "q", "response": "a"}, {"tokenizer": None}, "need a `tokenizer`"),
         ({"turns": "bad"}, {}, r"record 0\): turn 0: `labels` holds -100, which is not a token id"),
         ({"turns": "ids"}, {}, r"record 0\): turn 0 is 1, and needs `input_ids` and `labels`"),
