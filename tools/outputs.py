@@ -1,25 +1,20 @@
 """Writing a command's output atomically. It may replace an earlier output, but never other data."""
 
 import os
-from collections.abc import Callable, Iterator
+import shutil
+import tempfile
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.storage.atomic import draft_parent, drafting, publish_file, replace_folder, sync, upload
-from planfeed.formats.storage.locations import Location, is_inside, is_taken, location, read_range
+from planfeed.formats.storage.locations import Location, is_inside, is_taken, location
 from planfeed.formats.storage.remote import Remote
+from planfeed.tools.output_kinds import Kind
 
-
-@dataclass(frozen=True)
-class Kind:
-    """A kind of output, and how to recognize an earlier one."""
-
-    name: str  # for messages
-    fits: Callable[[Location], bool] = lambda _: False  # for a file: whether one that exists is of this kind
-    marker: str | None = None  # for a folder: the file without which it cannot be read
+_STREAMS = (Path("/dev/null"), Path("/dev/stdout"), Path("/dev/stderr"))  # written to, and never replaced
 
 
 def outside_of(plan: Plan, output: str) -> Location:
@@ -32,35 +27,36 @@ def outside_of(plan: Plan, output: str) -> Location:
     return target
 
 
-def starts_with(path: Location, start: bytes) -> bool:
-    return path.is_file() and path.stat().st_size > len(start) and read_range(path, 0, len(start)) == start
-
-
 @contextmanager
 def writing(output: Location, kind: Kind, *, force: bool) -> Iterator[Path]:
     """Yield a temporary path for a file or a flat folder. If the block succeeds, it is moved to `output`."""
     target = output if isinstance(output, Remote) else output.absolute()
     _check_replaceable(output, kind, force=force)
-    parent = draft_parent(target)
+    parent = Path(tempfile.gettempdir()) if target in _STREAMS else draft_parent(target)
     with explaining("write", output), drafting(parent) as draft:
         written = draft / "output"
         yield written
         _check_replaceable(output, kind, force=force)  # Hours may have passed.
         if kind.marker:
             _install_folder(written, target, kind.marker)
+        elif target in _STREAMS:
+            with written.open("rb") as file, open(str(target), "ab") as stream:
+                shutil.copyfileobj(file, stream)
         else:
             publish_file(written, target)
 
 
 def _check_replaceable(output: Location, kind: Kind, *, force: bool) -> None:
-    """Refuse an output that exists, unless it is of this kind and `force` is set."""
+    """Refuse an output that exists, unless `force` is set and this kind may replace it."""
     if not is_taken(output):
         return
     with explaining("read", output):
         if kind.marker:
             fits = not output.is_file() and output.is_dir()
+        elif output in _STREAMS or not output.exists():  # The second is a broken link.
+            fits = True
         else:
-            fits = output.is_file() and (not output.stat().st_size or kind.fits(output))
+            fits = output.is_file() and kind.may_replace(output)
     if not fits:
         raise PlanfeedError(
             f"{output} exists and is not {kind.name}, so not even --force replaces it. Choose another name, "

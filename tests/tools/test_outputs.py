@@ -12,6 +12,7 @@ from support.commands import call
 
 from planfeed.executor import Loader
 from planfeed.formats import PlanfeedError
+from planfeed.tools import outputs
 
 SHAPE = {"seq_len": 8, "global_batch_size": 2}
 RECORDS = numbered([3, 5, 8, 2] * 10)
@@ -69,3 +70,33 @@ def test_a_cache_leaves_another_programs_blocks_alone_and_knows_its_own(planned)
     expected = steps_of(cache="cache")
     shutil.copytree("cache/blocks", "copy/blocks")
     assert steps_of(cache="copy") == expected
+
+
+@pytest.mark.parametrize("kind", ["table", "report", "config"])
+def test_force_replaces_what_a_script_may_have_left_there(planned, kind):
+    assert call(*WRITERS[kind], "-o", "fresh").code == 0
+    fresh = Path("fresh").read_bytes()
+    for other in "table", "report", "config":
+        assert call(*WRITERS[other], "-o", other).code == 0
+    Path("empty").touch()
+    Path("blank").write_text("\n")
+    Path("link").symlink_to("nowhere")
+    names = ["table", "report", "config", "empty", "blank", "link"]
+    if kind != "table":
+        lines = [line for line in fresh.decode().splitlines() if not line.startswith(("#", "<!--"))]
+        comment = "# Mine" if kind == "config" else "<!-- Mine -->"
+        Path("edited").write_text("\r\n".join([comment, *lines]), "utf-8-sig")
+        names.append("edited")
+    for name in names:
+        assert call(*WRITERS[kind], "-o", name, "--force").code == 0, name
+        assert Path(name).read_bytes() == fresh
+
+
+def test_a_stream_is_written_to_and_not_replaced(planned, monkeypatch):
+    Path("log").write_text("before\n")
+    stdout = Path("stdout").absolute()  # a stand-in for /dev/stdout under `>> log`
+    stdout.symlink_to("log")
+    monkeypatch.setattr(outputs, "_STREAMS", (stdout,))
+    assert call(*WRITERS["config"], "-o", str(stdout), "--force").code == 0
+    assert stdout.is_symlink()
+    assert Path("log").read_text().startswith("before\n# Imported from theirs.sh")

@@ -13,11 +13,10 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.checksums import END, RECORD, SHARD, START
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.npy import NpyWriter
-from planfeed.tools.outputs import Kind, outside_of, writing
+from planfeed.tools.output_kinds import PACKS, TABLE
+from planfeed.tools.outputs import outside_of, writing
 
-_PACKS = Kind("a folder", marker="paths.json")
 _XTUNER_SAMPLE_COLUMNS = 6  # file, record, a range of characters and a range of tokens
 
 
@@ -57,23 +56,14 @@ def slices_table(
 
 def export_parquet(plan: Plan, output: str, *, mesh: dict[str, int] | None, force: bool) -> None:
     view = PlanView(plan, mesh)
-    with writing(outside_of(plan, output), Kind("an exported table", _is_table), force=force) as path:
+    with writing(outside_of(plan, output), TABLE, force=force) as path:
         _write_parquet(view, path)
 
 
 def export_xtuner(plan: Plan, output: str, *, mesh: dict[str, int] | None, force: bool) -> XTunerSettings:
     view = PlanView(plan, mesh)
-    with writing(outside_of(plan, output), _PACKS, force=force) as path:
+    with writing(outside_of(plan, output), PACKS, force=force) as path:
         return _write_xtuner(view, path)
-
-
-def _is_table(path: Location) -> bool:
-    """Whether a file is an earlier export, and not training data. An unreadable one goes by its suffix."""
-    try:
-        with path.open("rb") as file:
-            return {"step", "stage", "source", "file", "shard"} <= set(pq.read_schema(file).names)
-    except pa.ArrowInvalid:
-        return path.suffix.lower() == ".parquet"
 
 
 def _write_parquet(view: PlanView, path: Path) -> None:

@@ -7,13 +7,15 @@ from typing import Any
 import click
 
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.storage.locations import Location
 from planfeed.planner.config.run import parse_config
-from planfeed.tools.commands.options import F, LocalPath, Whole, force_option
+from planfeed.tools.commands.options import F, LocalPath, Whole, force_option, json_option
+from planfeed.tools.commands.summary import print_summary
+from planfeed.tools.commands.terminal import progress_bars
 from planfeed.tools.importers import from_foundry, from_megatron, from_o41
 from planfeed.tools.importers.translation import Translation
-from planfeed.tools.importers.xtuner import plan as xtuner
-from planfeed.tools.outputs import Kind, starts_with, writing
+from planfeed.tools.importers.xtuner.plan import import_packs
+from planfeed.tools.output_kinds import CONFIG
+from planfeed.tools.outputs import writing
 from planfeed.tools.text import printable
 
 _steps_option = click.option("--steps", type=Whole(1), help="The run's length, instead of the file's.")
@@ -24,7 +26,67 @@ def command() -> None:
     """Turn another loader's order into a plan, or its settings into a config."""
 
 
-command.add_command(xtuner.command)
+@command.command(short_help="Make a plan of XTuner's preset packs.")
+@click.argument("pack_folder", type=LocalPath(), metavar="PACK_DIR")
+@click.option(
+    "--order",
+    type=LocalPath(),
+    metavar="ORDER.npy",
+    required=True,
+    help="The packs' numbers, in training order.",
+)
+@click.option(
+    "--config",
+    metavar="FILE",
+    required=True,
+    help="A config with the files, tokenizer, seq_len and batch size.",
+)
+@click.option("-o", "--output", metavar="DIR | URL", required=True, help="The plan's folder.")
+@click.option(
+    "--short",
+    type=click.Choice(["error", "pad"]),
+    default="error",
+    help="What a pack under seq_len gets. The default is error.",
+)
+@click.option(
+    "--long",
+    type=click.Choice(["error", "truncate"]),
+    default="error",
+    help="What a pack over seq_len gets. The default is error.",
+)
+@click.option(
+    "--sample-index",
+    type=click.Choice(["chunk", "line"]),
+    help="What sample_idx counts in rows with character ranges.",
+)
+@click.option("--force", is_flag=True, help="Replace a different plan in the output folder.")
+@json_option
+def xtuner(
+    pack_folder: Path,
+    order: Path,
+    config: str,
+    output: str,
+    short: str,
+    long: str,
+    sample_index: str | None,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Make a plan of XTuner's preset packs, in a given order. Packs may be repeated or left out."""
+    with progress_bars() as progress:
+        plan = import_packs(
+            pack_folder,
+            order,
+            config,
+            output,
+            pads=short == "pad",
+            truncates=long == "truncate",
+            sample_index=sample_index,
+            force=force,
+            progress=progress,
+        )
+    print_summary(plan.manifest, plan, as_json=as_json)
+    click.echo(f"Wrote {printable(output)}.", err=True)
 
 
 def _file_argument(function: F) -> F:
@@ -101,13 +163,9 @@ def _write(
     except PlanfeedError as error:
         raise PlanfeedError(f"{file} gives a config that cannot be planned. {error}") from error
     if output:
-        with writing(output, Kind("a config", _is_config), force=force) as path:
+        with writing(output, CONFIG, force=force) as path:
             path.write_text(out.text(config), "utf-8")
     else:
         click.echo(out.text(config), nl=False)
     for line in [*out.notes(), *([f"Wrote {printable(str(output))}."] if output else [])]:
         click.echo(line, err=True)
-
-
-def _is_config(path: Location) -> bool:
-    return path.suffix.lower() in (".yaml", ".yml") or starts_with(path, b"# Imported from ")

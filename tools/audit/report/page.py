@@ -9,7 +9,6 @@ from planfeed.executor.view import PlanView
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.manifest import Manifest
-from planfeed.formats.storage.locations import Location
 from planfeed.tools.audit import info
 from planfeed.tools.audit.report.drawing import (
     NUM_COLOURS,
@@ -31,9 +30,9 @@ from planfeed.tools.audit.report.measures import (
     ratio,
     record_lengths,
 )
-from planfeed.tools.outputs import Kind, outside_of, starts_with, writing
+from planfeed.tools.output_kinds import REPORT, REPORT_START, start_of
+from planfeed.tools.outputs import outside_of, writing
 
-_PREAMBLE = b"<!DOCTYPE html>\n<!-- A planfeed report. -->\n"
 _MOST_LENGTH_TICKS = 14
 _NO_STORE = (
     "The store lacks this plan's shards, so these lengths are those of the planned slices, not of whole "
@@ -45,18 +44,15 @@ def write_report(plan: Plan, output: str, *, mesh: dict[str, int] | None, force:
     """Write the page, and return notes on what it could not show. An earlier report needs no `force`."""
     view = PlanView(plan, mesh)
     target = outside_of(plan, output)
-    with writing(target, Kind("a web page", _is_page), force=force or starts_with(target, _PREAMBLE)) as path:
+    is_report = target.is_file() and start_of(target).startswith(REPORT_START)
+    with writing(target, REPORT, force=force or is_report) as path:
         timeline = measure_timeline(view)
         has_tokens = not plan.manifest.layout.fields
         records = record_lengths(plan) if has_tokens else None
         path.write_bytes(
-            _PREAMBLE + tostring(_page(view, timeline, records), "unicode", method="html").encode()
+            (REPORT_START + tostring(_page(view, timeline, records), "unicode", method="html")).encode()
         )
     return [_NO_STORE] if has_tokens and records is None else []
-
-
-def _is_page(path: Location) -> bool:
-    return path.suffix.lower() in (".html", ".htm") or starts_with(path, _PREAMBLE)
 
 
 def _page(view: PlanView, timeline: Timeline, records: Lengths | None) -> Element:

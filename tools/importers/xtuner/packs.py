@@ -1,4 +1,4 @@
-"""XTuner's preset packs and order, mapped and checked a piece at a time.
+"""XTuner's preset packs and order, mapped and checked a chunk at a time.
 
 boundaries.npy  [packs + 1]
 samples.npy     [slices, 6]: path, sample, start and end in characters or -1, start and end in tokens
@@ -31,37 +31,40 @@ class Packs:
         return len(self.boundaries) - 1
 
     def error(self, row: int, problem: str) -> PlanfeedError:
+        """The error for a row of samples.npy."""
         return PlanfeedError(
             f"{self.folder / 'samples.npy'}, row {row} {self.samples[row].tolist()}: {problem}."
         )
 
 
-def pieces(array: Array, overlap: int = 0) -> Iterator[tuple[int, Array]]:
+def chunks(array: Array, overlap: int = 0) -> Iterator[tuple[int, Array]]:
+    """Yield int64 copies of a mapped array's items, chunk at a time, each with its first item's index."""
     for first in range(0, len(array) - overlap, _AT_ONCE):
         yield first, array[first : first + _AT_ONCE + overlap].astype(np.int64)
 
 
 def open_packs(folder: Path, order_path: Path) -> Packs:
-    boundaries, samples = _map(folder / "boundaries.npy", ()), _map(folder / "samples.npy", (6,))
+    boundaries = _map(folder / "boundaries.npy", ())
+    samples = _map(folder / "samples.npy", (6,))
     packs = Packs(folder, boundaries, samples, _read_paths(folder), _map(order_path, ()))
-    rises = all((np.diff(some) >= 0).all() for _, some in pieces(boundaries, 1))
+    rises = all((np.diff(chunk) >= 0).all() for _, chunk in chunks(boundaries, 1))
     if len(boundaries) < 2 or boundaries[0] != 0 or boundaries[-1] != len(samples) or not rises:
         raise PlanfeedError(
             f"{folder / 'boundaries.npy'} must rise from 0 to {len(samples):,}, the rows of samples.npy."
         )
     _check_samples(packs)
-    for first, some in pieces(packs.order):
-        if (is_wrong := (some < 0) | (some >= len(packs))).any():
+    for first, chunk in chunks(packs.order):
+        if (is_wrong := (chunk < 0) | (chunk >= len(packs))).any():
             raise PlanfeedError(
-                f"{order_path}, entry {first + is_wrong.argmax()}: there is no pack {some[is_wrong][0]}. "
+                f"{order_path}, entry {first + is_wrong.argmax()}: there is no pack {chunk[is_wrong][0]}. "
                 f"There are {len(packs):,}, numbered from 0."
             )
     return packs
 
 
 def _check_samples(packs: Packs) -> None:
-    for first, some in pieces(packs.samples):
-        path, sample, char_start, char_end, start, end = some.T
+    for first, chunk in chunks(packs.samples):
+        path, sample, char_start, char_end, start, end = chunk.T
         is_plain = (char_start == -1) & (char_end == -1)
         is_range = (char_start >= 0) & (char_start < char_end)
         rules = {
@@ -76,6 +79,7 @@ def _check_samples(packs: Packs) -> None:
 
 
 def _map(path: Path, trailing: tuple[int, ...]) -> Array:
+    """Map an NPY file of integers, whose shape after the first dimension must be `trailing`."""
     try:
         with explaining("read", path):
             array = np.lib.format.open_memmap(path, mode="r")

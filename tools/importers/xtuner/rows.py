@@ -15,24 +15,28 @@ from planfeed.tools.importers.xtuner.ranges import Ranges
 
 
 class PackReader:
-    """`shard_of` has the shard of each of the packs' paths."""
+    """Reads packs as rows. `shard_of` has the shard number of each path in paths.json."""
 
     def __init__(
         self, packs: Packs, ingested_files: list[IngestedFile], shard_of: Array, ranges: Ranges, scratch: Path
     ) -> None:
-        self.packs, self._members, self._shard_of, self._ranges = packs, ingested_files, shard_of, ranges
-        self._records = np.array([member.shard.records for member in ingested_files])
+        self.packs = packs
+        self._files = ingested_files
+        self._shard_of = shard_of
+        self._ranges = ranges
+        self._records = np.array([file.shard.records for file in ingested_files])
         self._first_offsets = np.append(0, np.cumsum(self._records + 1))  # of each shard, in `_offsets`
         with Scratch(scratch, np.int64) as offsets:
-            for member in ingested_files:
-                offsets.append(read_index(member.folder, member.shard).offsets)
+            for file in ingested_files:
+                offsets.append(read_index(file.folder, file.shard).offsets)
             self._offsets = offsets.finish()
 
     def rows(self, numbers: Array) -> Rows:
-        """A row for each of these packs, of any length."""
-        first, last = (self.packs.boundaries[numbers + side].astype(np.int64) for side in (0, 1))
-        places = ranges_of(first, last - first)
-        samples = self.packs.samples[places].astype(np.int64)
+        """A row for each pack with one of these numbers. Its length is not checked."""
+        first = self.packs.boundaries[numbers].astype(np.int64)
+        last = self.packs.boundaries[numbers + 1].astype(np.int64)
+        sample_rows = ranges_of(first, last - first)
+        samples = self.packs.samples[sample_rows].astype(np.int64)
         samples[:, PATH] = self._shard_of[samples[:, PATH]]
         shard, record, start, end = samples[:, [PATH, SAMPLE, TOKEN_START, TOKEN_END]].T
         is_range = samples[:, CHAR_START] >= 0
@@ -41,21 +45,26 @@ class PackReader:
         def refuse_any(is_wrong: Array, problem: str, counts: Array) -> None:
             if is_wrong.any():
                 at = is_wrong.argmax()
-                path = self._members[shard[at]].path
-                raise self.packs.error(places[at], f"{path} has {counts[at]:,} {problem}")
+                path = self._files[shard[at]].path
+                raise self.packs.error(sample_rows[at], f"{path} has {counts[at]:,} {problem}")
 
         refuse_any(record >= self._records[shard], "records", self._records[shard])
-        offset, following = (self._offsets[self._first_offsets[shard] + record + side] for side in (0, 1))
+        entries = self._first_offsets[shard] + record
+        offset = self._offsets[entries]
+        record_tokens = self._offsets[entries + 1] - offset
         problem = "tokens in that record. Use the tokenizer, BOS and EOS that the packs were made with"
-        refuse_any((end > following - offset) | (start == end), problem, following - offset)
+        refuse_any((end > record_tokens) | (start == end), problem, record_tokens)
         slices = np.empty(len(samples), SLICE)
-        slices["shard"], slices["record"], slices["start"], slices["end"] = shard, record, start, end
+        slices["shard"] = shard
+        slices["record"] = record
+        slices["start"] = start
+        slices["end"] = end
         slices["position"] = offset + start
         return Rows(np.append(0, np.cumsum(last - first)), slices)
 
 
 def check_lengths(rows: Rows, numbers: Array, seq_len: int, *, pads: bool, truncates: bool) -> None:
-    """`numbers` are the rows' packs."""
+    """Refuse a row that is too short or too long, unless that is allowed. `numbers` are the rows' packs."""
     totals = np.diff(np.append(0, np.cumsum(lengths(rows.slices)))[rows.boundaries])
     for is_wrong, is_allowed, remedy in [
         (totals < seq_len, pads, "--short pad"),
@@ -69,7 +78,7 @@ def check_lengths(rows: Rows, numbers: Array, seq_len: int, *, pads: bool, trunc
 
 
 def truncated(rows: Rows, seq_len: int) -> tuple[Rows, Array]:
-    """The rows cut at `seq_len`, and whether each of the given slices lost tokens."""
+    """The rows cut at `seq_len`, and whether each of the given slices had tokens dropped."""
     sizes = lengths(rows.slices)
     starts = np.append(0, np.cumsum(sizes))
     columns = starts[:-1] - np.repeat(starts[rows.boundaries[:-1]], np.diff(rows.boundaries))

@@ -19,7 +19,8 @@ from planfeed.planner.steps.run import Run
 from planfeed.tools.importers.xtuner.rows import PackReader, check_lengths, truncated
 
 _PACKS_AT_ONCE = 1 << 14
-# Of one source: the tokens of packs in the order and of the others, and the slices that were cut.
+# A source's tokens in the packs that the order has, its tokens in the other packs, and its slices that
+# were truncated.
 _COUNTS = np.dtype([(name, "i8") for name in ("ordered", "unread", "truncated")])
 
 
@@ -32,57 +33,64 @@ def run_of_packs(
     pads: bool,
     truncates: bool,
 ) -> Run:
-    config, packs, (stage,) = corpus.config, reader.packs, corpus.config.stages
-    batch_size, ranks = stage.batch_sizes[0], data_parallel_size(config)
+    """Add the order's whole steps to `plan`, and check and count the packs that it leaves out."""
+    config = corpus.config
+    packs = reader.packs
+    (stage,) = config.stages
+    batch_size = stage.batch_sizes[0]
+    ranks = data_parallel_size(config)
     order = packs.order[: len(packs.order) // batch_size * batch_size]
-    finalizer, balancer = Finalizer(catalog, plan.table.entries), Balancer(ranks)
+    finalizer = Finalizer(catalog, plan.table.entries)
+    balancer = Balancer(ranks)
     shape_key = corpus.layout.shape_key(stage.seq_len, stage.align)
-    counts, is_used = np.zeros(len(config.sources), _COUNTS), np.zeros(len(packs), bool)
+    counts = np.zeros(len(config.sources), _COUNTS)
+    is_used = np.zeros(len(packs), bool)
 
     def checked_rows(numbers: Array) -> Rows:
         rows = reader.rows(numbers)
         check_lengths(rows, numbers, stage.seq_len, pads=pads, truncates=truncates)
         return rows
 
-    def by_source(rows: Rows, of_slices: Array) -> Array:
+    def sum_by_source(rows: Rows, slice_values: Array) -> Array:
         sources = plan.table.entries["source"][rows.slices["shard"]]
-        return np.bincount(sources, of_slices, len(counts)).astype(np.int64)
+        return np.bincount(sources, slice_values, len(counts)).astype(np.int64)
 
     at_once = max(1, _PACKS_AT_ONCE // batch_size) * batch_size
     for first in range(0, len(order), at_once):
         numbers = order[first : first + at_once].astype(np.int64)
-        # There rank r reads every `ranks`-th pack from r on. Here it reads one run of rows.
+        # XTuner gives rank r the packs r, r + ranks, and so on. A plan gives a rank consecutive rows.
         numbers = numbers.reshape(-1, batch_size // ranks, ranks).transpose(0, 2, 1).ravel()
         is_used[numbers] = True
         whole = checked_rows(numbers)
         rows, is_cut = truncated(whole, stage.seq_len)
-        counts["ordered"] += by_source(whole, lengths(whole.slices))
-        counts["truncated"] += by_source(whole, is_cut)
+        counts["ordered"] += sum_by_source(whole, lengths(whole.slices))
+        counts["truncated"] += sum_by_source(whole, is_cut)
         balancer.balance(rows, batch_size, stage.micro_batch_size, reorder=False)  # This only measures.
         plan.add_steps(finalizer.finalize(rows, batch_size, shape_key))
     for first in range(0, len(packs), _PACKS_AT_ONCE):
         rows = checked_rows(first + np.flatnonzero(~is_used[first : first + _PACKS_AT_ONCE]))
-        counts["unread"] += by_source(rows, lengths(rows.slices))
+        counts["unread"] += sum_by_source(rows, lengths(rows.slices))
     if not finalizer.slices:
         raise PlanfeedError("The packs in the order hold no tokens.")
 
     accounts = {
-        name: _account([each for each in corpus.ingested_files if each.source == name], tally, own)
-        for name, tally, own in zip(config.sources, finalizer.tally, counts, strict=True)
+        name: _account([each for each in corpus.ingested_files if each.source == name], tally, count)
+        for name, tally, count in zip(config.sources, finalizer.tally, counts, strict=True)
     }
     used = int(is_used.sum())
-    fates = {
+    pack_counts = {
         "packs": len(packs),
         "omitted": len(packs) - used,
         "repeats": len(order) - used,
         "cut_off": len(packs.order) - len(order),
     }
     stages = [_stage_summary(config, finalizer.steps, accounts)]
-    return Run(stages, accounts, finalizer, balancer.imbalance(), fates)
+    return Run(stages, accounts, finalizer, balancer.imbalance(), pack_counts)
 
 
 def _stage_summary(config: Config, steps: int, accounts: dict[str, Account]) -> StageSummary:
-    (stage,), planned = config.stages, {name: account.planned for name, account in accounts.items()}
+    (stage,) = config.stages
+    planned = {name: account.planned for name, account in accounts.items()}
     return StageSummary(
         name=config.stage_names[0],
         first_step=0,
@@ -98,8 +106,10 @@ def _stage_summary(config: Config, steps: int, accounts: dict[str, Account]) -> 
 
 
 def _account(ingested_files: list[IngestedFile], tally: np.void, counts: np.void) -> Account:
-    """What comes in is the packs: those in the order as often as it has them, and the others once."""
-    planned, ordered, unread = int(tally["tokens"]), int(counts["ordered"]), int(counts["unread"])
+    """A source's account. `tokens_in` counts a pack each time that the order has it, or else once."""
+    planned = int(tally["tokens"])
+    ordered = int(counts["ordered"])
+    unread = int(counts["unread"])
     return Account(
         files=len(ingested_files),
         records=sum(each.shard.records for each in ingested_files),
