@@ -19,7 +19,7 @@ from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.checksums import SHARD
 from planfeed.formats.plan.directory import PART_BYTE, TOKENS_HASH, Plan, part_name
-from planfeed.formats.plan.lookalikes import Lookalikes
+from planfeed.formats.plan.key_collisions import KeyCollisionGuard
 from planfeed.formats.plan.payloads import Payloads
 from planfeed.formats.plan.row_block import RowBlock
 from planfeed.formats.shards.pages import PAGE_BYTES
@@ -127,12 +127,12 @@ class BakedBlocks:
         self._first_key = _first_key(plan.manifest.files["baked.npy"])
         # A part at a URL remembers its version, which fsspec would otherwise ask for before each read.
         self._parts: dict[int, Location] = {}
-        self._lookalikes = Lookalikes(plan)
+        self._key_collisions = KeyCollisionGuard(plan)
 
     def ranges(self, batches: Sequence[BatchRows]) -> Array:
         row_blocks = [batch.block for batch in batches]
         for each in row_blocks:
-            self._lookalikes.check(each.samples)
+            self._key_collisions.check(each.samples)
         baked = np.concatenate([batch.baked for batch in batches if batch.baked is not None])
         rows = _row_numbers(row_blocks)
         sizes = np.concatenate([_row_sizes(each) for each in row_blocks])

@@ -54,7 +54,7 @@ def marker_of(parts: Parts, sample: str | None) -> bytes:
 
 def _batches_of(manifest: Manifest) -> str:
     """A text that is equal for plans that give every rank the same batches, wherever their data lies."""
-    arrays = [manifest.files["boundaries.npy"], manifest.files["samples.npy"], manifest.deal]
+    arrays = [manifest.files["boundaries.npy"], manifest.files["samples.npy"], manifest.row_order_digest]
     assignment = digest_of(arrays, manifest.mesh, msgspec.to_builtins(manifest.stages))
     return f"plan {manifest.fingerprint}, dealt as {assignment}"
 
