@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from planfeed.executor.collate.options import one_of
-from planfeed.formats.common.values import names_in
+from planfeed.formats.common.values import names_in, one_of
 from planfeed.formats.plan.manifest import Layout
 
 
