@@ -10,6 +10,7 @@ from planfeed.executor.collate.outputs import ENCODER_DECODER_OUTPUTS, choose_ou
 from planfeed.executor.read.kernel_helpers import (
     BAD_SLICE,
     FINE,
+    PlainTuple,
     Request,
     check_request,
     fetch_ids,
@@ -65,16 +66,18 @@ class EncoderDecoderCollator:
 
 @lean_kernel
 def _fetch_pairs(
-    block: RowBlock,
+    block_values: PlainTuple,
     handles: Array,
     buffer: Array,
-    request: Request,
+    request_values: PlainTuple,
     pads_left: bool,
     eos_id: int,
     sides: Array,
     source_id: Array,
 ) -> tuple[int, int]:
     """Write each row's context and target to `sides`, and leave the padding as it is."""
+    block = RowBlock(*block_values)
+    request = Request(*request_values)
     samples = block.samples
     seq_len = sides.shape[2]
     status, index = check_request(block, handles, request)

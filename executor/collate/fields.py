@@ -11,6 +11,7 @@ from planfeed.executor.read.kernel_helpers import (
     BAD_READ,
     BAD_SLICE,
     FINE,
+    PlainTuple,
     Request,
     check_request,
     locate,
@@ -48,15 +49,17 @@ class FieldCollator:
 
 @lean_kernel
 def _copy_fields(
-    block: RowBlock,
+    block_values: PlainTuple,
     handles: Array,
     buffer: Array,
-    request: Request,
+    request_values: PlainTuple,
     sizes: Array,
     addresses: Array,
     source_id: Array,
 ) -> tuple[int, int]:
     """Copy each row's record to the fields' arrays at `addresses`. Field f takes `sizes[f]` bytes a row."""
+    block = RowBlock(*block_values)
+    request = Request(*request_values)
     status, index = check_request(block, handles, request)
     if status != FINE:
         return status, index

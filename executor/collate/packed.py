@@ -23,8 +23,14 @@ class PackedCollator:
         if options.flatten:
             options.refuse("flattened batches, which have no padding", "padding_side", "trim")
         self._options = options
-        self._pad_id = layout.pad_id
-        self._fill_options: dict[tuple[int, int], FillOptions] = {}  # by rows and `align`
+        self._shape_varies = options.trim or options.flatten
+        fill_options = FillOptions(
+            flattens=int(options.flatten),
+            pads_left=int(options.padding_side == "left"),
+            pad_id=layout.pad_id,
+            ignore_index=int(options.ignore_index),
+        )
+        self._fill_options = tuple(fill_options)
         self._aliases = {name: source for name in self.names if (source := PACKED_OUTPUTS[name].alias_of)}
 
         needed = {"input_ids", *self.names, *self._aliases.values()}
@@ -38,7 +44,10 @@ class PackedCollator:
 
     def arrays(self, reader: Reader, scheduled: ScheduledBatch) -> dict[str, Any]:
         options = self._options
-        rows, width = self._shape(reader, scheduled)
+        stage = scheduled.stage
+        rows, width = (
+            self._fitted_shape(reader, scheduled) if self._shape_varies else (scheduled.rows, stage.seq_len)
+        )
         planes = np.empty((len(self._plane_names), rows, width), options.dtype)
         arrays: dict[str, Any] = {}
         for plane, name in enumerate(self._plane_names):  # Indexing is quicker than iterating over an array.
@@ -52,9 +61,17 @@ class PackedCollator:
             cu_seqlens = np.empty(rows * width + 1, np.int32)  # room for a segment at every position
             cu_seqlens[0] = 0
 
-        fill_options = self._fill_options_for(scheduled)
         segments = reader.run(
-            fill, scheduled, fill_options, self._plane_kinds, planes, loss_mask, cu_seqlens, source_id
+            fill,
+            scheduled,
+            self._fill_options,
+            scheduled.rows,
+            stage.align,
+            self._plane_kinds,
+            planes,
+            loss_mask,
+            cu_seqlens,
+            source_id,
         )
 
         if self._needs_segments:
@@ -70,11 +87,9 @@ class PackedCollator:
             arrays[alias] = array.astype(np.int32) if array.ndim else int(array)
         return arrays
 
-    def _shape(self, reader: Reader, scheduled: ScheduledBatch) -> tuple[int, int]:
-        """The rows and width of a batch's arrays, before any context split."""
+    def _fitted_shape(self, reader: Reader, scheduled: ScheduledBatch) -> tuple[int, int]:
+        """The rows and width of a trimmed or flattened batch, before any context split."""
         options = self._options
-        if not (options.trim or options.flatten):
-            return scheduled.rows, scheduled.stage.seq_len
         lengths = reader.rows.row_lengths(scheduled)
         split = options.context_split
         multiple = math.lcm(scheduled.stage.align, split.parts if split else 1)
@@ -82,20 +97,6 @@ class PackedCollator:
             return 1, round_up(max(1, int(lengths.sum())), multiple)
         longest = round_up(int(lengths.max(initial=1)), math.lcm(multiple, TRIM_MULTIPLE))
         return scheduled.rows, min(longest, scheduled.stage.seq_len)
-
-    def _fill_options_for(self, scheduled: ScheduledBatch) -> FillOptions:
-        """The kernel's options. They are kept, since making them anew would slow every batch."""
-        key = (scheduled.rows, scheduled.stage.align)
-        if key not in self._fill_options:
-            self._fill_options[key] = FillOptions(
-                rows=scheduled.rows,
-                align=scheduled.stage.align,
-                flattens=int(self._options.flatten),
-                pads_left=int(self._options.padding_side == "left"),
-                pad_id=self._pad_id,
-                ignore_index=int(self._options.ignore_index),
-            )
-        return self._fill_options[key]
 
 
 def _choose_outputs(asked: Iterable[str] | None, options: BatchOptions) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from planfeed.executor.read.kernel_helpers import (
     BAD_ROW,
     CACHE_LINE,
     FINE,
+    PlainTuple,
     Request,
     check_request,
     fetch_ids,
@@ -32,8 +33,6 @@ _IDS, _LABELS, _POSITIONS, _SHIFT_LABELS, _ATTENTION_MASK, _SEQUENCE_ID = range(
 
 
 class FillOptions(NamedTuple):
-    rows: int  # in the batch. Those beyond the request's rows are empty.
-    align: int
     flattens: int  # 1 puts all rows end to end, and pads only the last
     pads_left: int  # 0 or 1
     pad_id: int
@@ -80,11 +79,13 @@ def _aligned(tokens: int, align: int) -> int:
 
 @lean_kernel
 def fill(
-    block: RowBlock,
+    block_values: PlainTuple,
     handles: Array,
     buffer: Array,
-    request: Request,
-    options: FillOptions,
+    request_values: PlainTuple,
+    option_values: PlainTuple,
+    rows: int,
+    align: int,
     kinds: Array,
     planes: Array,
     loss_mask: Array,
@@ -93,8 +94,11 @@ def fill(
 ) -> tuple[int, int]:
     """Fill `planes`, which are of these `kinds`, and the other outputs that are not empty.
 
-    The result is the number of segments.
+    Of the batch's `rows`, those beyond the request's are empty. The result is the number of segments.
     """
+    block = RowBlock(*block_values)
+    request = Request(*request_values)
+    options = FillOptions(*option_values)
     status, index = check_request(block, handles, request)
     if status != FINE:
         return status, index
@@ -103,7 +107,7 @@ def fill(
     width = planes.shape[2]
     last_slice = block.boundaries[request.last_row]
     segments = end = int64(0)  # With a literal here, helpers would be compiled twice.
-    for row in range(options.rows):
+    for row in range(rows):
         row_in_block = request.first_row + row
         first = last = last_slice
         if row_in_block < request.last_row:
@@ -114,10 +118,10 @@ def fill(
 
         padding = width - end
         for i in range(first, last):
-            padding -= _aligned(slice_length(samples, i), options.align)
+            padding -= _aligned(slice_length(samples, i), align)
         if padding < 0:
             return BAD_ROW, row_in_block
-        if options.flattens and row < options.rows - 1:
+        if options.flattens and row < rows - 1:
             padding = 0
 
         # The row's slices, with one more index before or after them for the padding.
@@ -125,7 +129,7 @@ def fill(
             is_slice = first <= i < last
             tokens = slice_length(samples, i) if is_slice else 0
             start = end
-            end += _aligned(tokens, options.align) if is_slice else padding
+            end += _aligned(tokens, align) if is_slice else padding
             ids = planes[_IDS, out_row, start:end]
             if is_slice and request.first_shard <= samples[i, SHARD] < request.last_shard:
                 if i + 1 < last_slice:

@@ -94,7 +94,7 @@ def _read_once(plan: Plan, batches: Sequence[ScheduledBatch]) -> list[BatchRows 
     }
     found = _read_ranges(plan, wanted, max_gap_bytes)
 
-    max_row_tokens = [plan.manifest.layout.sides * batch.stage.seq_len for batch in batches]
+    max_row_tokens = [plan.manifest.layout.row_positions(batch.stage.seq_len) for batch in batches]
     slices = [
         _slice_range(boundaries, plan.manifest.slices, limit)
         for boundaries, limit in zip(found["boundaries"], max_row_tokens, strict=True)

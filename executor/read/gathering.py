@@ -29,7 +29,7 @@ def run_on_gathered(
     request = Request(
         step=0, first_row=0, last_row=len(block.checksums), max_row_tokens=rows.max_row_tokens(scheduled)
     )
-    status, result = kernel(block, _UNUSED, _UNUSED, request, *arguments)
+    status, result = kernel(tuple(block), _UNUSED, _UNUSED, tuple(request), *arguments)
     if status != FINE:
         rows.refuse(block, status, result)
     return result

@@ -3,9 +3,12 @@
 A batch kernel's first four arguments are a `RowBlock`, the `handles` of `OpenShards`, a buffer for plain
 reads, and a `Request`. It returns a status and an integer: its result if the status is FINE, and
 otherwise the index of the step, row or slice at fault. Here, `i` is always a slice's index in the block.
+
+Named tuples are passed to a batch kernel as plain ones, and the kernel names their fields again. At every
+call, numba takes a microsecond longer to find the type of a named tuple, and a small batch takes ten.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -27,6 +30,8 @@ from planfeed.formats.plan.checksums import (
     step_checksum,
 )
 from planfeed.formats.plan.row_block import RowBlock
+
+PlainTuple: TypeAlias = tuple[Any, ...]  # the values of a named tuple
 
 ALL_SHARDS = 1 << 32
 

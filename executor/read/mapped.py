@@ -6,7 +6,7 @@ import threading
 import numpy as np
 
 from planfeed.executor.read import kernel_helpers
-from planfeed.executor.read.kernel_helpers import ALL_SHARDS, FINE, NOT_OPEN, Request
+from planfeed.executor.read.kernel_helpers import ALL_SHARDS, FINE, NOT_OPEN, PlainTuple, Request
 from planfeed.executor.read.open_shards import OpenShards
 from planfeed.executor.read.page_advice import PageAdvisor
 from planfeed.executor.read.reader import Kernel
@@ -23,6 +23,8 @@ class MappedReader:
     def __init__(self, plan: Plan, *, use_maps: bool, max_open_shards: int | None) -> None:
         self.rows = RowReader(plan)
         self._plan = plan
+        self._block = tuple(plan.whole)
+        self._sides = plan.manifest.layout.sides
         self._shards = OpenShards(plan, use_maps=use_maps, cap=max_open_shards)
         record_bytes = sum(field.size for field in plan.manifest.layout.fields)
         longest_slice = max(record_bytes, *(stage.seq_len for stage in plan.manifest.stages))
@@ -30,14 +32,13 @@ class MappedReader:
         self._lock = threading.Lock()  # A shard must not be closed under another thread's kernel.
 
     def run(self, kernel: Kernel, scheduled: ScheduledBatch, *arguments: object) -> int:
-        block = self._plan.whole
         request = self._request(scheduled)
         with self._lock:
-            status, result = kernel(block, self._shards.handles, self._buffer, request, *arguments)
+            status, result = kernel(self._block, self._shards.handles, self._buffer, request, *arguments)
             if status == NOT_OPEN:
-                status, result = self._open_and_run(kernel, request, arguments)
+                status, result = self._open_and_run(kernel, Request(*request), arguments)
         if status != FINE:
-            self.rows.refuse(block, status, result)
+            self.rows.refuse(self._plan.whole, status, result)
         return result
 
     def read_ahead(self, schedule: Schedule, stride: int) -> PageAdvisor:
@@ -47,9 +48,10 @@ class MappedReader:
         with self._lock:
             self._shards.close()
 
-    def _request(self, scheduled: ScheduledBatch) -> Request:
-        max_row_tokens = self.rows.max_row_tokens(scheduled)
-        return Request(scheduled.step, scheduled.first_row, scheduled.last_row, max_row_tokens)
+    def _request(self, scheduled: ScheduledBatch) -> PlainTuple:
+        """The values of the `Request` for a whole batch."""
+        max_row_tokens = self._sides * scheduled.stage.seq_len
+        return scheduled.step, scheduled.first_row, scheduled.last_row, max_row_tokens, 0, ALL_SHARDS
 
     def _open_and_run(
         self, kernel: Kernel, request: Request, arguments: tuple[object, ...]
@@ -60,14 +62,16 @@ class MappedReader:
         for number, group in enumerate(groups):
             self._shards.ensure_open(group)
             request = request._replace(first_shard=edges[number], last_shard=edges[number + 1])
-            status, result = kernel(self._plan.whole, self._shards.handles, self._buffer, request, *arguments)
+            status, result = kernel(
+                self._block, self._shards.handles, self._buffer, tuple(request), *arguments
+            )
             if status != FINE:
                 break
         return status, result
 
     def _advise(self, scheduled: ScheduledBatch) -> None:
         """Ask the system to start reading a coming batch. Errors are left for when that batch is due."""
-        request = self._request(scheduled)
+        request = Request(*self._request(scheduled))
         arguments = (self._plan.whole, self._shards.handles, request, mmap.PAGESIZE)
         with self._lock:
             slices_in_closed_shards = kernel_helpers.advise(*arguments)

@@ -28,7 +28,6 @@ class RowReader:
         self._plan = plan
         self._fetched = fetched
         self._guard = MixedFilesGuard(plan)
-        self._sides = plan.manifest.layout.sides
         self._is_local = isinstance(plan.path, Path)
 
     def read(self, scheduled: ScheduledBatch) -> RowBlock:
@@ -37,7 +36,7 @@ class RowReader:
         return read_batch_rows(self._plan, [scheduled])[0].block
 
     def max_row_tokens(self, scheduled: ScheduledBatch) -> int:
-        return self._sides * scheduled.stage.seq_len
+        return self._plan.manifest.layout.row_positions(scheduled.stage.seq_len)
 
     def row_lengths(self, scheduled: ScheduledBatch) -> Array:
         """The positions that each row of a batch fills, including the gaps that `align` leaves."""
