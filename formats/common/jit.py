@@ -6,7 +6,6 @@ from typing import Any, TypeVar, cast
 import numba
 
 from planfeed.formats.common import intrinsics
-from planfeed.formats.common.intrinsics import *  # noqa: F403
 from planfeed.formats.common.kernel_cache import KernelCache, source_hash
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -100,6 +100,3 @@ def stoppable(call: Callable[[], T]) -> T:
     finally:
         if not future.done():
             thread.join(_TIDYING_SECONDS)
-
-
-heeding = stopping_on

@@ -174,8 +174,6 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """
         return self.unkeyed_checksums or self.files["checksums.npy"]
 
-    deal = row_order_digest
-
     @property
     def identity(self) -> str:
         """Text that is equal for two plans just if they give every rank the same batches.

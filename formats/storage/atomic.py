@@ -18,11 +18,6 @@ from uuid import uuid4
 
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.common.parallel import in_parallel
-from planfeed.formats.storage.checked_json import (
-    read_checked_json,  # noqa: F401
-    write_checked_json,  # noqa: F401
-)
-from planfeed.formats.storage.digests import file_digest  # noqa: F401
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 

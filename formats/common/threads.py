@@ -1,1 +1,0 @@
-from planfeed.formats.common.parallel import SerialWorker, threaded_map  # noqa: F401
