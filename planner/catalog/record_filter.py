@@ -1,12 +1,12 @@
 """The drop rules of the catalog phase: which of an input's records may be trained on.
 
-The filter reads only the shards' indexes. `_first_rule_broken` has the rules themselves.
+The filter reads only the shards' indexes. `_filter_chunk` has the rules themselves.
 """
 
 import math
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -139,22 +139,6 @@ class RecordFilter:
 
 
 @helper
-def _first_rule_broken(
-    criteria: _Criteria, rules: Any, target_ranges: Array, record: int, position: int, tokens: int
-) -> int:
-    """The verdict on one record. The rules come in the order of `DROP_RULES`."""
-    if tokens == 0:
-        return EMPTY
-    if tokens < criteria.min_tokens:
-        return MIN_TOKENS
-    if tokens == criteria.held_head + criteria.held_tail or not _is_in_part(criteria, record):
-        return HOLDOUT
-    if rules["masked"] and count_targets(target_ranges, rules, position, tokens) == 0:
-        return NO_TARGETS
-    return KEPT
-
-
-@helper
 def _is_in_part(criteria: _Criteria, record: int) -> bool:
     if criteria.high_hash - criteria.low_hash == _HASH_RANGE:  # Without a holdout, spare the hash.
         return True
@@ -191,7 +175,17 @@ def _filter_chunk(
     for i in range(len(offsets) - 1):
         record = first_record + i
         tokens = offsets[i + 1] - offsets[i]
-        verdict = _first_rule_broken(criteria, rules[0], target_ranges, record, offsets[i], tokens)
+        # The rules, in the order of DROP_RULES. In a helper of their own they take twice the time.
+        if tokens == 0:
+            verdict = EMPTY
+        elif tokens < criteria.min_tokens:
+            verdict = MIN_TOKENS
+        elif tokens == held or not _is_in_part(criteria, record):
+            verdict = HOLDOUT
+        elif rules[0]["masked"] and count_targets(target_ranges, rules[0], offsets[i], tokens) == 0:
+            verdict = NO_TARGETS
+        else:
+            verdict = KEPT
         verdicts[i] = verdict
         if verdict != KEPT:
             count_drop(drops, verdict, tokens)
