@@ -101,7 +101,8 @@ class Parts:
             return cls(plan, manifest.baked.rows_per_part)
         token_bytes = int(plan.shards["width"].max())
         all_bytes = manifest.tokens * token_bytes + (manifest.slices + manifest.rows) * _OVERHEAD_BYTES
-        longest_row = max(stage.seq_len for stage in manifest.stages) * manifest.layout.sides * token_bytes
+        seq_len = max(stage.seq_len for stage in manifest.stages)
+        longest_row = manifest.layout.row_positions(seq_len) * token_bytes
         rows = min(PART_BYTES * manifest.rows // all_bytes, _MOST_OVERFILL * PART_BYTES // longest_row)
         return cls(plan, max(1, rows))
 

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import xxhash
 
@@ -13,7 +12,6 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.arrays import ARRAYS
 from planfeed.formats.plan.directory import Plan, read_manifest
 from planfeed.formats.plan.key_collisions import KeyCollisionGuard
-from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.shards.pages import PAGE_BYTES, spot_pages
 from planfeed.formats.storage.locations import Location, read_range
 from planfeed.formats.storage.retry import CorruptError
@@ -48,15 +46,8 @@ def sample_digest(plan: Plan) -> str | None:
 
 def marker_of(parts: Parts, sample: str | None) -> bytes:
     """The text that says which bake an unfinished output belongs to. `sample` is the `sample_digest`."""
-    text = f"{_batches_of(parts.plan.manifest)}, in parts of {parts.rows_per_part} rows"
+    text = f"{parts.plan.manifest.identity}, in parts of {parts.rows_per_part} rows"
     return (f"{text}, of files that look like {sample}\n" if sample else f"{text}\n").encode()
-
-
-def _batches_of(manifest: Manifest) -> str:
-    """A text that is equal for plans that give every rank the same batches, wherever their data lies."""
-    arrays = [manifest.files["boundaries.npy"], manifest.files["samples.npy"], manifest.row_order_digest]
-    assignment = digest_of(arrays, manifest.mesh, msgspec.to_builtins(manifest.stages))
-    return f"plan {manifest.fingerprint}, dealt as {assignment}"
 
 
 def refuse_other_bake(output: Output, marker: bytes) -> None:
@@ -70,7 +61,7 @@ def check_finished(
     """Refuse the plan in `folder`, unless it is an undamaged bake of `plan`."""
     try:
         old = read_manifest(folder)
-        if not old.baked or _batches_of(old) != _batches_of(plan.manifest):
+        if not old.baked or old.identity != plan.manifest.identity:
             raise PlanfeedError(
                 f"{folder} holds a different plan: it has fingerprint {old.fingerprint}, and is "
                 f"{'baked' if old.baked else 'not baked'}. {_USE_FORCE}"
