@@ -14,7 +14,8 @@ import click
 from planfeed.formats.errors import CheckFailedError, PlanfeedError, choices
 from planfeed.tools.text import printable
 
-# Each is the `command` of a module, imported when it is used: some take a second.
+# Each command's module and summary, by section of --help. A module may take a second to import, so only
+# that of the command which runs is imported.
 _COMMANDS = {
     "Make a plan": {
         "plan": ("commands.plan", "Plan a run, from a config or from data files and flags."),
@@ -55,16 +56,18 @@ def _stopping_at_closed_pipe() -> Iterator[None]:
 
 
 def _discard_output() -> None:
-    """Python flushes both streams at exit, and would report the closed pipe again."""
+    """Point stdout and stderr at /dev/null. Python flushes them at exit, and would fail on a closed pipe."""
     with open(os.devnull, "wb") as nowhere:
         for stream in (sys.stdout, sys.stderr):
             with suppress(io.UnsupportedOperation):  # A caller replaced the stream by one that is no file.
                 os.dup2(nowhere.fileno(), stream.fileno())
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
+    """The commands of `_COMMANDS`, each imported when it is asked for."""
+
     def make_context(self, *arguments: Any, **keywords: Any) -> click.Context:
-        with _stopping_at_closed_pipe():  # It prints --help and --version.
+        with _stopping_at_closed_pipe():  # --help and --version print here.
             return super().make_context(*arguments, **keywords)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -87,7 +90,7 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
 @click.version_option(package_name="planfeed")
 def cli() -> None:
@@ -104,14 +107,15 @@ def run(arguments: list[str]) -> int:
     try:
         return int(cli.main(arguments, prog_name="planfeed", standalone_mode=False) or 0)
     except click.ClickException as error:
-        error.show(usage := io.StringIO())
+        usage = io.StringIO()
+        error.show(usage)
         _print_error(usage.getvalue().rstrip("\n"))
         return 2
-    except (PlanfeedError, OSError) as error:  # A traceback would exit 1, as a failed check does.
+    except (PlanfeedError, OSError) as error:
         _print_error(f"Error: {error}")
         return 1 if isinstance(error, CheckFailedError) else 2
     except click.Abort as abort:
-        if isinstance(abort.__cause__, EOFError):  # click takes it for Ctrl-D, but no command prompts.
+        if isinstance(abort.__cause__, EOFError):  # No command prompts, so this was no Ctrl-D.
             raise abort.__cause__ from None
         raise KeyboardInterrupt from None
 

@@ -3,4 +3,25 @@
 - plan_diff.py (read it first) names the settings and files that make two plans differ.
 - keep.py stops a new plan as soon as it changes a step that a run has trained on.
 - why_not_trained.py names the drop rule that left some tokens out, and token_ranges.py is its set type.
+
+The audits in tools/ use nothing of the planner but the names below.
 """
+
+from planfeed.planner.config.inputs import Limits
+from planfeed.planner.explain.plan_diff import Outline, differences, doubts
+from planfeed.planner.explain.token_ranges import TokenRanges
+from planfeed.planner.explain.why_not_trained import Absence, Gaps
+from planfeed.planner.tokenizer.load import Tokenizer
+from planfeed.planner.tokenizer.saved import tokenizer_of
+
+__all__ = [
+    "Absence",
+    "Gaps",
+    "Limits",
+    "Outline",
+    "TokenRanges",
+    "Tokenizer",
+    "differences",
+    "doubts",
+    "tokenizer_of",
+]

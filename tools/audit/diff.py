@@ -4,7 +4,7 @@ from typing import Any
 
 from planfeed.executor.view import shared_steps
 from planfeed.formats.plan.directory import Plan
-from planfeed.planner.explain.plan_diff import Outline, differences, doubts
+from planfeed.planner.explain import Outline, differences, doubts
 
 
 def diff(a: Plan, b: Plan) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from planfeed.executor import Batch
 from planfeed.executor.view import PlanView, StepBlock, as_dicts, loader_of
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.parallel import threaded_map
-from planfeed.planner.tokenizer.saved import tokenizer_of
+from planfeed.planner.explain import tokenizer_of
 from planfeed.tools.audit.runs import Runs, runs_of
 from planfeed.tools.named_plan import NamedPlan
 

@@ -22,7 +22,7 @@ from planfeed.tools.commands.options import json_option
 from planfeed.tools.commands.terminal import print_json, progress_bars, table
 from planfeed.tools.text import printable
 
-_LOOKED_AT = 1 << 24  # bytes
+_MOST_CONFIG_BYTES = 1 << 24  # A larger .json is not parsed to tell a config from data.
 
 
 @click.command("ingest")
@@ -76,17 +76,17 @@ def command(
 
 
 def _is_data(path: Path) -> bool:
-    """A .json file may be either. It is taken for a config unless it plainly is none."""
+    """Whether a file is data and not a config. A .json file counts as a config unless it plainly is none."""
     if path.suffix.lower() != ".json":
         return bool(detect(path))
     try:
         with path.open("rb") as file:
-            start = file.read(_LOOKED_AT)
-        if len(start) == _LOOKED_AT:  # Too large to parse for this.
+            start = file.read(_MOST_CONFIG_BYTES)
+        if len(start) == _MOST_CONFIG_BYTES:
             return b'"sources"' not in start
         value = json.loads(start)
     except json.JSONDecodeError as error:
         return error.msg == "Extra data"  # JSON Lines
-    except (OSError, ValueError, RecursionError):  # Reading it as a config reports that.
+    except (OSError, ValueError, RecursionError):  # Reading it as a config will report the error.
         return False
     return not (isinstance(value, dict) and value.keys() & fields(Config).keys())

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from planfeed.formats.common.decode import ConfigValue, plain
 from planfeed.formats.common.values import read_number
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.locations import location, url_scheme
@@ -35,14 +36,14 @@ class Whole(click.ParamType):  # type: ignore[type-arg]  # It is generic only in
 
 
 class LocalPath(click.ParamType):  # type: ignore[type-arg]
-    """For what cannot be at a URL. `Path` would take one for a folder named `s3:`."""
+    """A path that may not be a URL. `Path` alone would read s3://bucket as a folder named `s3:`."""
 
     name = "PATH"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
         if not value:  # as from a variable that is not set
             self.fail("expected a path, and it is empty.", param, ctx)
-        if url_scheme(str(value)) not in (None, "file"):  # It is not quoted, since it may hold a secret.
+        if url_scheme(str(value)) not in (None, "file"):  # Not echoed: a URL may hold a secret.
             self.fail("expected a path on this machine, not a URL.", param, ctx)
         return Path(str(location(value, Path(), Storage())))
 
@@ -62,13 +63,13 @@ def _storage(_context: click.Context, _option: click.Parameter, given: tuple[str
             settings[name] = value
         elif os.path.isfile(each):
             settings |= _storage_in(Path(each))
-        else:  # It is not quoted, since it may be a secret.
+        else:  # Not echoed: the value may be a secret.
             raise click.BadParameter("expected KEY=VALUE, or a YAML or JSON file that exists.")
     return settings
 
 
 def _storage_in(path: Path) -> dict[str, Any]:
-    from planfeed.formats.common.decode import ConfigValue, plain
+    """The storage settings in a file, which is either a whole config or only those settings."""
     from planfeed.planner.config.yaml_file import read_config_file  # The planner is slow to import.
 
     found = plain(ConfigValue(read_config_file(path), ""))
@@ -89,7 +90,7 @@ storage_option = click.option(
 
 
 def plan_argument(function: Callable[..., T]) -> Callable[..., T]:
-    """The command's first parameter becomes a `NamedPlan`."""
+    """Add PLAN, --store, --data and --storage, and pass them to the command as one `NamedPlan`."""
 
     @click.argument("folder", metavar="PLAN")
     @click.option("--store", metavar="DIR | URL", help="Where the store is, if it has moved.")

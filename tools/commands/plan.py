@@ -91,7 +91,7 @@ def command(
     """
     if not output and not dry_run:
         raise click.UsageError("Say where the plan goes, with -o DIR.")
-    if expect is not None and (not expect.strip() or os.path.exists(expect)):  # No check could pass.
+    if expect is not None and (not expect.strip() or os.path.exists(expect)):  # Neither is a fingerprint.
         raise click.UsageError(
             f'--expect takes a fingerprint, not {expect!r}. For one in a file, write --expect "$(cat FILE)".'
         )
@@ -123,7 +123,7 @@ def command(
             rehash=rehash,
             progress=progress,
         )
-    plan = None  # It is opened only to list its bad records.
+    plan = None  # The summary needs the opened plan only to list bad records.
     if output and not dry_run and any("bad_records" in each.notes for each in manifest.sources.values()):
         plan = Plan(output, storage=storage_for(config, overrides))
     print_summary(manifest, plan, as_json=as_json)
@@ -133,7 +133,7 @@ def command(
 
 @contextmanager
 def _keys_as_flags() -> Iterator[None]:
-    """Errors speak of a config's keys, and this user has no config."""
+    """To an error that names a config key, add how to give that key on the command line."""
     try:
         yield
     except PlanfeedError as error:
@@ -146,6 +146,7 @@ def _keys_as_flags() -> Iterator[None]:
 def _config_and_overrides(
     inputs: tuple[str, ...], keys: dict[str, Any]
 ) -> tuple[str | dict[str, Any], dict[str, Any]]:
+    """The config that the arguments name, or one made of their data files, and the keys that override it."""
     if len(inputs) == 1 and _is_config(inputs[0], has_shape="global_batch_size" in keys or "seq_len" in keys):
         return inputs[0], keys
     for name in inputs:
@@ -156,12 +157,12 @@ def _config_and_overrides(
     if "global_batch_size" not in keys or not {"seq_len", "fields"} & keys.keys():
         raise click.UsageError("Without a config (.yaml or .json), give --seq-len and --global-batch-size.")
     input_only = fields(Input).keys() - fields(InputOptions)  # These cannot stand at the top level.
-    own = {name: keys.pop(name) for name in list(keys) if name in input_only}
-    return {"sources": {"data": {"files": _as_one_glob(inputs), **own}}}, keys
+    input_keys = {name: keys.pop(name) for name in list(keys) if name in input_only}
+    return {"sources": {"data": {"files": _as_one_glob(inputs), **input_keys}}}, keys
 
 
 def _as_one_glob(inputs: tuple[str, ...]) -> list[str]:
-    """A shell's matches as ours would be: in an order that no locale changes, and each data file once."""
+    """Treat a shell's matches as a config's glob would: in a fixed order, and each data file once."""
     if len(inputs) == 1 or any(map(url_scheme, inputs)):
         return list(inputs)
     files: dict[str, None] = {}
@@ -172,7 +173,10 @@ def _as_one_glob(inputs: tuple[str, ...]) -> list[str]:
 
 
 def _is_config(name: str, *, has_shape: bool) -> bool:
-    """Whether a lone argument is a config or an old plan. With data, flags must give the shape."""
+    """Whether the only argument is a config or an old plan, and not data.
+
+    `has_shape` says whether flags gave `seq_len` or the batch size, which data always needs.
+    """
     path = Path(name)
     if path.suffix.lower() in (".yaml", ".yml") or os.path.isfile(path / "plan.json"):
         return True

@@ -12,8 +12,7 @@ import numpy as np
 from planfeed.executor.view import PlanView, StepBlock, as_dicts
 from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.plan.checksums import END, RECORD, SHARD, START
-from planfeed.planner.explain.token_ranges import TokenRanges
-from planfeed.planner.explain.why_not_trained import Absence, Gaps
+from planfeed.planner.explain import Absence, Gaps, TokenRanges
 from planfeed.tools.audit.locate.spill import PARTITION_SIZE, SpilledRanges
 from planfeed.tools.audit.locate.wanted import Wanted
 

@@ -17,7 +17,7 @@ from planfeed.formats.readers.jsonl import json_lines, parse_json
 from planfeed.formats.readers.text_stream import utf8_chunks
 from planfeed.formats.readers.tokens.flat import read_tokens
 from planfeed.formats.shards.shard import MAX_TOKEN_ID
-from planfeed.planner.config.inputs import Limits
+from planfeed.planner.explain import Limits
 
 _USUAL_COLUMNS = "text", "tokens", "input_ids"
 _READER_MEMORY_BYTES = 8 << 20

@@ -6,7 +6,7 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import explaining
-from planfeed.planner.explain.token_ranges import TokenRanges
+from planfeed.planner.explain import TokenRanges
 
 PARTITION_SIZE = 1 << 16  # range numbers
 

@@ -13,8 +13,7 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, brief, choices
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.storage.locations import joined, location, relative
-from planfeed.planner.tokenizer.load import Tokenizer
-from planfeed.planner.tokenizer.saved import tokenizer_of
+from planfeed.planner.explain import Tokenizer, tokenizer_of
 from planfeed.tools.audit.locate.matches import matches_in
 from planfeed.tools.audit.locate.ngrams import Patterns
 from planfeed.tools.audit.locate.queries import Query
