@@ -9,7 +9,7 @@ from planfeed.formats.shards.pages import PAGE_BYTES, cache_cost
 from planfeed.formats.shards.shard import Shard
 from planfeed.planner.config.run import Config, WindowShuffle
 from planfeed.planner.ingest.ingested_file import IngestedFile
-from planfeed.planner.steps.order import BLOCKS_PER_WINDOW
+from planfeed.planner.steps.order import RUNS_PER_WINDOW
 
 _MOST_BLOCK_PAGES = 1024
 _BOOKKEEPING_BYTES = 1 << 16  # for the cache's folders, and each rank's list of the blocks it will need
@@ -77,9 +77,9 @@ def _sizes(shards: Sequence[Shard], step_tokens: int) -> _Sizes:
 
 
 def _under_window_shuffle(sizes: _Sizes, window: int) -> tuple[int, float]:
-    run_bytes = max(1, window // BLOCKS_PER_WINDOW) * sizes.record_bytes
+    run_bytes = max(1, window // RUNS_PER_WINDOW) * sizes.record_bytes
     block = _round_block(run_bytes / _BLOCKS_PER_RUN)
-    window_bytes = window * sizes.record_bytes + 2 * block * min(window, BLOCKS_PER_WINDOW + 1)
+    window_bytes = window * sizes.record_bytes + 2 * block * min(window, RUNS_PER_WINDOW + 1)
     # Each run shares a block with the next, and in mid-epoch half of those blocks await their second use.
     waiting = block * sizes.total_bytes / max(run_bytes, 1) / 2
     return block, _in_use(window_bytes, sizes.step_bytes) + min(waiting, max(window_bytes, _LOOKAHEAD_BYTES))

@@ -20,7 +20,7 @@ from planfeed.planner.config.run import WindowShuffle
 from planfeed.planner.drop_reasons import NOT_DRAWN, count_drop
 from planfeed.planner.slices import SLICE, length
 
-BLOCKS_PER_WINDOW = 32  # A shuffle window is made of so many runs of consecutive slots.
+RUNS_PER_WINDOW = 32  # A shuffle window is made of so many runs of consecutive slots.
 _ROUNDS = 6  # of the Feistel network. It is even, since each round swaps the halves.
 _SMALLEST_SIDE = 8  # Tiny squares mix badly.
 _POSITIONS_AT_ONCE = 256
@@ -147,7 +147,7 @@ def _slot_in_windows(position: int, slots: int, window: int, key: int) -> int:
     """
     start = position - position % window
     slot = start + _permute(position - start, min(window, slots - start), fold(fold(key, _PERMUTE), start))
-    run = max(1, window // BLOCKS_PER_WINDOW)
+    run = max(1, window // RUNS_PER_WINDOW)
     if slot // run < slots // run:
         slot = _permute(slot // run, slots // run, fold(key, _RUNS)) * run + slot % run
     # A short last run stays last. Rotate all slots, so that no record is at the end of every epoch.
