@@ -6,16 +6,12 @@ from typing import Any
 
 import click
 
-from planfeed.formats.errors import PlanfeedError
-from planfeed.planner.config.run import parse_config
 from planfeed.tools.commands.options import F, LocalPath, Whole, force_option, json_option
 from planfeed.tools.commands.summary import print_summary
 from planfeed.tools.commands.terminal import progress_bars
 from planfeed.tools.importers import from_foundry, from_megatron, from_o41
-from planfeed.tools.importers.translation import Translation
+from planfeed.tools.importers.translation import Translation, import_config
 from planfeed.tools.importers.xtuner.plan import import_packs
-from planfeed.tools.output_kinds import CONFIG
-from planfeed.tools.outputs import writing
 from planfeed.tools.text import printable
 
 _steps_option = click.option("--steps", type=Whole(1), help="The run's length, instead of the file's.")
@@ -152,20 +148,10 @@ def megatron(
 def _write(
     file: Path, output: Path | None, force: bool, translate: Callable[[Translation], dict[str, Any]]
 ) -> None:
-    if output and output.resolve() == file.resolve():
-        raise PlanfeedError(f"{output} is the file to import. Write the config to another.")
-    if output and output.suffix.lower() == ".json":
-        raise PlanfeedError(f"The config is YAML, with comments. Name it so, not {output}.")
-    out = Translation(file, output)
-    config = translate(out)
-    try:
-        parse_config(config, {})
-    except PlanfeedError as error:
-        raise PlanfeedError(f"{file} gives a config that cannot be planned. {error}") from error
+    text, notes = import_config(file, output, translate, force=force)
     if output:
-        with writing(output, CONFIG, force=force) as path:
-            path.write_text(out.text(config), "utf-8")
+        notes.append(f"Wrote {printable(str(output))}.")
     else:
-        click.echo(out.text(config), nl=False)
-    for line in [*out.notes(), *([f"Wrote {printable(str(output))}."] if output else [])]:
+        click.echo(text, nl=False)
+    for line in notes:
         click.echo(line, err=True)

@@ -1,4 +1,4 @@
-"""The config that stands for the `train_loader` of an LLM Foundry training YAML."""
+"""Translating the `train_loader` of an LLM Foundry training YAML."""
 
 import json
 import math
@@ -10,19 +10,13 @@ from typing import Any, Literal
 from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.config.schema import Count, Name, Number, Size
 from planfeed.tools.importers.interpolation import interpolated
-from planfeed.tools.importers.translation import (
-    NEW_ORDER,
-    NOT_DATA,
-    ONLY_SPEED,
-    REQUIRED,
-    Theirs,
-    Translation,
-    read_plain,
-)
+from planfeed.tools.importers.their_settings import REQUIRED, Theirs, read_plain
+from planfeed.tools.importers.translation import NEW_ORDER, NOT_DATA, ONLY_SPEED, Translation
 
 _BUILDERS = ("json", "csv", "parquet", "arrow")
 _PAIR = {"prompt": "prompt", "response": "response"}
-# Foundry's own preprocessors: the data sets they are registered for, and our keys if any do the same.
+# Foundry's built-in preprocessors. Each has the data sets that it is registered for, and our keys that do
+# the same, or None.
 _REGISTERED = {
     "alpaca_preprocessing_function": (["tatsu-lab/alpaca"], None),
     "dolly_preprocessing_function": (["HuggingFaceH4/databricks_dolly_15k"], None),
@@ -77,13 +71,14 @@ def translate(out: Translation, steps: int | None, overrides: Mapping[str, str])
         **(_text(out, data) if is_text else _fine_tuning(out, data)),
     }
     if config["shuffle"]:
-        out.note(data.place("shuffle"), NEW_ORDER)
+        out.note(data.key_path("shuffle"), NEW_ORDER)
     if "hf_name" in data:
-        config["sources"], epoch = {"data": _named_data(out, data)}, None
+        config["sources"] = {"data": _named_data(out, data)}
+        epoch = None
     else:
         epoch = _add_streams(out, data, config, is_text=is_text)
     config["stages"] = [_length(out, theirs, config, steps, epoch)]
-    for key in "algorithms", "callbacks":  # Some change the data, so each is named.
+    for key in "algorithms", "callbacks":  # Some of these change the data, so each gets a note.
         theirs.section(key)
     used = "|".join(map(re.escape, sorted(referred | {"variables"})))
     out.note_unread(theirs, _REASONS | {used: "Used only where `${...}` refers to it."})
@@ -100,7 +95,8 @@ def _micro_batch(out: Translation, theirs: Theirs) -> dict[str, int]:
 
 def _tokenizer(out: Translation, theirs: Theirs) -> dict[str, Any]:
     tokenizer = theirs.section("tokenizer")
-    kwargs, name = tokenizer.section("kwargs"), tokenizer.take("name", Name)
+    kwargs = tokenizer.section("kwargs")
+    name = tokenizer.take("name", Name)
     if name in (None, "tiktoken"):
         out.note("tokenizer", "Text needs a `tokenizer`: a hub name, a folder or a tokenizer.json.")
         return {}
@@ -120,7 +116,7 @@ def _fine_tuning(out: Translation, data: Theirs) -> dict[str, Any]:
     is_packed = data.take("packing_ratio", float | str, 1) != 1
     if is_packed:
         out.note(
-            data.place("packing_ratio"),
+            data.key_path("packing_ratio"),
             "There is no ratio: rows are packed as full as they go, so a step may hold more examples.",
         )
     out.note(
@@ -137,7 +133,9 @@ def _fine_tuning(out: Translation, data: Theirs) -> dict[str, Any]:
 
 
 def _named_data(out: Translation, data: Theirs) -> dict[str, Any]:
-    name, split = data.take("hf_name", Name), data.take("split", Name, REQUIRED)
+    """Our source for a data set that `hf_name` names."""
+    name = data.take("hf_name", Name)
+    split = data.take("split", Name, REQUIRED)
     if not re.fullmatch(r"[\w.-]+", split):
         raise data.error("split", f"planfeed takes whole splits, not {split!r}. Name one, and add `choose`.")
     kwargs = data.section("hf_kwargs")
@@ -147,14 +145,14 @@ def _named_data(out: Translation, data: Theirs) -> dict[str, Any]:
             raise kwargs.error("data_files", f"download those of {name}, and give them with `hf_name: json`.")
         ours = {"files": _data_files(out, kwargs, split)}
     elif name in _BUILDERS:
-        folder = out.path(kwargs.take("data_dir", Name, REQUIRED), kwargs.place("data_dir"))
+        folder = out.path(kwargs.take("data_dir", Name, REQUIRED), kwargs.key_path("data_dir"))
         ours = {"dataset": folder, "split": split}
     elif "data_dir" in kwargs and "name" in kwargs:
         raise kwargs.error(
             "name", "it and `data_dir` both choose a subset, and planfeed takes one. Keep one."
         )
     else:
-        ours = {"dataset": out.name_or_path(name, data.place("hf_name")), "split": split}
+        ours = {"dataset": out.name_or_path(name, data.key_path("hf_name")), "split": split}
         ours |= kwargs.renamed(
             {"data_dir": ("subset", Name), "name": ("subset", Name), "revision": ("revision", Name)}
         )
@@ -162,7 +160,7 @@ def _named_data(out: Translation, data: Theirs) -> dict[str, Any]:
 
 
 def _data_files(out: Translation, kwargs: Theirs, split: str) -> list[str]:
-    if kwargs.has_keys("data_files"):
+    if kwargs.is_section("data_files"):
         by_split = kwargs.section("data_files")
         if split not in by_split:
             raise kwargs.error("data_files", f"it has no split {split!r}.")
@@ -172,34 +170,41 @@ def _data_files(out: Translation, kwargs: Theirs, split: str) -> list[str]:
     else:
         files = kwargs.take("data_files", list[Name])
     folder = kwargs.take("data_dir", Name)
-    return [out.path(f"{folder}/{each}" if folder else each, kwargs.place("data_files")) for each in files]
+    return [out.path(f"{folder}/{each}" if folder else each, kwargs.key_path("data_files")) for each in files]
 
 
 def _preprocessing(out: Translation, data: Theirs, name: str) -> dict[str, str]:
-    given, place = data.take("preprocessing_fn", dict[str, Name] | Name), data.place("preprocessing_fn")
+    """Our keys for `preprocessing_fn`, or for the function that Foundry registers for the data set."""
+    given = data.take("preprocessing_fn", dict[str, Name] | Name)
+    key_path = data.key_path("preprocessing_fn")
     if isinstance(given, dict):
         if given.keys() != _PAIR.keys():
-            raise PlanfeedError(f"{place}: expected the keys `prompt` and `response`.")
+            raise PlanfeedError(f"{key_path}: expected the keys `prompt` and `response`.")
         return given
     for function, (names, keys) in _REGISTERED.items():
         if (given or name) in (*names, f"llmfoundry.data.finetuning.tasks:{function}"):
             if keys is None:
-                out.note(place, f"Foundry applies its {function}. Add a `preprocess` that does the same.")
-            return keys or _PAIR  # Planning then fails, and cannot take a `text` column for the example.
+                out.note(key_path, f"Foundry applies its {function}. Add a `preprocess` that does the same.")
+            # Naming a pair makes planning fail until then. Otherwise it might train on a `text` column.
+            return keys or _PAIR
     if given is None:
         return {}
     if ":" not in given:
-        raise PlanfeedError(f"{place}: {given!r} is not one that Foundry registers. Give module:function.")
-    out.note(place, "Planning will run it. Its module must be beside the config, or on Python's path.")
+        raise PlanfeedError(f"{key_path}: {given!r} is not one that Foundry registers. Give module:function.")
+    out.note(key_path, "Planning will run it. Its module must be beside the config, or on Python's path.")
     return {"preprocess": given}
 
 
 def _add_streams(out: Translation, data: Theirs, config: dict[str, Any], *, is_text: bool) -> int | None:
-    """Add the sources and their mix. Where an epoch is no plain pass, return its samples: 0 if unknown."""
+    """Add the streams to `config`, as sources and their mix.
+
+    Returns None if an epoch is one pass over the data. Otherwise returns an epoch's samples, or 0 if unknown.
+    """
     listed = data.section("streams")
     streams = {name: listed.section(name) for name in listed} or {"data": data}
     dtype = data.take("token_encoding_type", Name, "int64")
-    inputs, counts = {}, []
+    inputs = {}
+    counts = []
     for name, stream in streams.items():
         inputs[name], count = _stream(out, stream, dtype, is_text=is_text)
         counts.append(count)
@@ -213,10 +218,10 @@ def _add_streams(out: Translation, data: Theirs, config: dict[str, Any], *, is_t
         "batching_method", Literal["random", "stratified", "per_stream", "device_per_stream"], "random"
     )
     if method == "stratified":
-        out.note(data.place("batching_method"), "Shares hold to a row or two at each step.")
+        out.note(data.key_path("batching_method"), "Shares hold to a row or two at each step.")
     elif method != "random":
         config["batching"] = "per_source"
-        out.note(data.place("batching_method"), "Each whole step holds one source.")
+        out.note(data.key_path("batching_method"), "Each whole step holds one source.")
     if mix or method != "random" or len(inputs) == 1:
         config["sources"] = inputs
     else:
@@ -225,35 +230,38 @@ def _add_streams(out: Translation, data: Theirs, config: dict[str, Any], *, is_t
         return epoch
     config |= {"mix": mix, "mix_by": "rows"}
     if config["packing"] != "none":
-        out.note(data.place("streams"), "Proportions count packed rows here, and samples in Foundry.")
+        out.note(data.key_path("streams"), "Proportions count packed rows here, and samples in Foundry.")
     return epoch or (sum(counts) if all(counts) else 0)
 
 
 def _stream(out: Translation, stream: Theirs, dtype: str, *, is_text: bool) -> tuple[dict[str, Any], int]:
-    """Our input, and its samples if its index is at hand."""
+    """Our input for a stream, and its number of samples, which is 0 if index.json cannot be read."""
     split = stream.take("split", str)
-    places = {
+    folders = {
         key: folder.rstrip("/") + (f"/{split}" if split else "")
         for key in ("remote", "local")
         if (folder := stream.take(key, str))
     }
-    if not places:
+    if not folders:
         raise PlanfeedError(f"{stream.path}: it names no data. Give `local`, `remote` or `hf_name`.")
-    indexes = {key: path for key, folder in places.items() if (path := out.find(f"{folder}/index.json"))}
-    key = next(iter(indexes or places))
-    for other in places.keys() - {key}:
-        out.note(stream.place(other), f"The data is read from `{key}` alone, which must hold every shard.")
-    ours: dict[str, Any] = {"files": out.path(places[key], stream.place(key))}
+    indexes = {key: path for key, folder in folders.items() if (path := out.find(f"{folder}/index.json"))}
+    key = next(iter(indexes or folders))
+    for other in folders.keys() - {key}:
+        out.note(stream.key_path(other), f"The data is read from `{key}` alone, which must hold every shard.")
+    ours: dict[str, Any] = {"files": out.path(folders[key], stream.key_path(key))}
     try:
         shards = json.loads(indexes[key].read_bytes())["shards"]
         samples = sum(int(shard["samples"]) for shard in shards)
         columns = dict(zip(shards[0]["column_names"], shards[0]["column_encodings"], strict=True))
     except (LookupError, OSError, TypeError, ValueError):
-        samples, columns = 0, {}
+        samples = 0
+        columns = {}
         pairs = (
             "" if is_text else " Columns `input_ids` and `labels` need `prompt: input_ids, response: labels`."
         )
-        out.note(stream.place(key), f"Its index.json could not be read, so its columns are unchecked.{pairs}")
+        out.note(
+            stream.key_path(key), f"Its index.json could not be read, so its columns are unchecked.{pairs}"
+        )
     if not columns or "bytes" in map(columns.get, ("tokens", "input_ids")):
         ours["dtype"] = dtype
     if is_text and "text" in columns:
@@ -266,14 +274,17 @@ def _stream(out: Translation, stream: Theirs, dtype: str, *, is_text: bool) -> t
 def _length(
     out: Translation, theirs: Theirs, config: Mapping[str, Any], steps: int | None, epoch: int | None
 ) -> dict[str, int]:
+    """The stage's length, from `max_duration` or `steps`. `epoch` is what `_add_streams` returned."""
     if steps:
-        out.note("max_duration", "--steps replaces it.")
+        out.note("max_duration", "--steps refolders it.")
         theirs.skip("max_duration")
         return {"steps": steps}
     written = str(theirs.take("max_duration", Count | str, "")).lower().replace("_", "")
     if not (match := re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) *(ba|ep|tok|sp|)", written)):
         raise theirs.error("max_duration", "expected a count of ba, ep, tok or sp. Give one, or --steps N.")
-    count, unit, size = math.ceil(Decimal(match[1])), match[2] or "ep", config["global_batch_size"]
+    count = math.ceil(Decimal(match[1]))
+    unit = match[2] or "ep"
+    size = config["global_batch_size"]
     if unit == "tok":
         out.note("max_duration", "Tokens are counted with padding here, and rounded up to whole steps.")
         return {"steps": -(-count // (size * config["seq_len"]))}

@@ -1,4 +1,4 @@
-"""The config that stands for the arguments of a Megatron-LM pre-training run."""
+"""Translating the arguments of a Megatron-LM pre-training run."""
 
 import math
 import re
@@ -8,17 +8,8 @@ from typing import Any
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.planner.config.schema import Count, Name, Number, Size, exact
 from planfeed.tools.importers.shell import HOLE, commands
-from planfeed.tools.importers.translation import (
-    NEW_ORDER,
-    NOT_DATA,
-    ONLY_SPEED,
-    REQUIRED,
-    Theirs,
-    Translation,
-    Unknown,
-    names_for,
-    read_plain,
-)
+from planfeed.tools.importers.their_settings import REQUIRED, Theirs, Unknown, read_plain
+from planfeed.tools.importers.translation import NEW_ORDER, NOT_DATA, ONLY_SPEED, Translation, names_for
 
 _LISTS = ("--data-path", "--train-data-path", "--rampup-batch-size", "--split")
 _BLENDS = ("--data-path", "--train-data-path", "--data-args-path", "--per-split-data-args-path")
@@ -51,7 +42,8 @@ def translate(
     if "--mock-data" in theirs and not any(flag in theirs for flag in _BLENDS):
         raise theirs.error("--mock-data", "there is no data to plan. Give the arguments a --data-path.")
     length = "--encoder-seq-length" if "--encoder-seq-length" in theirs else "--seq-length"
-    mesh, micro = _mesh(out, theirs, world_size), theirs.take("--micro-batch-size", Size, REQUIRED)
+    mesh = _mesh(out, theirs, world_size)
+    micro = theirs.take("--micro-batch-size", Size, REQUIRED)
     size = theirs.take("--global-batch-size", Size, micro * mesh["dp"] if mesh else REQUIRED)
     config = {
         "seed": theirs.take("--seed", Number, 1234),
@@ -75,6 +67,7 @@ def translate(
 
 
 def _arguments(out: Translation, variables: Mapping[str, str]) -> dict[str, Any]:
+    """Each flag's value, from a script, a list of arguments, or keys and values."""
     if out.file.suffix.lower() not in (".yaml", ".yml", ".json"):
         return _script_arguments(out, variables)
     if variables:
@@ -109,7 +102,7 @@ def _script_arguments(out: Translation, variables: Mapping[str, str]) -> dict[st
 
 
 def _flattened(values: object) -> dict[str, Any]:
-    """Megatron's own YAML groups its keys, and the groups mean nothing."""
+    """Keys such as `seq_length` as flags. Megatron's YAML nests them in groups, which are ignored."""
     if not isinstance(values, dict):
         raise PlanfeedError("The file: expected a list of arguments, or keys and values.")
     flat: dict[str, Any] = {}
@@ -125,7 +118,7 @@ def _flattened(values: object) -> dict[str, Any]:
 
 
 def _flags(out: Translation, words: list[str]) -> dict[str, Any]:
-    """As argparse has it, the last of a repeated flag wins."""
+    """Each flag's value in a command's words. As in argparse, the last of a repeated flag wins."""
     lists: dict[str, list[str]] = {}
     flag = ""
     for word in words:
@@ -150,12 +143,13 @@ def _flags(out: Translation, words: list[str]) -> dict[str, Any]:
 
 
 def _words(theirs: Theirs, flag: str) -> list[Any]:
-    """A flag's values, which YAML may give as one text."""
+    """A flag's values, which YAML may give as one string."""
     value = theirs.take(flag, Any, [])
     return value if isinstance(value, list) else str(value).split()
 
 
 def _mesh(out: Translation, theirs: Theirs, world_size: int | None) -> dict[str, int] | None:
+    """The mesh in Megatron's order of ranks, or None if the number of ranks is unknown."""
     flags = {
         "pp": "--pipeline-model-parallel-size",
         "cp": "--context-parallel-size",
@@ -166,9 +160,10 @@ def _mesh(out: Translation, theirs: Theirs, world_size: int | None) -> dict[str,
         launched = theirs.take("--nproc-per-node", Size, REQUIRED) * theirs.take("--nnodes", Size, 1)
     except PlanfeedError:  # The launcher or the scheduler decides.
         launched = None
-    if not (world_size := world_size or launched):
-        places = ", ".join(flag for flag in flags.values() if flag in theirs) or "--nproc-per-node"
-        out.note(places, "The number of ranks is unknown, so there is no `mesh`. --world-size N gives it.")
+    world_size = world_size or launched
+    if not world_size:
+        key_paths = ", ".join(flag for flag in flags.values() if flag in theirs) or "--nproc-per-node"
+        out.note(key_paths, "The number of ranks is unknown, so there is no `mesh`. --world-size N gives it.")
         return None
     sizes["dp"], spare = divmod(world_size, math.prod(sizes.values()))
     if spare:
@@ -205,6 +200,7 @@ def _holdout(out: Translation, theirs: Theirs) -> dict[str, Any]:
 
 
 def _blend(out: Translation, theirs: Theirs) -> dict[str, Any]:
+    """The sources and their mix, from a list of file prefixes that may each follow a weight."""
     given = [flag for flag in _BLENDS if flag in theirs]
     if len(given) != 1:
         raise PlanfeedError(
@@ -240,6 +236,7 @@ def _listed_in_file(out: Translation, theirs: Theirs, flag: str) -> list[Any]:
 
 
 def _stages(out: Translation, theirs: Theirs, size: int, steps: int | None) -> list[dict[str, int]]:
+    """A stage for each batch size of the ramp, and then one for the rest of the run."""
     if steps:
         for flag in filter(theirs.__contains__, ("--train-iters", "--train-samples")):
             theirs.skip(flag)
@@ -248,19 +245,23 @@ def _stages(out: Translation, theirs: Theirs, size: int, steps: int | None) -> l
     samples = 0 if steps else theirs.take("--train-samples", Count)
     if not steps and not samples:
         raise PlanfeedError("Neither --train-iters nor --train-samples gives the run an end. Give --steps N.")
-    stages, taken, consumed = [], 0, 0
-    for batch_size, count in _ramp(out, theirs, size):
+    stages = []
+    taken = 0  # steps
+    consumed = 0  # samples
+    for batch_size, ramp_steps in _ramp(out, theirs, size):
         # Megatron takes each step of the ramp that starts within --train-samples.
         left = steps - taken if steps else (samples - consumed) // batch_size + 1
-        if (count := min(count, left)) > 0:
+        count = min(ramp_steps, left)
+        if count > 0:
             stages.append({"steps": count, "global_batch_size": batch_size})
-            taken, consumed = taken + count, consumed + count * batch_size
+            taken += count
+            consumed += count * batch_size
     rest = steps - taken if steps else (samples - consumed) // size
     return [*stages, {"steps": rest}] if rest > 0 or not stages else stages
 
 
 def _ramp(out: Translation, theirs: Theirs, size: int) -> Iterator[tuple[int, int]]:
-    """Each batch size below the last, with its steps."""
+    """Yield each batch size of the ramp that is below the final `size`, with its number of steps."""
     flag = "--rampup-batch-size"
     if flag not in theirs:
         return
@@ -268,7 +269,8 @@ def _ramp(out: Translation, theirs: Theirs, size: int) -> Iterator[tuple[int, in
     if start > size or (size - start) % increment:
         raise theirs.error(flag, f"steps of {increment} from {start} do not arrive at {size}.")
     out.note(flag, "It counts samples, not steps, so each batch size is written as a stage.")
-    sizes, consumed = range(start, size, increment), 0
+    sizes = range(start, size, increment)
+    consumed = 0
     for number, batch_size in enumerate(sizes, 1):
         # The size holds while consumed < number * samples / len(sizes).
         count = max(0, -((consumed * len(sizes) - number * samples) // (batch_size * len(sizes))))

@@ -1,11 +1,14 @@
-"""OmegaConf's `${a.b}`, for a file's own keys. The environment is never read: it holds credentials."""
+"""Resolving OmegaConf's references, such as `${a.b}`, to other keys of the same file.
+
+A resolver such as `${oc.env:NAME}` is never run, since the environment may hold credentials.
+"""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from planfeed.formats.errors import PlanfeedError
-from planfeed.tools.importers.translation import Unknown
+from planfeed.tools.importers.their_settings import Unknown
 
 _REFERENCE = re.compile(r"(?<!\\)\$\{((?:[^{}]|\{[^{}]*\})*)\}")
 
@@ -13,13 +16,13 @@ _Keys = tuple[str, ...]
 
 
 def interpolated(root: Any, overrides: Mapping[str, str]) -> tuple[Any, set[str]]:
-    """The values with `overrides` set and references followed, and the top-level keys referred to."""
+    """Set `overrides`, and resolve the references. Also returns the top-level keys that are referred to."""
     referred: set[str] = set()
     for path, text in overrides.items():
         _override(root, path, text)
 
     def follow(reference: str, at: _Keys, trail: tuple[_Keys, ...]) -> Any:
-        """`at` is where the reference stands, and `trail` are those that led there."""
+        """The value of a reference at the key path `at`. `trail` has the key paths that led to it."""
         remedy = f"Give --set {'.'.join(at)}=VALUE."
         if ":" in reference:
             return Unknown(f"it needs ${{{reference.partition(':')[0]}:...}}, which is not run. {remedy}")
@@ -29,7 +32,7 @@ def interpolated(root: Any, overrides: Mapping[str, str]) -> tuple[Any, set[str]
             return Unknown(f"${{{reference}}} leads back to itself. {remedy}")
         node = root
         for depth, key in enumerate(keys):
-            if isinstance(node, str):  # The way leads through another reference.
+            if isinstance(node, str):  # The key path leads through another reference.
                 node = resolve(node, keys[:depth], (*trail, keys))
             children = {str(i): item for i, item in enumerate(node)} if isinstance(node, list) else node
             if not isinstance(children, dict) or key not in children:

@@ -1,6 +1,7 @@
 """The commands of a shell script, found by reading it. Nothing is run, and the environment is not read.
 
-What only a run could tell stays in its word as a hole: the name of what is missing, between NULs.
+A value that only running the script would give is left in its word as a hole: the variable's name between
+two NUL characters. The hole of a command's output has no name.
 """
 
 import ast
@@ -60,16 +61,18 @@ class _Script:
     """The variables and the open blocks, as the statements so far have left them."""
 
     def __init__(self, given: Mapping[str, str]) -> None:
-        self._given, self._variables = given, {"@": "", "*": "", **given}
+        self._given = given
+        self._variables = {"@": "", "*": "", **given}
         self._blocks: list[_Block] = []
-        self._awaits_body = False  # of a function
+        self._awaits_body = False  # whether the next block is a function's body
 
     def read(self, words: list[str], is_chained: bool) -> list[str]:
-        """Follow a statement, and return its command, if it has one."""
+        """Apply a statement to the variables and blocks. Returns its command's words, if it has any."""
         while words and words[0] in ("then", "else", "do", "{", "(", "function"):
             first, *words = words
             if first == "function":
-                self._awaits_body, words = True, words[1:]
+                self._awaits_body = True
+                words = words[1:]
             elif first in _CLOSER_OF:
                 self._open(first, may_be_skipped=is_chained)
         if not words:
@@ -90,7 +93,7 @@ class _Script:
         self._awaits_body = False
 
     def _close(self, closer: str) -> None:
-        """A function may never be called, so what it sets is in doubt after it. A subshell's is too."""
+        """End a block. What a function or a subshell sets may not hold after it, and so gets holes."""
         if not self._blocks or self._blocks[-1].closer != closer:  # as after a pattern of `case`
             return
         if (outside := self._blocks.pop().outside) is not None:
@@ -120,13 +123,17 @@ class _Script:
 
 
 def _in_doubt(name: str, old: str, new: str) -> str:
-    """A value that may be either. Each word that they do not share gets a hole, and so stays a word."""
-    shared, rest = (old, new[len(old) :]) if old and new.startswith(old) else ("", f"{old} {new}".strip())
+    """The value of a variable that may be `old` or `new`.
+
+    Each word that only one of them has is kept with a hole, so that a flag among them is still seen.
+    """
+    shared = old if new.startswith(old) else ""
+    rest = new.removeprefix(shared) if shared else f"{old} {new}".strip()
     return shared + re.sub(r"\S+", lambda word: f"{word[0]}\0{name}\0", rest)
 
 
 def _set_at_run_time(words: list[str]) -> list[str]:
-    """The variables that a statement changes in a way that is not worked out."""
+    """The variables that a statement sets by a loop, by reading input or by arithmetic."""
     if words[0] == "for" and words[1:] and words[1].isidentifier():
         return [words[1]]
     first, *rest = words[1:] if words[0] in _CLOSER_OF and words[1:] else words
@@ -136,19 +143,22 @@ def _set_at_run_time(words: list[str]) -> list[str]:
 
 
 def _statements(text: str) -> Iterator[tuple[list[str], bool]]:
-    """Words as written, and whether they follow `&&` or `||`.
+    """Yield each statement's unexpanded words, and whether the statement follows `&&` or `||`.
 
     An array is one word that has spaces, `name()` becomes `function name`, and a subshell's parentheses are
     statements of their own.
     """
     words: list[str] = []
-    at, in_array, is_chained = 0, False, False
+    at = 0
+    in_array = False
+    is_chained = False
     text = text.replace("\r\n", "\n").replace("\0", "") + "\n"
     while at < len(text):
         if not (token := _TOKEN.match(text, at)):
             line = text.count("\n", 0, at) + 1
             raise PlanfeedError(f"Line {line}: a quote is never closed.")
-        at, mark = token.end(), token["mark"] and token["mark"].replace(" ", "")
+        at = token.end()
+        mark = token["mark"] and token["mark"].replace(" ", "")
         if in_array:
             in_array = mark != ")"
             words[-1] += f" {token['word'] or ''}"
@@ -162,11 +172,12 @@ def _statements(text: str) -> Iterator[tuple[list[str], bool]]:
             yield words, is_chained
             if mark in ("(", ")"):
                 yield [mark], is_chained
-            words, is_chained = [], mark in ("&&", "||") or (is_chained and not words)
+            is_chained = mark in ("&&", "||") or (is_chained and not words)
+            words = []
 
 
 def _fields(word: str, variables: Mapping[str, str]) -> list[str]:
-    """The words that one as written becomes."""
+    """Expand a word, and split the result at spaces where a shell would."""
     value = _expand(word, variables)
     # Quotes keep a path with spaces whole, but not a command that is handed to `sh -c`.
     is_whole = "$" not in re.sub(r"""'[^']*'|"[^"]*\"""", "", word) and not re.search(r"\s--", value)
@@ -191,6 +202,7 @@ def _expand(word: str, variables: Mapping[str, str]) -> str:
 
 
 def _substitute(part: str, variables: Mapping[str, str]) -> str:
+    """The value of a substitution such as `$NAME` or `$((...))`, or a hole."""
     if part.startswith("$(("):
         formula = re.sub(rf"(?<![\w${{]){_NAME}", r"$\g<0>", part[3:-2])
         return _arithmetic(_expand(formula, variables))
@@ -203,6 +215,8 @@ def _substitute(part: str, variables: Mapping[str, str]) -> str:
 
 
 def _arithmetic(text: str) -> str:
+    """The value of an integer formula, or a hole."""
+
     def value(node: ast.expr) -> int:
         if isinstance(node, ast.BinOp):
             return _OPERATORS[type(node.op)](value(node.left), value(node.right))

@@ -1,24 +1,23 @@
-"""Turning another loader's settings into a config, so that each is either used or reported."""
+"""Writing a config from another loader's settings, with a note for each setting that is not carried over."""
 
 import os
 import re
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import yaml
 
-from planfeed.formats.common.decode import ConfigValue, build
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.locations import url_scheme
-from planfeed.planner.config.yaml_file import read_config_file
+from planfeed.planner.config.run import parse_config
 from planfeed.planner.discovery.paths import local_path, matches
+from planfeed.tools.importers.their_settings import Theirs
+from planfeed.tools.output_kinds import CONFIG, CONFIG_START
+from planfeed.tools.outputs import writing
 from planfeed.tools.text import printable
 
-REQUIRED = object()  # as a default
 _WIDTH = 110  # of a config's lines
 NEW_ORDER = "planfeed has its own shuffle, so the order of records differs."
 NOT_DATA = "These concern the trainer, not the data."
@@ -26,117 +25,28 @@ ONLY_SPEED = "Speed and caching change no batch."
 _NO_EQUIVALENT = "Not carried over: the importer knows no equivalent. Check that no data depends on it."
 
 
-@dataclass(frozen=True)
-class Unknown:
-    """A value that only running the job would show. It is an error once it is needed."""
-
-    reason: str
-
-
-def _unknowns_in(value: object) -> Iterator[Unknown]:
-    if isinstance(value, Unknown):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _unknowns_in(item)
-
-
-def read_plain(path: Path) -> Any:
-    return _typed({str(path): read_config_file(path)}, "", str(path), Any)
-
-
-def _typed(values: Mapping[str, Any], path: str, key: str, kind: Any) -> Any:
-    """One value, read by the rules of a config's own."""
-    holder: Any = msgspec.defstruct("Holder", [("value", kind)], rename={"value": key})
-    return build(holder, ConfigValue({key: values[key]}, path), {}).value
-
-
-class Theirs:
-    """Some of their settings, which remember what has been read."""
-
-    def __init__(self, values: object, path: str = "") -> None:
-        self.path = path
-        if isinstance(values, Unknown):
-            raise PlanfeedError(f"{path}: {values.reason}")
-        if not isinstance(values, dict):
-            raise PlanfeedError(f"{path or 'The file'}: expected keys and values.")
-        self._values = {key: value for key, value in values.items() if value is not None}
-        self._read: dict[str, list[Theirs]] = {}
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._values
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def place(self, key: str) -> str:
-        return f"{self.path}.{key}" if self.path else key
-
-    def error(self, key: str, problem: str) -> PlanfeedError:
-        return PlanfeedError(f"{self.place(key)}: {problem}")
-
-    def take(self, key: str, kind: Any, default: Any = None) -> Any:
-        if key not in self and default is REQUIRED:
-            raise self.error(key, "it is missing, and the config cannot be written without it.")
-        if key not in self:
-            return default
-        if unknown := next(_unknowns_in(self._values[key]), None):
-            raise self.error(key, unknown.reason)
-        self.skip(key)
-        return _typed(self._values, self.path, key, kind)
-
-    def has_keys(self, key: str) -> bool:
-        return isinstance(self._values.get(key), dict)
-
-    def skip(self, key: str) -> None:
-        self._read[key] = []
-
-    def renamed(self, keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
-        """Those that are present, each under our name for it and with its type."""
-        return {ours: self.take(key, kind) for key, (ours, kind) in keys.items() if key in self}
-
-    def section(self, key: str) -> "Theirs":
-        self._read[key] = [Theirs(self._values.get(key, {}), self.place(key))]
-        return self._read[key][0]
-
-    def sections(self, key: str) -> list["Theirs"]:
-        items = self._values.get(key)
-        if not isinstance(items, list) or not items:
-            raise self.error(key, "expected a list of one or more items.")
-        self._read[key] = [Theirs(item, f"{self.place(key)}[{i}]") for i, item in enumerate(items)]
-        return self._read[key]
-
-    def unread(self) -> Iterator[tuple[str, str]]:
-        """Keys with their places. Their values stay here: any might be a credential."""
-        for key in self:
-            if key not in self._read:
-                yield key, self.place(key)
-            for section in self._read.get(key, []):
-                yield from section.unread()
-
-
 class Translation:
-    """The notes of a config that is being written, and the places that its paths concern."""
+    """A config that is being written from `file`. It collects the notes, and rewrites paths for `output`."""
 
     def __init__(self, file: Path, output: Path | None) -> None:
         self.file = file
         self._folder = output.absolute().parent.resolve() if output else None
-        self._notes: dict[str, dict[str, None]] = {}  # the places that each text is about, in order
+        self._notes: dict[str, dict[str, None]] = {}  # each note's key paths, as an ordered set
 
-    def note(self, place: str, text: str) -> None:
-        self._notes.setdefault(text, {})[place] = None
+    def note(self, key_path: str, text: str) -> None:
+        self._notes.setdefault(text, {})[key_path] = None
 
     def note_unread(self, theirs: Theirs, reasons: Mapping[str, str]) -> None:
-        """`reasons` says, for patterns of keys, why they are not carried over."""
-        for key, place in theirs.unread():
+        """Add a note for each unread key. `reasons` maps a pattern of keys to why they are left out."""
+        for key, key_path in theirs.unread():
             known = (why for keys, why in reasons.items() if re.fullmatch(keys, key))
-            self.note(place, next(known, _NO_EQUIVALENT))
+            self.note(key_path, next(known, _NO_EQUIVALENT))
 
     def notes(self) -> list[str]:
-        return [printable(f"{', '.join(places)}: {text}") for text, places in self._notes.items()]
+        return [printable(f"{', '.join(key_paths)}: {text}") for text, key_paths in self._notes.items()]
 
     def find(self, uri: str) -> Path | None:
-        """What a path leads to: from the working folder, as in their loader, or else from the file."""
+        """Look for a path from the working folder, as their loader does, and then from the imported file."""
         for base in Path.cwd(), self.file.absolute().parent:
             try:
                 path = local_path(uri, base)
@@ -146,40 +56,66 @@ class Translation:
                 continue
         return None
 
-    def path(self, uri: str, place: str) -> str:
-        """A path or URL of theirs, as the config must write it."""
+    def path(self, uri: str, key_path: str) -> str:
+        """Rewrite one of their paths or URLs for the config. A URL loses what may be credentials."""
         if url_scheme(uri) not in (None, "file"):
             # A password may hold a slash. Without one, an @ after the first slash is part of the path.
             bare = re.sub(r"(?<=://)(?:[^/@:]*:(?!\d+/).*|[^/]*)@", "", uri, count=1)
             bare = re.sub(r"\?.*=.*", "", bare)
             if bare != uri:
-                self.note(place, "The URL's user and query are left out, since they may be credentials.")
-            self.note(place, "A URL, kept as it is. Give its login in `storage`.")
+                self.note(key_path, "The URL's user and query are left out, since they may be credentials.")
+            self.note(key_path, "A URL, kept as it is. Give its login in `storage`.")
             return bare
         if not (path := self.find(uri)):
             path = local_path(uri, Path.cwd())
-            self.note(place, "Nothing is there now. Relative paths were taken from the working folder.")
+            self.note(key_path, "Nothing is there now. Relative paths were taken from the working folder.")
         if uri.startswith(("/", "~", "file://")):
             return uri
-        # Standard output may end up in any folder.
+        # A config on standard output may be saved in any folder, so its paths are absolute.
         written = os.path.relpath(path, self._folder) if self._folder else str(path)
         return f"./{written}" if written.startswith("~") else written
 
-    def name_or_path(self, name: str, place: str) -> str:
+    def name_or_path(self, name: str, key_path: str) -> str:
+        """Keep a name on the Hugging Face hub as it is, and rewrite a path."""
         is_path = url_scheme(name) or name.startswith((".", "/", "~")) or self.find(name)
-        return self.path(name, place) if is_path else name
+        return self.path(name, key_path) if is_path else name
 
     def text(self, config: Mapping[str, Any]) -> str:
-        comments = [printable(f"Imported from {self.file.name}. What differs, or has no equivalent:")]
+        """The config as YAML, under the notes as comments."""
+        title = printable(f"{CONFIG_START}{self.file.name}. What differs, or has no equivalent:")
+        comments = []
         for note in self.notes():
             comments += textwrap.wrap(
                 note, _WIDTH - len("# "), initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
             )
         body = yaml.dump(config, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=_WIDTH)
-        return "".join(f"# {line}\n" for line in comments) + "\n" + body
+        return "\n".join([title, *(f"# {line}" for line in comments), "", body])
+
+
+def import_config(
+    file: Path, output: Path | None, translate: Callable[[Translation], dict[str, Any]], *, force: bool
+) -> tuple[str, list[str]]:
+    """Translate a file, and write the config to `output` if given. Returns the config's text and notes."""
+    if output and output.resolve() == file.resolve():
+        raise PlanfeedError(f"{output} is the file to import. Write the config to another.")
+    if output and output.suffix.lower() == ".json":
+        raise PlanfeedError(f"The config is YAML, with comments. Name it so, not {output}.")
+    translation = Translation(file, output)
+    config = translate(translation)
+    try:
+        parse_config(config, {})
+    except PlanfeedError as error:
+        raise PlanfeedError(f"{file} gives a config that cannot be planned. {error}") from error
+    text = translation.text(config)
+    if output:
+        with writing(output, CONFIG, force=force) as path:
+            path.write_text(text, "utf-8")
+    return text, translation.notes()
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes a repeated value out again, and not as an alias."""
+
     def ignore_aliases(self, data: object) -> bool:
         return True
 
@@ -192,6 +128,7 @@ def names_for(paths: Sequence[str]) -> list[str]:
     """
     parts = [re.findall(r"[^/]+", path) or ["data"] for path in paths]
     for depth in range(1, max(map(len, parts)) + 1):
-        if len(set(names := ["_".join(each[-depth:]) for each in parts])) == len(paths):
+        names = ["_".join(each[-depth:]) for each in parts]
+        if len(set(names)) == len(paths):
             return names
     return [f"{each[-1]}_{number}" for number, each in enumerate(parts)]
