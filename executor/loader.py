@@ -12,7 +12,7 @@ from planfeed.executor.checkpoint import load_state, save_state
 from planfeed.executor.collate.context_parallel import find_context_split
 from planfeed.executor.collate.encoder_decoder import EncoderDecoderCollator
 from planfeed.executor.collate.fields import FieldCollator
-from planfeed.executor.collate.options import BatchOptions, Collator, integer_dtype, one_of
+from planfeed.executor.collate.options import BatchOptions, Collator, integer_dtype
 from planfeed.executor.collate.packed import PackedCollator
 from planfeed.executor.pickling import PicklesAsArguments, mesh_arguments, refuse_if_replaced
 from planfeed.executor.prefetch import Prefetcher
@@ -24,14 +24,13 @@ from planfeed.executor.read.reader import Reader
 from planfeed.executor.schedule import Schedule
 from planfeed.executor.trace import Tracer, describe_attempt
 from planfeed.formats.common.hashing import digest_of
-from planfeed.formats.common.values import read_number
+from planfeed.formats.common.values import one_of, read_number, whole_number
 from planfeed.formats.errors import PlanfeedError, brief
 from planfeed.formats.plan.directory import PathLike, Plan, read_manifest
 from planfeed.formats.plan.manifest import Layout, StageSummary
 from planfeed.formats.storage.locations import check_path, first_present, local_folder
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage
-from planfeed.formats.topology import whole_number
 from planfeed.formats.trace import content_hash
 
 _COLLATORS: dict[str, Callable[[Layout, Iterable[str] | None, BatchOptions], Collator]] = {
