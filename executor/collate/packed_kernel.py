@@ -22,7 +22,7 @@ from planfeed.executor.read.kernel_helpers import (
 )
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.intrinsics import int64
-from planfeed.formats.common.jit import helper, lean_kernel
+from planfeed.formats.common.jit import inlined_helper, lean_kernel
 from planfeed.formats.plan.checksums import SHARD
 from planfeed.formats.plan.row_block import RowBlock
 
@@ -39,7 +39,7 @@ class FillOptions(NamedTuple):
     ignore_index: int
 
 
-@helper
+@inlined_helper
 def _fill_plane(kind: int, ids: Array, tokens: int, sequence_id: int, ignore_index: int, out: Array) -> None:
     """Write one plane of a segment whose first `tokens` ids are real tokens."""
     if kind == _POSITIONS:
@@ -59,20 +59,20 @@ def _fill_plane(kind: int, ids: Array, tokens: int, sequence_id: int, ignore_ind
         out[len(out) - 1 if shift else 0] = ignore_index
 
 
-@helper
+@inlined_helper
 def _fill_loss_mask(ids: Array, loss_mask: Array) -> None:
     for i in range(len(ids) - 1):
         loss_mask[i] = ids[i + 1] >= 0
     loss_mask[-1] = 0
 
 
-@helper
+@inlined_helper
 def _fill_with(out: Array, value: int) -> None:
     for i in range(len(out)):
         out[i] = value
 
 
-@helper
+@inlined_helper
 def _aligned(tokens: int, align: int) -> int:
     return tokens if align == 1 else (tokens + align - 1) // align * align
 

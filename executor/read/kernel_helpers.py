@@ -16,7 +16,7 @@ from planfeed.executor.read.libc import pread, will_need_file, will_need_memory
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import fold
 from planfeed.formats.common.intrinsics import array_at, int64, prefetch
-from planfeed.formats.common.jit import helper, lean_kernel
+from planfeed.formats.common.jit import inlined_helper, lean_kernel
 from planfeed.formats.plan.checksums import (
     CHECKSUM,
     DIGEST,
@@ -60,19 +60,19 @@ _HALF_A_PAGE = int64(2048)
 _PREFETCHES_PER_SLICE = 16
 
 
-@helper
+@inlined_helper
 def slice_length(samples: Array, i: int) -> int:
     return int64(samples[i, END]) - int64(samples[i, START])
 
 
-@helper
+@inlined_helper
 def _step_is_intact(block: RowBlock, step: int) -> bool:
     entry = block.steps[step]
     checksum = step_checksum(block.first_step + step, entry[FIRST_ROW], entry[TARGETS], entry[DIGEST])
     return checksum ^ block.key == int64(entry[CHECKSUM])
 
 
-@helper
+@inlined_helper
 def check_row(block: RowBlock, row: int, max_row_tokens: int) -> tuple[bool, int]:
     """Return whether a row is as it was planned, and its hash. Every index is checked before it is used."""
     samples = block.samples
@@ -90,7 +90,7 @@ def check_row(block: RowBlock, row: int, max_row_tokens: int) -> tuple[bool, int
     return tokens <= max_row_tokens and checksum ^ block.key == block.checksums[row], content_hash
 
 
-@helper
+@inlined_helper
 def check_request(block: RowBlock, handles: Array, request: Request) -> tuple[int, int]:
     """Check that the rows are intact, that their shards are open, and that each slice lies in its shard.
 
@@ -115,7 +115,7 @@ def check_request(block: RowBlock, handles: Array, request: Request) -> tuple[in
     return FINE, 0
 
 
-@helper
+@inlined_helper
 def record_slices(block: RowBlock, request: Request, row: int) -> tuple[int, int]:
     """The slices `first:last` of a batch's row, in layouts whose rows hold one record each.
 
@@ -130,7 +130,7 @@ def record_slices(block: RowBlock, request: Request, row: int) -> tuple[int, int
     return 0, 0
 
 
-@helper
+@inlined_helper
 def _extent(block: RowBlock, handles: Array, i: int) -> tuple[int, int, int]:
     """Return a slice's handle (see `OpenShards`), and its offset and size in bytes."""
     number = block.samples[i, SHARD]
@@ -141,7 +141,7 @@ def _extent(block: RowBlock, handles: Array, i: int) -> tuple[int, int, int]:
     return handles[number], shard["first_byte"] + block.positions[i] * shard["width"], size
 
 
-@helper
+@inlined_helper
 def locate(block: RowBlock, handles: Array, buffer: Array, i: int) -> int:
     """Return the address of a slice's bytes, after reading them into the buffer if need be. 0 on failure."""
     handle, offset, size = _extent(block, handles, i)
@@ -157,7 +157,7 @@ def locate(block: RowBlock, handles: Array, buffer: Array, i: int) -> int:
     return address if done == size else 0
 
 
-@helper
+@inlined_helper
 def prefetch_slice(block: RowBlock, handles: Array, i: int, stride: int) -> None:
     """Have the processor start loading a slice, which is seldom in any of its caches."""
     handle, offset, size = _extent(block, handles, i)
@@ -167,7 +167,7 @@ def prefetch_slice(block: RowBlock, handles: Array, i: int, stride: int) -> None
         at += stride
 
 
-@helper
+@inlined_helper
 def _widen(source: Array, out: Array) -> int:
     """Copy `source` to `out`, and return the bitwise OR of all values, for a range check."""
     bits = source[0]
@@ -177,7 +177,7 @@ def _widen(source: Array, out: Array) -> int:
     return int64(bits)
 
 
-@helper
+@inlined_helper
 def fetch_ids(block: RowBlock, handles: Array, buffer: Array, i: int, out: Array) -> int:
     """Copy a slice's token ids to `out`, and return a status. A token that is no target comes as `~id`."""
     shard = block.shards[block.samples[i, SHARD]]
@@ -198,7 +198,7 @@ def fetch_ids(block: RowBlock, handles: Array, buffer: Array, i: int, out: Array
     return FINE
 
 
-@helper
+@inlined_helper
 def make_ids_plain(ids: Array) -> None:
     """Turn each `~id` that `fetch_ids` gave back into `id`, without a branch."""
     for i in range(len(ids)):

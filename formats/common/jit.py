@@ -22,6 +22,11 @@ def helper(function: F) -> F:
     return cast(F, _compile(function, _nrt=False, no_cpython_wrapper=True))
 
 
+def inlined_helper(function: F) -> F:
+    """Compile a helper that is always inlined, since passing it a tuple of many arrays would be slow."""
+    return cast(F, _compile(function, _nrt=False, no_cpython_wrapper=True, forceinline=True))
+
+
 def kernel(function: F) -> F:
     """Compile a function that Python calls and that runs without the GIL. Its code is cached on disk."""
     return _cached_kernel(function, allocates=True)
