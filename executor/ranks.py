@@ -1,4 +1,4 @@
-"""Who this process is, from the loader's arguments, the launcher and the plan."""
+"""Finding which rank this process is, from the loader's arguments, the launcher and the plan."""
 
 import math
 import os
@@ -11,7 +11,7 @@ from planfeed.formats.common.values import whole_number
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.topology import DATA_DIMS, Topology, launcher
 
-# Of srun and mpirun. Their tasks may be ranks or separate runs, so these only prompt a warning.
+# srun and mpirun set these. Their tasks may be ranks or separate runs, so these only cause a warning.
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _TO_READ_ALL = "To read whole steps on purpose, pass data_rank=0 and data_parallel_size=1."
 
@@ -25,6 +25,7 @@ def find_topology(
     data_rank: int | None,
     data_parallel_size: int | None,
 ) -> Topology:
+    """Find this rank's topology. `planned` is the plan's mesh, and the rest are the loader's arguments."""
     if data_rank is not None or data_parallel_size is not None:
         if (
             data_rank is None
@@ -40,14 +41,14 @@ def find_topology(
         return Topology.from_mesh({"dp": size}, data_rank)
 
     launched_rank, world_size = launcher()
-    is_told = rank is not None
+    has_rank = rank is not None
     if mesh is None:
-        mesh = _planned_mesh(planned, world_size, dp_dims, is_alone=not is_told and launched_rank is None)
-    elif isinstance(mesh, Mapping) and not is_told:
+        mesh = _planned_mesh(planned, world_size, dp_dims, is_alone=not has_rank and launched_rank is None)
+    elif isinstance(mesh, Mapping) and not has_rank:
         _check_world_size(mesh, world_size, "mesh=")
     topology = Topology.from_mesh(mesh, rank, dp_dims)
     ranks = len(topology.rank_list)
-    if ranks > 1 and not is_told and launched_rank is None:
+    if ranks > 1 and not has_rank and launched_rank is None:
         raise PlanfeedError(
             f"The mesh has {ranks} ranks, and nothing says which this is. Start the job with torchrun, "
             "set RANK, or pass rank=."
@@ -60,13 +61,13 @@ def find_topology(
     return topology
 
 
-def is_taken_as_alone(*told: object) -> bool:
+def is_taken_as_alone(*arguments: object) -> bool:
     """Whether this is a world of one only because neither these arguments nor a launcher say otherwise."""
-    return all(each is None for each in told) and launcher() == (None, None)
+    return all(each is None for each in arguments) and launcher() == (None, None)
 
 
 def check_still_alone() -> None:
-    """For the start of such a loader's loops. By then, the process may have turned out to be one of many."""
+    """Refuse to start a loop if a loader that was taken as alone turns out to be one of several ranks."""
     world_size = launcher()[1]
     if world_size is not None and world_size > 1:
         raise PlanfeedError(
@@ -84,7 +85,7 @@ def check_still_alone() -> None:
 
 
 def warn_if_among_workers() -> None:
-    """For a loop that takes no turns with others. Its caller may be dealing out the batches itself."""
+    """Warn if each DataLoader worker would give the same batches. The caller may be sharing them out."""
     data = sys.modules.get("torch.utils.data")  # If nobody imported it, this is no worker.
     if (worker := data and data.get_worker_info()) and worker.num_workers > 1:
         warnings.warn(
@@ -97,10 +98,11 @@ def warn_if_among_workers() -> None:
 def _planned_mesh(
     planned: dict[str, int] | None, world_size: int | None, dp_dims: Iterable[str] | None, *, is_alone: bool
 ) -> dict[str, int]:
+    """The mesh to use if none is given. One with only data dimensions adapts to the world size."""
     if planned and (dp_dims is not None or set(planned) - set(DATA_DIMS)):
         _check_world_size(planned, world_size, "The plan's mesh")
         return planned
-    # A process that no launcher started is a world of one. It must not read a part as if it were all.
+    # A process that no launcher started is a world of one. It must not silently read only one share.
     size = world_size or (1 if is_alone or not planned else math.prod(planned.values()))
     return planned if planned and math.prod(planned.values()) == size else {"dp": size}
 

@@ -19,7 +19,7 @@ _OLD_NAMES = {
     "planfeed.executor.token_form": ["TokenForm"],
     "planfeed.executor.torch_device": ["Mover"],
     "planfeed.executor.trainers": ["_Convention", "_for_megatron", "_for_torchtitan", "_for_transformers"],
-    "planfeed.formats.manifest": ["FieldShape", "Imbalance", "Layout", "Span", "StageSummary"],
+    "planfeed.formats.manifest": ["FieldShape", "Layout", "Span", "StageSummary"],
     "planfeed.formats.plan": ["_reopen"],
 }
 

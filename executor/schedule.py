@@ -99,9 +99,6 @@ class Schedule:
         first = split.first_row + (step - split.first_step) * size
         return ScheduledBatch(step, 0, True, split.stage, first, first + size, size)
 
-    deal = split_of
-    slot = batch
-
 
 def _micro_batch_size(stage: StageSummary, rows_per_rank: int, asked: int | None) -> int:
     if asked is None:

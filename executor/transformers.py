@@ -21,7 +21,7 @@ from planfeed.formats.plan.manifest import Manifest, micro_batch_size_for
 
 __all__ = ["PlanTrainer"]
 
-_SHARE = "planfeed_loss_share"  # a key that `_TrainingLoader` adds to a batch, and `_weighted` takes out
+_LOSS_WEIGHT = "planfeed_loss_share"  # `_TrainingLoader` adds this key, and `_weighted` removes it.
 
 
 class PlanTrainer(Trainer):  # type: ignore[misc]
@@ -29,8 +29,8 @@ class PlanTrainer(Trainer):  # type: ignore[misc]
 
     Args:
         plan: The plan's folder, in place of `train_dataset`.
-        eval_plan: Likewise, in place of `eval_dataset`.
-        loader_options: For the loaders of both, such as `store` or `io`.
+        eval_plan: An evaluation plan's folder, in place of `eval_dataset`.
+        loader_options: More arguments for both plans' loaders, such as `store` or `io`.
     """
 
     loss_is_scaled_for_ga = True
@@ -52,19 +52,21 @@ class PlanTrainer(Trainer):  # type: ignore[misc]
         super().__init__(*arguments, **options)
         if self.train_dataset is not None:
             raise PlanfeedError("PlanTrainer reads plan=, and would ignore train_dataset=. Leave that out.")
-        self._plan, self._loader_options = plan, dict(loader_options or {})
+        self._plan = plan
+        self._loader_options = dict(loader_options or {})
         self._ranks = self.args.world_size // self.get_tp_size()
         self.add_callback(PlanPosition)
         # Wrapped and not overridden, so that a subclass's own loss is weighted too.
         self.compute_loss: Callable[..., Any] = partial(_weighted, self.compute_loss)
-        self.args.average_tokens_across_devices = False  # The weights do that, with no collective.
+        self.args.average_tokens_across_devices = False  # Our weights do it, with no collective.
         self.get_train_dataloader()  # Refuse wrong settings now, and not after more set-up.
 
     def get_train_dataloader(self) -> TorchLoader:
-        """Never `prepare`d: accelerate would deal out one rank's batches to all the ranks."""
+        """Return the loader without accelerate's `prepare`, which would shard this rank's batches again."""
         manifest = self._manifest(self._plan)
         _check_settings(self, manifest)
-        rows, count = self.args.per_device_train_batch_size, self.args.gradient_accumulation_steps
+        rows = self.args.per_device_train_batch_size
+        count = self.args.gradient_accumulation_steps
         sizes = _batch_sizes(manifest)
         if len(sizes) == 1:
             _check_batch(sizes[0], rows, count, self._ranks)
@@ -153,13 +155,13 @@ class _TrainingLoader(TorchLoader):
 
     def _transfer(self, batch: Batch) -> Transfer:
         targets = int(np.count_nonzero(batch["labels"] != IGNORED))
-        batch[_SHARE] = targets, targets * self._scale(batch)
+        batch[_LOSS_WEIGHT] = targets, targets * self._scale(batch)
         return super()._transfer(batch)
 
 
 class _EvaluationLoader(_TrainingLoader):
     def _scale(self, batch: Batch) -> float:
-        """The Trainer takes the mean over batches and ranks. This makes it the mean over all targets."""
+        """A weight that turns the Trainer's mean over batches and ranks into the mean over all targets."""
         return len(self) * self.topology.data_parallel_size / max(self._plan.manifest.targets, 1)
 
 
@@ -170,9 +172,10 @@ def _weighted(
     return_outputs: bool = False,
     num_items_in_batch: Any = None,
 ) -> Any:
-    if _SHARE not in inputs:
+    """Call `compute_loss` for a batch's mean loss, and weight it by the batch's share of the targets."""
+    if _LOSS_WEIGHT not in inputs:
         return compute_loss(model, inputs, return_outputs, num_items_in_batch=num_items_in_batch)
-    targets, weight = inputs.pop(_SHARE)
+    targets, weight = inputs.pop(_LOSS_WEIGHT)
     # Some models divide by `num_items_in_batch` and some ignore it. With this value, both give the mean.
     result = compute_loss(model, inputs, return_outputs, num_items_in_batch=max(targets, 1))
     mean = result[0] if return_outputs else result
@@ -181,10 +184,11 @@ def _weighted(
 
 
 def _batch_sizes(manifest: Manifest) -> list[int]:
-    return sorted({span.global_batch_size for stage in manifest.stages for span in stage.spans})
+    return sorted({run.global_batch_size for stage in manifest.stages for run in stage.spans})
 
 
 def _check_settings(trainer: Trainer, manifest: Manifest) -> None:
+    """Refuse the Trainer's settings that would change the plan's steps."""
     args = trainer.args
     if args.max_steps > manifest.steps:
         raise PlanfeedError(
@@ -214,6 +218,7 @@ def _check_settings(trainer: Trainer, manifest: Manifest) -> None:
 
 
 def _check_batch(size: int, rows: int, count: int, ranks: int) -> None:
+    """Check that `count` batches of `rows` rows on each rank make a step of the plan's `size`."""
     if rows * count * ranks == size:
         return
     share, rest = divmod(size, ranks)
@@ -231,22 +236,24 @@ def _check_batch(size: int, rows: int, count: int, ranks: int) -> None:
 
 
 def _check_varying_batch(loader: TorchLoader, rows: int, count: int) -> None:
-    """The Trainer accumulates a fixed number of batches, so only their size can follow the plan."""
+    """Check a plan whose steps vary in size. The Trainer needs equally many batches in every step."""
     counts = set()
     for stage in loader.stages:
         step = stage.first_step
-        for span in stage.spans:
+        for run in stage.spans:
             counts.add(loader.micro_steps(step))
-            step += span.steps
+            step += run.steps
     if len(counts) > 1:
         raise PlanfeedError(
             f"The plan's steps have from {min(counts)} to {max(counts)} batches on each rank, and the "
             "Trainer needs one number. Plan with each stage's `micro_batch_size` in proportion to its "
             "`global_batch_size`, or with none."
         )
-    if (rows, count) != (planned := (loader.shape_of(0)[0], counts.pop())):
+    planned_rows = loader.shape_of(0)[0]
+    planned_count = counts.pop()
+    if rows != planned_rows or count != planned_count:
         raise PlanfeedError(
             f"The plan's steps vary in size, so it sets the batches. Pass per_device_train_batch_size="
-            f"{planned[0]} and gradient_accumulation_steps={planned[1]}, as in its first step, not {rows} "
-            f"and {count}."
+            f"{planned_rows} and gradient_accumulation_steps={planned_count}, as in its first step, not "
+            f"{rows} and {count}."
         )

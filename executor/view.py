@@ -14,7 +14,7 @@ import numpy as np
 from planfeed.executor import Loader
 from planfeed.executor.cache.warming import CacheFullError, warm_cache
 from planfeed.executor.read.kernel_helpers import BAD_ROW, BAD_STEP, FINE, check_row
-from planfeed.executor.read.mapped import Reader
+from planfeed.executor.read.rows import RowReader
 from planfeed.executor.schedule import Schedule, ScheduledBatch, StepSplit
 from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.common.hashing import as_hex, fold
@@ -81,7 +81,7 @@ class PlanView:
         self.data_ranks = topology.data_parallel_size
         self._first_rank_of_data_rank = np.array(topology.constructor_ranks)
         self._schedule = Schedule(plan.manifest, 0, self.data_ranks, None, pads=True)
-        self._reader = Reader(plan)
+        self._reader = RowReader(plan)
 
     def __iter__(self) -> Iterator[StepBlock]:
         return self.blocks(range(self._schedule.steps))
@@ -100,7 +100,7 @@ class PlanView:
 
     def split(self, step: int) -> StepSplit:
         """How a step is split into micro-batches."""
-        return self._schedule.deal(step)
+        return self._schedule.split_of(step)
 
     def data_rank_of(self, rank: int) -> int:
         if rank >= self.ranks:
@@ -181,7 +181,7 @@ class PlanView:
             run_start += run.steps
 
     def _read(self, extent: ScheduledBatch) -> StepBlock:
-        rows = self._reader.excerpt(extent)
+        rows = self._reader.read(extent)
         return StepBlock(
             stage=extent.stage,
             first_step=extent.step,
@@ -253,7 +253,7 @@ def loader_of(plan: Plan, **arguments: Any) -> Loader:
 
 def shared_steps(a: Plan, b: Plan) -> int:
     """How many steps two plans have in common, counted from step 0."""
-    readers = [Reader(plan) for plan in (a, b)]
+    readers = [RowReader(plan) for plan in (a, b)]
 
     def differs(step: int) -> bool:  # Each digest covers the one before, so once true, this stays true.
         return readers[0].digest_before(step + 1) != readers[1].digest_before(step + 1)

@@ -178,6 +178,3 @@ def _read_ranges(
         ]
         for name, ranges in wanted.items()
     }
-
-
-read_shares = read_batch_rows

@@ -97,7 +97,3 @@ class MappedReader:
         needed = sorted(first_positions.items())
         cap = self._shards.cap
         return [dict(needed[start : start + cap]) for start in range(0, len(needed), cap)]
-
-
-class Reader(RowReader):
-    excerpt = RowReader.read

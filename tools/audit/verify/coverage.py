@@ -69,8 +69,8 @@ class _Group:
 
     def _steps_within(self, start: int, end: int) -> tuple[int, int]:
         """The range of steps whose batches all lie in `start:end`. It may be empty."""
-        first = self._schedule.slot(start)
-        last = self._schedule.slot(end - 1)
+        first = self._schedule.batch(start)
+        last = self._schedule.batch(end - 1)
         return first.step + (first.micro_step > 0), last.step + last.ends_step
 
     def begun(self, steps: int) -> Array:
@@ -81,7 +81,7 @@ class _Group:
         """A key that is equal for two groups if they cut this step into the same batches."""
         rows = self._view.hash_step(step)
         attempt = self._attempt
-        micro_batch_size = self._schedule.deal(step).micro_batch_size
+        micro_batch_size = self._schedule.split_of(step).micro_batch_size
         return rows, micro_batch_size, attempt.data_parallel_size, attempt.context_split, self._shares
 
     def lacking(self, step: int) -> set[tuple[int, int]]:
