@@ -24,7 +24,7 @@ class MappedReader:
         self.rows = RowReader(plan)
         self._plan = plan
         self._block = tuple(plan.whole)
-        self._sides = plan.manifest.layout.sides
+        self._layout = plan.manifest.layout
         self._shards = OpenShards(plan, use_maps=use_maps, cap=max_open_shards)
         record_bytes = sum(field.size for field in plan.manifest.layout.fields)
         longest_slice = max(record_bytes, *(stage.seq_len for stage in plan.manifest.stages))
@@ -50,7 +50,7 @@ class MappedReader:
 
     def _request(self, scheduled: ScheduledBatch) -> PlainTuple:
         """The values of the `Request` for a whole batch."""
-        max_row_tokens = self._sides * scheduled.stage.seq_len
+        max_row_tokens = self._layout.row_positions(scheduled.stage.seq_len)
         return scheduled.step, scheduled.first_row, scheduled.last_row, max_row_tokens, 0, ALL_SHARDS
 
     def _open_and_run(
