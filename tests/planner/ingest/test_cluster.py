@@ -156,7 +156,7 @@ def test_dask_writes_the_local_lock(local, scheduler):
 
 
 def test_dask_keeps_the_shards_of_a_run_in_flight(scheduler):
-    shutil.copytree(Path(__file__).parent / "corrected", ".", dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[2] / "corrected", ".", dirs_exist_ok=True)
     answer = call("plan", "run.yaml", "-o", "new", "--keep", "plan:4", "--scheduler", scheduler)
     assert "mapped: ingest noted 1 files that keep an older shard" in answer.out
 
