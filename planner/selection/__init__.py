@@ -1,0 +1,1 @@
+"""Selecting records by their stored columns. Start with evaluate.py, which computes a condition."""
