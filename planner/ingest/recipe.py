@@ -1,5 +1,6 @@
 """How a file's records become tokens or fields. With the file's content, this is the key of its shard."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +9,11 @@ from msgspec.structs import replace
 from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import Kind, Options, RecordFormat, Wanted
+from planfeed.formats.shards.shard import FIELD_DTYPES
 from planfeed.planner.chat.loss_mask import Targets
 from planfeed.planner.config.column_patterns import columns_in
 from planfeed.planner.config.inputs import Field, Input
 from planfeed.planner.discovery.listing import ListedFile
-from planfeed.planner.ingest.encoders.fields import record_width
 from planfeed.planner.ingest.resources import Resources
 from planfeed.planner.layouts import LAYOUTS
 from planfeed.planner.tokenizer.load import Tokenizer
@@ -78,7 +79,9 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def width(self) -> int | None:
         """The bytes of a record's fields, or None if it has tokens."""
-        return record_width(self.fields) or None
+        return (
+            sum(math.prod(field.dims) * FIELD_DTYPES[field.dtype].itemsize for field in self.fields) or None
+        )
 
     @property
     def meaning(self) -> object:

@@ -66,11 +66,6 @@ class Projected:
             yield is_good, rows if is_good.all() else rows[is_good]
 
 
-def record_width(fields: Sequence[Field]) -> int:
-    """The bytes of one padded record."""
-    return sum(math.prod(field.dims) * FIELD_DTYPES[field.dtype].itemsize for field in fields)
-
-
 def project(records: Records, fields: Sequence[Field]) -> Projected:
     """Convert the columns of a batch to the fields' types, and cut them to the fields' shapes."""
     faults = dict(records.faults)
