@@ -8,12 +8,14 @@ structs inside it. A type's `Meta(extra=...)` may have one of these:
     unit        what the number counts, for errors
     or_digit    the switch may be 1 or 0
     as_given    the keys and values are passed on unchecked
+    check       a function that raises `PlanfeedError` for a bad value
 """
 
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
@@ -125,6 +127,15 @@ def fields(kind: type) -> dict[str, inspect.Field]:
     return {field.encode_name: field for field in cast(inspect.StructType, inspect.type_info(kind)).fields}
 
 
+@contextmanager
+def naming_key(key_path: str) -> Iterator[None]:
+    """Start the message of a `PlanfeedError` with the path of the key that caused it."""
+    try:
+        yield
+    except PlanfeedError as error:
+        raise PlanfeedError(f"{key_path}: {error}") from None
+
+
 def expand_variables(text: str, key_path: str) -> str:
     """Replace each `${NAME}` by that environment variable."""
 
@@ -162,6 +173,11 @@ def _fit(kind: inspect.Type, given: ConfigValue, defaults: Mapping[str, ConfigVa
         case inspect.Metadata(extra={"variables": True}):
             text = _fit(kind.type, given, defaults)
             return text if text is _MISFIT else expand_variables(text, given.path)
+        case inspect.Metadata(extra={"check": check}):
+            if (fitted := _fit(kind.type, given, defaults)) is not _MISFIT:
+                with naming_key(given.path):
+                    check(fitted)
+            return fitted
         case inspect.Metadata():
             return _fit(kind.type, given, defaults)
         case inspect.AnyType():
@@ -184,6 +200,8 @@ def _fit(kind: inspect.Type, given: ConfigValue, defaults: Mapping[str, ConfigVa
         case inspect.StructType() if given.is_mapping or (value is not None and hasattr(kind.cls, "expand")):
             return build(kind.cls, given, defaults)
         case inspect.DictType() if given.is_mapping:
+            for key in given.entries() if isinstance(kind.key_type, inspect.Metadata) else ():
+                _convert(kind.key_type, ConfigValue(key, given.path), defaults)
             return {key: _convert(kind.value_type, entry, defaults) for key, entry in given.entries().items()}
         case inspect.TupleType() if given.is_list and len(value) == len(kind.item_types):
             return tuple(map(_convert, kind.item_types, _items(given), [defaults] * len(value)))

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from planfeed.formats.shards.shard import MAX_TOKEN_ID
+from planfeed.planner.config.condition import parse_condition
 
 Count = Annotated[int, Meta(ge=1, le=2**62)]
 Number = Annotated[int, Meta(ge=0, le=2**62)]
@@ -16,6 +17,7 @@ ByteLimit = Annotated[int, Meta(ge=1, le=2**62, extra={"in_bytes": True})]
 TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
 Name = Annotated[str, Meta(min_length=1)]
 Uri = Annotated[str, Meta(min_length=1, extra={"variables": True})]  # `${NAME}` is replaced in it
+ConditionText = Annotated[str, Meta(min_length=1, extra={"check": parse_condition})]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
