@@ -69,6 +69,11 @@ def _read_known_manifest(path: Location) -> Manifest:
     return manifest
 
 
+def read_lines(folder: Location, manifest: Manifest) -> list[ShardLine]:
+    """Read a plan's shards.jsonl. This works even if the plan's *.npy were deleted."""
+    return list(map(ShardLine.decode, _checked_bytes(folder / SHARD_LINES, manifest).tobytes().splitlines()))
+
+
 def read_exclusions(folder: Location, manifest: Manifest) -> Array:
     """Read the records that a plan's stages exclude. This works even if the plan's *.npy were deleted."""
     if manifest.format_version == 1:

@@ -28,7 +28,8 @@ _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2  # macOS calls it RENAME_SWAP, with the same value.
 
 # Locks do not reach other hosts on every file system, so each host sweeps only its own drafts.
-_DRAFT_PREFIX = f".planfeed-draft-{digest_of(socket.gethostname())[:8]}-"
+HOST = digest_of(socket.gethostname())[:8]
+_DRAFT_PREFIX = f".planfeed-draft-{HOST}-"
 
 
 @contextmanager
@@ -59,6 +60,12 @@ def sweep_drafts(parent: Path) -> None:
         with suppress(OSError), _locked(draft) as abandoned:
             if abandoned:
                 shutil.rmtree(draft)
+
+
+def is_in_use(draft: Path) -> bool:
+    """Whether a process is seen to hold a draft's lock. One on another host may not be seen."""
+    with _locked(draft) as got_lock:
+        return got_lock is False
 
 
 @contextmanager

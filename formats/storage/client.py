@@ -42,6 +42,7 @@ class Stat(NamedTuple):
     etag: str  # or whatever else tells this version from the next; empty if nothing does
     generation: str = ""  # on Google Cloud Storage, where the ETag changes with the metadata too
     commit: str = ""  # on the Hugging Face Hub: a commit that holds this version
+    modified: float | None = None  # in seconds since 1970. Only a listing gives it
 
     def is_same_version(self, other: "Stat") -> bool:
         """Compare the sizes, and the versions if both are known."""

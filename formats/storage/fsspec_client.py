@@ -74,7 +74,8 @@ class FsspecClient:
                     found[path[len(root) :]] = None
                 else:
                     name = path[len(root) :]
-                    found[name] = self._stat(entry) or self.stat(f"{url}/{name}")
+                    stat = self._stat(entry) or self.stat(f"{url}/{name}")
+                    found[name] = stat._replace(modified=_time_of(entry))
         return found, None
 
     def get(self, url: str, start: int, end: int | None, pinned: Stat | None) -> Body:
@@ -159,6 +160,12 @@ class FsspecClient:
         if status == 404 or (isinstance(error, FileNotFoundError | NotADirectoryError) and not is_transient):
             return MissingError(f"{url} does not exist.")
         return TransientError(reason)
+
+
+def _time_of(entry: Mapping[str, Any]) -> float | None:
+    """When a listed file was written, under whichever key its file system gives that."""
+    time = next((entry[name] for name in ("mtime", "last_modified", "created") if entry.get(name)), None)
+    return time.timestamp() if isinstance(time, datetime) else time if isinstance(time, int | float) else None
 
 
 def _status(error: BaseException) -> int | None:

@@ -111,7 +111,7 @@ class S3Client:
             found: dict[str, Stat | None] = {
                 **{each["Prefix"].removesuffix("/"): None for each in answer.get("CommonPrefixes", [])},
                 **{
-                    each["Key"]: Stat(each["Size"], each.get("ETag", ""))
+                    each["Key"]: Stat(each["Size"], each.get("ETag", ""), modified=_time_of(each))
                     for each in answer.get("Contents", [])
                 },
             }
@@ -324,6 +324,10 @@ def _failure(url: str, error: Any, storage: Storage) -> Exception:
         )
     message = storage.without_secrets(error.response.get("Error", {}).get("Message") or "").rstrip(".")
     return PlanfeedError(f"Cannot use {url}: {said} {message}. Check it, and `storage`.")
+
+
+def _time_of(entry: dict[str, Any]) -> float | None:
+    return entry["LastModified"].timestamp() if "LastModified" in entry else None
 
 
 def _length(url: str, answer: dict[str, Any]) -> int:
