@@ -44,6 +44,8 @@ def _rule(name: str, phase: Phase, explanation: str, *, is_unasked: bool = False
 BAD = _rule("bad", Phase.INGEST, "on_error skipped the record")
 EMPTY = _rule("empty", Phase.INGEST, "the record is empty")
 PREPROCESS = _rule("preprocess", Phase.INGEST, "`preprocess` left the record out, or gave it no tokens")
+WHERE = _rule("where", Phase.CATALOG, "the record does not pass `where`")
+SUBSAMPLE = _rule("subsample", Phase.CATALOG, "the record is not in the share that `subsample` keeps")
 MIN_TOKENS = _rule("min_tokens", Phase.CATALOG, "the record is shorter than min_tokens", is_unasked=True)
 HOLDOUT = _rule("holdout", Phase.CATALOG, "it belongs to another part of the holdout")
 # Packing applies this rule again to the records that it truncates.
@@ -62,6 +64,8 @@ TRUNCATED = _rule(
     "truncated", Phase.PACK, "it lies beyond seq_len, where the record is truncated", is_unasked=True
 )
 SKIP_STEPS = _rule("skip_steps", Phase.SKIP, "its step is in skip_steps")
+
+AFTER_SELECTION = [MIN_TOKENS, HOLDOUT, NO_TARGETS]  # the catalog's rules for the selected records
 
 # The columns of a table of drops, which has a row for each rule.
 TOKENS = 0
