@@ -1,8 +1,7 @@
 """The layouts: what a row of a plan holds, and which settings go with that.
 
-The rest of the planner asks one of these objects, and never tests a layout's name. To add a layout, write
-its class here, add its name to the config's `layout` key and to `Layout` in formats/plan/manifest.py, and
-give it a collator in the executor. The config imports this module, so its parts are typed `Any` here.
+The rest of the planner asks one of these objects, and never tests a layout's name. docs/architecture.md
+lists the steps to add a layout. The config imports this module, so its parts are typed `Any` here.
 """
 
 from abc import ABC, abstractmethod

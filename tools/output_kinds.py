@@ -19,7 +19,7 @@ _CONFIG_KEY = re.compile(r"^(sources|stages|seq_len|global_batch_size) *:", re.M
 @dataclass(frozen=True)
 class Kind:
     name: str  # for messages
-    # For a file: whether one that exists is of this kind, even if edited. It gets the start of the text too.
+    # For a file: given its path and the start of its text, whether it is of this kind, even if it was edited.
     fits: Callable[[Location, str], bool] = lambda _path, _text: False
     marker: str | None = None  # for a folder: the file without which it cannot be read
 

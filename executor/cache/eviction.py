@@ -1,8 +1,8 @@
 """Which blocks a full cache gives up.
 
-The plan fixes the future, so the cache need not guess it. Each running loop publishes its wants: the blocks
-that it will read, each with the number of steps until then. A block's next use is the soonest want of any
-loop. Blocks are evicted in this order:
+The plan fixes the future, so the cache need not guess it. Each running loop, which is one iteration over a
+loader, publishes its wants: the blocks that it will read within its look-ahead, each with the number of steps
+until then. A block's next use is the soonest want of any loop. Blocks are evicted in this order:
 
 1. Blocks that no loop wants, in the order in which they arrived. Reading a block does not renew it.
 2. Wanted blocks, the one with the latest next use first. This is Belady's optimal rule.
@@ -40,9 +40,9 @@ PROTECT_CURRENT = 0  # the blocks that some loop is reading now
 PROTECT_ALL_WANTED = _NEVER - 1
 
 # Choosing victims looks at every block, so an eviction frees more than was asked for, to make the next one
-# come later. The extra is the capacity divided by these.
-_EXTRA_OF_UNWANTED = 16  # as far as unwanted blocks give it
-_LEAST_EXTRA = 128  # even if wanted blocks must give it
+# come later. These are divisors of the capacity.
+_EXTRA_OF_UNWANTED = 16  # Free a further 1/16, if unwanted blocks are enough for that.
+_LEAST_EXTRA = 128  # Free at least a further 1/128, even from wanted blocks, but never from protected ones.
 
 
 def choose_victims(

@@ -1,7 +1,8 @@
 """A guard for baked plans in which two data files have the same shard key.
 
-Under `identity: index` a key covers only a file's size and index, so different files can share one. A bake
-whose plan.json has no `baked.glimpse` took the tokens of all such files from the first, their "stand-in".
+Under `identity: index` a key covers only a file's size and index, so different files can share one. An
+earlier planfeed baked the tokens of all such files from the first of them, their "stand-in". Its plans are
+known by having no `baked.glimpse` in plan.json: a digest of a few pages of each such file.
 """
 
 from functools import cached_property, partial

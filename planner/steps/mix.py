@@ -1,13 +1,15 @@
 """Mix: the rows of the sources' streams become the steps of each stage.
 
-The fair queue picks the source of each row, and copies rows in a kernel until some source runs low. This
-module then has that source's stream make more rows, and decides when a stage ends:
+The fair queue (fair_queue.py) decides which source gives each pick: one row, or a whole step under
+`batching: per_source`. It copies rows in a kernel until some source runs low. This module then has that
+source's stream make more rows, and decides when a stage ends:
 
 - A stage of `steps` or `tokens` ends after a known number of steps. Its sources never run out: each goes on
   into its next epoch, and passing `max_epochs` is an error.
 - A stage of `epochs: N` is N rounds. In a round each source gives its rows up to the end of one epoch, and
-  then drops out while the others go on. A step may span two rounds. If the last step is short, `drop_last`
-  gives its rows back to their streams, to be taken next; otherwise the step is padded with empty rows.
+  then drops out while the others go on. So weights set the order of a round's rows, and not their number.
+  A step may span two rounds. If the last step is short, `drop_last` gives its rows back to their streams,
+  to be taken next; otherwise the step is padded with empty rows.
 
 With equal weights, steps of 4 rows and `epochs: 1`, a source a of 2 full rows and a source b of 5 give:
 
@@ -57,7 +59,7 @@ class Mixer:
         """The stage's rows in chunks of whole steps, each with its batch size."""
         weights = [mix.get(stream.name, 0) for stream in self._streams]
         if stage.epochs:
-            self._fair_queue.restart(0)  # Each round opens the queues.
+            self._fair_queue.restart(0)  # A weight of 0 closes every queue. Each round opens them.
         elif stage.mix_by != self._mix_by or weights != self._fair_queue.weights.tolist():
             self._fair_queue.restart(weights)
         self._mix_by = stage.mix_by
@@ -186,8 +188,8 @@ class _StageMixer:
         for number in self._fair_queue.open_queues():
             stream = self._streams[number]
             stream.make_rows(1, returnable=self._rules.batch_size)
-            # The round finishes the epoch of the stream's next row. But if that row was left over from an
-            # earlier round, it only leads this one, which goes on to the end of the epoch after.
+            # The round finishes the epoch of the stream's next row, unless an earlier round had that epoch
+            # and left rows over. Then this round takes those rows first, and all of the next epoch too.
             stream.round_epoch = max(stream.epoch_of(stream.taken), stream.round_epoch + 1)
             self._refill(number)
 

@@ -7,7 +7,8 @@ takes them in that order.
 Rows are made before they are taken, and the mixer may give its latest rows back. Rows that were made and not
 taken must leave no trace, neither in a later stage's rows nor in the token account. So the stream keeps a
 `Cursor` after each window, and can go back to the cursor of the open window: the window that holds the last
-row taken. Later windows are forgotten, and drawn again.
+row taken. Later windows are forgotten, and drawn again. This is enough because a cursor holds its own totals
+of drops, and a window depends only on the cursor before it and on the stage's row shape and exclusions.
 
 Say that three windows have made 3, 2 and 4 rows, and that 4 rows are taken:
 
@@ -45,7 +46,8 @@ from planfeed.planner.steps.pack import RowShape, RowShuffle, pack, slices_of_re
 
 # If an epoch draws only a sample of the records, it may by chance draw only ones that are dropped.
 _MOST_EMPTY_SAMPLES = 200
-# Tiny windows take far more memory apart than joined. Joins get rarer as the queue grows, to stay linear.
+# Many tiny windows take far more memory than one joined array, so they are joined into the queue once this
+# many are waiting. A join copies the queue, so the limit grows with it, which keeps the total time linear.
 _WINDOWS_APART = 64
 
 
@@ -56,9 +58,11 @@ class Cursor:
     rows: int  # made so far
     epoch: int
     windows: int  # packed in this epoch
-    position: int  # the next in this epoch's order
-    visited_tokens: int  # of the records before that position, drawn or not
-    carried: Array  # slices that are drawn and in no row yet. They lead the next window.
+    position: int  # the next slot in this epoch's order
+    visited_tokens: int  # of the records before that slot, even those that `repeat` or `choose` passed over
+    # Slices that are drawn and in no row yet: the unfinished last row of `concat`, or what `reshape` took out
+    # of unused rows. They lead the next window.
+    carried: Array
     repack: bool  # whether those slices are the whole next window
     drops: Array  # since the start of the run
 
@@ -108,19 +112,20 @@ class SourceStream:
             )
         ]
 
-        # The mixer's latest round of an `epochs` stage: the epoch that it finishes, and the number of the
-        # row after its last, as far as rows are made. Rows from `taken` up to that one were cut off.
-        self.round_epoch = -1
-        self.round_end = 0
+        # The mixer sets these for its latest round of an `epochs` stage. If the run ends with `taken` below
+        # `round_end`, the token account reports the rows between them as `rows_cut_off`.
+        self.round_epoch = -1  # the epoch that the round finishes
+        self.round_end = 0  # the number of the row after the round's last, among the rows made so far
 
     @property
     def rows_made(self) -> int:
         return self._cursors[-1].rows
 
     def reshape(self, shape: RowShape, excluded: Excluded | None) -> None:
-        """Begin a stage. If its rows are made differently, go back to the open window.
+        """Begin a stage. If it has another row shape or new exclusions, go back to the open window.
 
-        That window's unused slices are packed again as they are: a cut that was made stays.
+        That window's unused slices are packed again as they are: a record that was split or truncated for the
+        old `seq_len` is not made whole again. If `excluded` is None, the exclusions stay as they were.
         """
         excluded = excluded or self._excluded
         if shape == self._shape and len(excluded) == len(self._excluded):  # Exclusions only ever grow.
@@ -128,7 +133,7 @@ class SourceStream:
         self._shape = shape
         self._excluded = excluded
         cursor = self._open_cursor()
-        unused = self.unused_slices(cursor)
+        unused = self.unused_slices(cursor)  # This also empties `_unqueued`.
         self._cursors = [replace(cursor, rows=self.taken, carried=unused, repack=len(unused) > 0)]
         self.queue = Rows.none()
         self.queue_start = self.taken
@@ -157,6 +162,7 @@ class SourceStream:
                 self.fill_queue()
             if cursor.epoch <= self.round_epoch:  # Repacking a round's leftover rows changes their number.
                 self.round_end = cursor.rows
+            # Forget the cursors that the stream can never go back to.
             del self._cursors[: self._first_cursor_with(self.taken - returnable)]
             self._cursors.append(cursor)
 
@@ -190,7 +196,7 @@ class SourceStream:
     def final_cursor(self) -> Cursor:
         """The cursor up to which the token account counts the source as read.
 
-        It is the open window's, or that of the last window after it in its epoch with no row in between.
+        It is the open window's cursor, moved past any windows of the same epoch that follow and made no rows.
         So an epoch whose last records were all dropped counts them as dropped, and not as unread.
         """
         opened = self._open_cursor()
