@@ -12,6 +12,7 @@ import xxhash
 from planfeed.formats.common.arrays import Array, read_only
 from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.plan.exclusions import exclusions_of, joined_exclusions
+from planfeed.formats.shards.shard import StoredColumn
 from planfeed.formats.storage.npy import NpyFile, map_file
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import rereading
@@ -51,6 +52,7 @@ class ShardLine(msgspec.Struct, frozen=True, omit_defaults=True):
     records: int
     payload: str | None = None  # if it is not in the store
     hashed: bool = True  # whether the shard has pages.npy
+    columns: dict[str, StoredColumn] = {}  # by name
 
     @classmethod
     def decode(cls, line: bytes) -> Self:

@@ -19,7 +19,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 import numpy as np
@@ -75,6 +75,17 @@ class Shard(msgspec.Struct, frozen=True, kw_only=True):
     digests: dict[str, str]  # of the index files
     pages: str | None  # the digest of pages.npy, which only a payload that is hashed has
     notes: dict[str, int]  # what ingest left out or changed, by reason
+
+
+ColumnType: TypeAlias = Literal["null", "bool", "int64", "uint64", "float32", "float64", "text"]
+
+
+class StoredColumn(msgspec.Struct, frozen=True):
+    """A column beside a shard, as a plan refers to it. columns.py reads it."""
+
+    key: str
+    digest: str  # of its values
+    type: ColumnType  # in its input, which is the same for all files there
 
 
 class BadRecord(msgspec.Struct, frozen=True):

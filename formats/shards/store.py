@@ -1,6 +1,7 @@
 """The store: shards under keys made of content, shared by any number of plans and planners.
 
     shards/ab/ab12.../   one shard
+    columns/ef/ef56.../  one column of one file
     memos/cd/cd34...     a result that is costly to compute, such as a file's digest; safe to delete
     drafts/              work in progress
 
@@ -24,10 +25,17 @@ from planfeed.formats.storage.remote import Remote
 
 T = TypeVar("T")
 
+COLUMN_FILE = "column.json"
+
 
 def shard_name(key: str) -> str:
     """The path of a shard's folder within a store."""
     return f"shards/{key[:2]}/{key}"
+
+
+def column_name(key: str) -> str:
+    """The path of a column's folder within a store."""
+    return f"columns/{key[:2]}/{key}"
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,9 @@ class Store:
 
     def has(self, key: str) -> bool:
         return (self.folder(key) / SHARD_FILE).is_file()
+
+    def column_folder(self, key: str) -> Location:
+        return self.root / column_name(key)
 
     @property
     def drafts(self) -> Path:

@@ -81,6 +81,7 @@ class InputOptions(Settings, frozen=True, kw_only=True):
     on_error: Literal["fail", "skip"] = "fail"
     identity: Literal["content", "index"] = "content"
     preprocess: Name | None = None
+    columns: list[Name] | None = None
     layout: Literal["decoder_only", "encoder_decoder"] = "decoder_only"
     target_responses: Literal["all", "last"] | None = None
     target_prompts: Name = "none"
@@ -116,6 +117,7 @@ class Input(InputOptions, frozen=True, kw_only=True):
     messages: Annotated[list[Name], Meta(min_length=1)] | None = None
     tools: Name | None = None
     turns: Name | None = None
+    attributes: Annotated[list[Uri], Meta(min_length=1)] | None = None
     repeat: Annotated[float, Meta(gt=0, le=10**9)] | None = None
     choose: Count | None = None
 

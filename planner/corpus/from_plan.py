@@ -52,4 +52,6 @@ def _recall_file(line: ShardLine, folder: Location, path: Location, payload: Loc
     shard = read_shard(folder, needs_payload=False)  # A baked plan's store has none.
     if shard.content != line.content:
         raise PlanfeedError(f"{folder} holds other content than was planned for {line.file}.")
-    return IngestedFile(line.source, line.input, path, [path, payload], line.key, folder, shard)
+    return IngestedFile(
+        line.source, line.input, path, [path, payload], line.key, folder, shard, columns=line.columns
+    )

@@ -19,7 +19,7 @@ from planfeed.planner.tokenizer.load import TokenizerFacts
 # The keys of an input that the steps after ingest read.
 _AFTER_INGEST = ("min_tokens", "too_long", "repeat", "choose")
 # The keys of an input that change no shard.
-NOT_IN_SHARDS = (*_AFTER_INGEST, "on_error")
+NOT_IN_SHARDS = (*_AFTER_INGEST, "on_error", "columns")
 
 
 def recorded_settings(
@@ -44,6 +44,9 @@ def recorded_settings(
             del recorded["files"]
             for key in "manifest", "dataset":
                 recorded[key] = recorded[key] and without_secrets(recorded[key])
+            recorded["attributes"] = recorded["attributes"] and list(
+                map(without_secrets, recorded["attributes"])
+            )
     for file in files:
         if file.listing_version:
             recorded = settings["sources"][file.source]["inputs"][file.input]

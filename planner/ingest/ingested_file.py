@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
 from planfeed.formats.readers.base import DEFAULT_RECORD_LENGTH
-from planfeed.formats.shards.shard import Shard
+from planfeed.formats.shards.shard import Shard, StoredColumn
 from planfeed.formats.storage.locations import Location
 from planfeed.planner.config.run import InputKey
 
@@ -24,6 +24,7 @@ class IngestedFile:
     folder: Location  # of its shard
     shard: Shard
     listing_version: int | None = None  # of the rules that chose the file, if it is a data set's
+    columns: Mapping[str, StoredColumn] = field(default_factory=dict)  # All files of an input have the same.
 
     def with_notes(self, notes: Mapping[str, int]) -> "IngestedFile":
         shard = msgspec.structs.replace(self.shard, notes={**self.shard.notes, **notes})

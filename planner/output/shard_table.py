@@ -48,6 +48,7 @@ def make_shard_table(files: Sequence[IngestedFile], sources: Sequence[str]) -> D
             records=shard.records,
             payload=relative(file.parts[-1], folder) if payload.in_place else None,
             hashed=payload.hashed,
+            columns=dict(file.columns),
         )
         encoded = line.encode()
         identity = (*number_and_key[file.source], key_of(shard.content))

@@ -1,0 +1,23 @@
+"""Which columns an input stores. Every key that names columns adds them in `columns_to_store`."""
+
+from dataclasses import dataclass
+
+from planfeed.planner.config.inputs import Input
+from planfeed.planner.config.run import Config
+
+
+@dataclass(frozen=True)
+class ColumnsToStore:
+    required: dict[str, str]  # Some file of the input must have each. The value is a key that names it.
+    optional: list[str]  # The input stores each of these if it has it.
+
+    @property
+    def names(self) -> list[str]:
+        return sorted({*self.required, *self.optional})
+
+
+def columns_to_store(config: Config, source: str, settings: Input) -> ColumnsToStore:
+    """The columns of the input `settings`, which belongs to the source named `source`."""
+    required = dict.fromkeys(settings.columns or [], "columns")
+    optional: list[str] = []
+    return ColumnsToStore(required, optional)
