@@ -6,6 +6,7 @@ a name never changes. The summary prints it with spaces for its underscores.
 
 # From reading a file.
 JOINED_ROWS = "quoted_cells_that_hold_whole_rows"
+UNREADABLE_VALUES = "unreadable_values_of_a_column_taken_as_null"
 
 # From choosing the files of a named data set.
 READ_ONCE = "repeated_files_of_the_card_read_once"
@@ -26,6 +27,7 @@ _HOW_TO_TAKE = (
 )
 _REMEDIES = {
     JOINED_ROWS: "If quotes are plain text, set `quotes: false`; if they are not, `quotes: true`",
+    UNREADABLE_VALUES: "Without `on_error: skip`, the error names the first",
     READ_ONCE: "To see a file more often, give it an input of its own with `repeat`",
     READ_WHOLE: "Set `records: line` to read them as `datasets` does, or `records: file` to keep this",
     IN_NO_SPLIT: "To read them, list the data in `files`",

@@ -25,11 +25,16 @@ DEFAULT_RECORD_LENGTH = 8192
 # One value for each record: an Arrow array where the format has them, else Python values.
 Column: TypeAlias = "pa.Array | list[Any]"
 # What a column should hold, for formats that store no types. "optional" is a value that a record may lack.
-Kind: TypeAlias = Literal["text", "tokens", "value", "optional"]
+Kind: TypeAlias = Literal["text", "tokens", "value", "optional", "scalar"]
 # The columns to read. A name may be a dotted path.
 Wanted: TypeAlias = Mapping[str, Kind]
 # As the only wanted name, this asks for every column. A format without a schema gives each record as a dict.
 WHOLE_RECORD = "\0"
+# Before a wanted name, with the kind "scalar", this asks for a column that is stored beside the shard. Such a
+# column makes no record bad. A format with a schema leaves it out if the file lacks it. Other formats give
+# `ABSENT` for a record that lacks it, and a `RecordError` for a value that cannot be read.
+STORED = "\1"
+ABSENT = object()
 # Why records are bad, by their position in a batch.
 Faults: TypeAlias = dict[int, str]
 # The name, encoding and fixed size (or None) of each column, as an MDS index gives them.
@@ -153,6 +158,7 @@ class RecordFormat(Format):
     columns: Callable[[DataFile], list[str] | None]
     read: Callable[[DataFile, Wanted], Iterator[Chunk]]
     advice: str = ""  # added to the error when a wanted column is not found
+    is_untyped: bool = False  # whether every value is text, which may spell a number
 
 
 @dataclass(frozen=True)

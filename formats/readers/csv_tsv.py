@@ -162,6 +162,8 @@ def _start(file: DataFile, default_delimiter: str) -> tuple[Iterator[RawRecord],
             names = ", ".join(map(repr, repeated))
             raise PlanfeedError(f"{file.path}: its header has {names} more than once. Rename all but one.")
         text = cell if cell.isascii() else as_text(cell.encode(errors="surrogateescape"))
+        if kind == "scalar":
+            return text or None
         return text if kind == "text" else _value(text)
 
     return rows, Codec(open_row, decode)
@@ -199,6 +201,7 @@ def _format(default_delimiter: str, *suffixes: str) -> RecordFormat:
         suffixes=suffixes,
         options=("delimiter", "header_line", "quotes", "encoding"),
         advice=_ADVICE,
+        is_untyped=True,
     )
 
 

@@ -17,7 +17,7 @@ import pyarrow as pa
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, RecordError, explaining
 from planfeed.formats.readers import jsonl
-from planfeed.formats.readers.base import DataFile, Declared, Schema
+from planfeed.formats.readers.base import DataFile, Declared, Kind, Schema
 from planfeed.formats.readers.compression import COMPRESSED, ByteReader, decompressed
 from planfeed.formats.readers.record_codec import Codec, RawRecord, as_text, codec_format
 from planfeed.formats.storage.locations import Location
@@ -141,7 +141,9 @@ def _start(file: DataFile) -> tuple[Iterator[RawRecord], Codec]:
             raise file.damaged(f"the columns of record {number} do not add up to its size")
         return values
 
-    return samples(), Codec(open_sample, lambda value, _: _decode(file, *value), _open_nested, _arrays)
+    return samples(), Codec(
+        open_sample, lambda value, kind: _decode(file, *value, kind), _open_nested, _arrays
+    )
 
 
 def _open_nested(value: _Value) -> dict[str, _Value] | None:
@@ -149,7 +151,7 @@ def _open_nested(value: _Value) -> dict[str, _Value] | None:
     return {name: ("json", bytes(raw)) for name, raw in inner.items()} if inner else None
 
 
-def _decode(file: DataFile, encoding: str, data: bytes) -> Any:
+def _decode(file: DataFile, encoding: str, data: bytes, kind: Kind) -> Any:
     try:
         match encoding.partition(":")[0]:
             case "str":
@@ -162,6 +164,9 @@ def _decode(file: DataFile, encoding: str, data: bytes) -> Any:
                 return float(data)
             case "ndarray":
                 return _ndarray(encoding, data).tolist()
+            case "float16" | "float32" if kind == "scalar":  # By way of its digits, so that 0.7 stays 0.7.
+                (number,) = np.frombuffer(data, _DTYPES[encoding])
+                return np.float32(str(number))
             case name if name in _DTYPES or name == "int":
                 return np.frombuffer(data, _DTYPES.get(name, _DTYPES["int64"])).item()
     except (ValueError, LookupError, OverflowError) as error:

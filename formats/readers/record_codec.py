@@ -11,7 +11,9 @@ from typing import Any, TypeAlias
 
 from planfeed.formats.errors import RecordError, brief
 from planfeed.formats.readers.base import (
+    ABSENT,
     RECORD_OVERHEAD,
+    STORED,
     WHOLE_RECORD,
     Chunk,
     Column,
@@ -31,7 +33,6 @@ RawRecord: TypeAlias = tuple[Any, int, int | None]
 _SAMPLE_BYTES = 1 << 20
 _SAMPLE_RECORDS = 1000
 _DEEPEST_PATH = 16
-_ABSENT = object()
 
 
 @dataclass(frozen=True)
@@ -105,13 +106,40 @@ def _chunks(
 
 
 def _decode(batch: list[RawRecord], codec: Codec, wanted: Wanted) -> Records:
-    """The wanted columns of a batch. Records are first split into values, and then each column is decoded."""
+    """The wanted columns of a batch. Stored columns are decoded apart, so that they change no shard."""
     records = [record for record, _, _ in batch]
     lines = [line for _, _, line in batch if line is not None] or None
+    stored = [name for name, kind in wanted.items() if kind == "scalar"]
+    others = {name: kind for name, kind in wanted.items() if kind != "scalar"}
+    columns, faults = _decode_columns(records, codec, others) if others else ({}, {})
+    return Records(len(batch), {**columns, **_decode_stored(records, codec, stored)}, faults, lines)
+
+
+def _decode_stored(records: list[Any], codec: Codec, names: list[str]) -> dict[str, Column]:
+    columns: dict[str, list[Any]] = {name: [] for name in names}
+    by_path = [(name.removeprefix(STORED), column) for name, column in columns.items()]
+    for record in records if names else ():
+        try:
+            values = codec.open(record)
+        except RecordError as error:
+            for _, column in by_path:
+                column.append(RecordError(str(error)))
+            continue
+        for path, column in by_path:
+            try:
+                value = _follow(values, path, codec)
+                column.append(value if value is ABSENT else codec.decode(value, "scalar"))
+            except RecordError as error:
+                column.append(RecordError(str(error)))  # a new one, whose traceback holds no records
+    return dict(columns)
+
+
+def _decode_columns(records: list[Any], codec: Codec, wanted: Wanted) -> tuple[Mapping[str, Column], Faults]:
+    """Records are first split into values, and then each column is decoded."""
     if set(wanted.values()) == {"text"} and (texts := codec.decode_texts(records, tuple(wanted))):
-        return Records(len(batch), texts, {}, lines)
+        return texts, {}
     faults: Faults = {}
-    encoded: dict[str, list[Any]] = {name: [_ABSENT] * len(batch) for name in wanted}
+    encoded: dict[str, list[Any]] = {name: [ABSENT] * len(records) for name in wanted}
     for position, record in enumerate(records):
         try:
             values = codec.open(record)
@@ -119,7 +147,7 @@ def _decode(batch: list[RawRecord], codec: Codec, wanted: Wanted) -> Records:
                 values = {WHOLE_RECORD: {name: codec.decode(value, "text") for name, value in values.items()}}
             for name, column in encoded.items():
                 column[position] = values[name] if name in values else _follow(values, name, codec)
-                if column[position] is _ABSENT and wanted[name] != "optional":
+                if column[position] is ABSENT and wanted[name] != "optional":
                     raise RecordError(f"it has no column {name!r}, only {brief(list(values), 200)}")
         except RecordError as error:
             faults[position] = str(error)
@@ -127,13 +155,13 @@ def _decode(batch: list[RawRecord], codec: Codec, wanted: Wanted) -> Records:
         name: encoded[name] if name == WHOLE_RECORD else _column(encoded[name], kind, codec, faults)
         for name, kind in wanted.items()
     }
-    return Records(len(batch), columns, faults, lines)
+    return columns, faults
 
 
 def value_at(values: Mapping[str, Any], path: str, codec: Codec) -> Any:
     """The value at a dotted path, still encoded, or None if there is none."""
     value = _follow(values, path, codec)
-    return None if value is _ABSENT else value
+    return None if value is ABSENT else value
 
 
 def _follow(values: Mapping[str, Any], path: str, codec: Codec) -> Any:
@@ -143,9 +171,9 @@ def _follow(values: Mapping[str, Any], path: str, codec: Codec) -> Any:
     end = len(path)
     while (end := path.rfind(".", 0, end)) >= 0:
         inner = codec.open_nested(values[path[:end]]) if path[:end] in values else None
-        if inner and (value := _follow(inner, path[end + 1 :], codec)) is not _ABSENT:
+        if inner and (value := _follow(inner, path[end + 1 :], codec)) is not ABSENT:
             return value
-    return _ABSENT
+    return ABSENT
 
 
 def _column(encoded: list[Any], kind: Kind, codec: Codec, faults: Faults) -> Column:
@@ -155,7 +183,7 @@ def _column(encoded: list[Any], kind: Kind, codec: Codec, faults: Faults) -> Col
     values = [None] * len(encoded)
     for position, value in enumerate(encoded):
         try:
-            values[position] = None if position in faults or value is _ABSENT else codec.decode(value, kind)
+            values[position] = None if position in faults or value is ABSENT else codec.decode(value, kind)
         except RecordError as error:
             faults[position] = str(error)
     return values

@@ -9,14 +9,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
 import zstandard
 
 from planfeed.formats.errors import RecordError
-from planfeed.formats.readers.base import DataFile
+from planfeed.formats.readers.base import DataFile, Kind
 from planfeed.formats.readers.compression import LARGEST_WINDOW, ByteReader, decompressed, zstd_blocks
 from planfeed.formats.readers.record_codec import Codec, RawRecord, codec_format
 
 _split_map = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode
+_FLOAT32 = 0xCA  # the first byte of such a value
 _ERRORS = (ValueError, TypeError, OverflowError, msgspec.MsgspecError, RecursionError)
 
 
@@ -67,11 +69,12 @@ def _open_nested(value: msgspec.Raw) -> dict[str, msgspec.Raw] | None:
         return None
 
 
-def _decode(value: msgspec.Raw, _: object) -> Any:
+def _decode(value: msgspec.Raw, kind: Kind) -> Any:
     try:
-        return msgspec.msgpack.decode(value)
+        decoded = msgspec.msgpack.decode(value)
     except _ERRORS as error:
         raise _fault("valid MessagePack", error) from error
+    return np.float32(decoded) if kind == "scalar" and memoryview(value)[0] == _FLOAT32 else decoded
 
 
 def _fault(expected: str, error: Exception) -> RecordError:

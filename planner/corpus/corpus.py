@@ -29,6 +29,7 @@ from planfeed.planner.discovery.datasets import check_record_count, facts_of
 from planfeed.planner.discovery.listing import check_inputs, inputs_of, list_files
 from planfeed.planner.discovery.paths import local_path
 from planfeed.planner.ingest.cluster import ingest_on
+from planfeed.planner.ingest.columns.of_input import with_typed_columns
 from planfeed.planner.ingest.ingested_file import CUT_BY_DEFAULT, IngestedFile, files_by_input
 from planfeed.planner.ingest.resources import load_resources
 from planfeed.planner.ingest.run import Ingest, Progress, ingest_files
@@ -130,6 +131,7 @@ def _assemble(
     tokenizer: TokenizerFacts | None,
     holdout: str | None,
 ) -> Corpus:
+    ingested_files = with_typed_columns(config, ingested_files)
     if holdout is not None:
         config = evaluation_config(config, holdout)
     _check_record_lengths(config, ingested_files)

@@ -12,13 +12,15 @@ from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.ingest_notes import KEPT_SHARD
 from planfeed.formats.readers import FORMATS
+from planfeed.formats.shards.columns import read_column_info
 from planfeed.formats.shards.shard import bad_records, read_shard
-from planfeed.formats.shards.store import Store
+from planfeed.formats.shards.store import COLUMN_FILE, Store
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError
 from planfeed.planner.config.inputs import Input
 from planfeed.planner.config.run import Config
+from planfeed.planner.config.stored_columns import columns_to_store
 from planfeed.planner.corpus.lock_file import (
     LockedFile,
     LockedInput,
@@ -38,7 +40,7 @@ from planfeed.planner.corpus.past import with_listing_version
 from planfeed.planner.corpus.setting_changes import is_same_setting
 from planfeed.planner.discovery.listing import inputs_of, with_inputs
 from planfeed.planner.discovery.paths import without_secrets
-from planfeed.planner.ingest.ingested_file import IngestedFile
+from planfeed.planner.ingest.ingested_file import FoundColumn, IngestedFile
 from planfeed.planner.ingest.record_files import bad_record_error
 from planfeed.planner.ingest.versions import with_versions
 from planfeed.planner.tokenizer.load import TokenizerFacts
@@ -67,11 +69,19 @@ def read_lock(
         if not (locked and is_same_setting(locked.asked.settings, asked.settings)):
             locked = by_settings.get(digest_of(asked.settings), locked)  # The input may be listed twice.
         if locked is None:
-            names = ", ".join(map(without_secrets, uris_of(settings)[:_MOST_SHOWN]))
-            problems.append(f"{key_path}: this input ({names}) is not in the lock.")
+            uris = ", ".join(map(without_secrets, uris_of(settings)[:_MOST_SHOWN]))
+            problems.append(f"{key_path}: this input ({uris}) is not in the lock.")
             continue
         input_problems = list(describe_changes(f"{key_path}.", locked.asked, asked))
-        for found in in_parallel(partial(_find_shard, source, number, settings, locate, store), locked.files):
+        names = columns_to_store(config, source, settings).names
+        locked_names = [name for name in names if all(name in file.columns for file in locked.files)]
+        input_problems += [
+            f"{key_path}: the column {name!r} is not in the lock."
+            for name in names
+            if name not in locked_names
+        ]
+        find = partial(_find_shard, source, number, settings, locked_names, locate, store)
+        for found in in_parallel(find, locked.files):
             if isinstance(found, str):
                 input_problems.append(f"{key_path}: {found}")
             else:
@@ -101,11 +111,12 @@ def _find_shard(
     source: str,
     number: int,
     settings: Input,
+    column_names: list[str],
     locate: Callable[[str], Location],
     store: Store,
     file: LockedFile,
 ) -> IngestedFile | str:
-    """A locked file with its shard from the store, or a message that says what is wrong with the shard."""
+    """A locked file with its shard and columns from the store, or a message that says what is wrong."""
     parts = [locate(part.uri) for part in file.parts]
     path = parts[FORMATS[file.format].named_by]
     folder = store.folder(file.key)
@@ -116,6 +127,15 @@ def _find_shard(
         if absent := [name for name in shard.digests if not (folder / name).is_file()]:
             return f"the shard of {path} lacks {' and '.join(absent)}. Delete {folder}."
         bad = next(bad_records(folder, shard), None) if settings.on_error == "fail" else None
+        columns = {}
+        for name in column_names:
+            column = file.columns[name]
+            column_folder = store.column_folder(column.key)
+            if not (column_folder / COLUMN_FILE).is_file():
+                return f"the column {name!r} of {path} is missing: {column_folder}"
+            info = read_column_info(column_folder, column.digest)
+            attribute_file = locate(column.attribute_file) if column.attribute_file else None
+            columns[name] = FoundColumn(column.key, info, attribute_file)
     except PlanfeedError as error:
         if isinstance(error.__cause__ or error, FileNotFoundError):
             return f"the shard of {path} is missing: {folder}"
@@ -124,4 +144,6 @@ def _find_shard(
         return str(error)
     if bad:
         return str(bad_record_error(path, bad))
-    return IngestedFile(source, number, path, parts, file.key, folder, replace(shard, notes=file.notes))
+    return IngestedFile(
+        source, number, path, parts, file.key, folder, replace(shard, notes=file.notes), found_columns=columns
+    )

@@ -14,6 +14,7 @@ from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.lock_file import (
     FORMAT_VERSION,
     Lock,
+    LockedColumn,
     LockedFile,
     LockedInput,
     LockedPart,
@@ -116,8 +117,23 @@ def _locked_file(file: IngestedFile, base: Path, top: Path | None) -> LockedFile
         etag = stamp.version.strip('"') if isinstance(stamp.version, str) else None
         parts.append(LockedPart(uri_in_lock(part, base, top), stamp.size, etag))
     shard = file.shard
+    columns = {
+        name: LockedColumn(
+            found.key,
+            found.info.digest,
+            found.attribute_file and uri_in_lock(found.attribute_file, base, top),
+        )
+        for name, found in file.found_columns.items()
+    }
     return LockedFile(
-        parts, shard.recipe["format"], shard.origin, shard.records, file.key, shard.content, shard.notes
+        parts,
+        shard.recipe["format"],
+        shard.origin,
+        shard.records,
+        file.key,
+        shard.content,
+        shard.notes,
+        columns,
     )
 
 

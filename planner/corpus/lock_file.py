@@ -41,6 +41,14 @@ class LockedPart(msgspec.Struct, frozen=True, omit_defaults=True):
     etag: str | None = None
 
 
+class LockedColumn(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A column that was looked for in a file. If the file lacks it, the stored column says so."""
+
+    key: str
+    digest: str
+    attribute_file: str | None = None  # if the column is from one
+
+
 class LockedFile(msgspec.Struct, frozen=True, omit_defaults=True):
     """A data file, and its shard."""
 
@@ -51,6 +59,7 @@ class LockedFile(msgspec.Struct, frozen=True, omit_defaults=True):
     key: str
     content: str
     notes: dict[str, int] = {}
+    columns: dict[str, LockedColumn] = {}
 
 
 class LockedInput(msgspec.Struct, frozen=True, omit_defaults=True):

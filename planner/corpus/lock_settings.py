@@ -54,6 +54,7 @@ def _asked_of_input(settings: Input, base: Path) -> Asked:
     ]
     for key in "manifest", "dataset", "chat_template":
         given[key] = given[key] and without_secrets(given[key])
+    given["attributes"] = settings.attributes and list(map(without_secrets, settings.attributes))
     changes = changed_settings(as_json(Input()), given, ignored=NOT_IN_SHARDS)
     return Asked({key: value for key, _, value in changes}, _digests_of_named_files(settings, base))
 

@@ -8,4 +8,5 @@ Start with listing.py. An input names its files in one of three ways:
   fetches them with hub.py or downloads.py.
 
 table_folders.py refuses the folders of table formats. declared.py checks a file against what is said of it.
+attribute_files.py checks that an input's `attributes` pair up with its data files.
 """

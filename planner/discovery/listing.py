@@ -13,13 +13,15 @@ from msgspec.structs import replace
 from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, choices, explaining
 from planfeed.formats.readers import FORMATS, detect, format_named
-from planfeed.formats.readers.base import Declared, Options
+from planfeed.formats.readers.base import Declared, Options, RecordFormat
 from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.locations import Location, location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.config.inputs import Field, FileEntry, Input
 from planfeed.planner.config.run import Config
+from planfeed.planner.config.stored_columns import columns_to_store
+from planfeed.planner.discovery.attribute_files import check_pairing
 from planfeed.planner.discovery.datasets import facts_of, resolve_dataset
 from planfeed.planner.discovery.o41_manifest import resolve_manifest
 from planfeed.planner.discovery.paths import matches
@@ -48,6 +50,8 @@ class ListedFile:
     format: str
     options: Options
     parts: list[Location]  # Most formats have one. The last holds the records.
+    columns: Sequence[str] = ()  # the names of those to store
+    attributes: "ListedFile | None" = None  # the file of more columns for the same records
 
     @property
     def path(self) -> Location:
@@ -88,7 +92,9 @@ def list_files(config: Config, base: Path) -> list[ListedFile]:
     for name, number, key_path, settings in inputs_of(config):
         seen: set[Location] = set()
         # Each file is sent to a cluster with its settings, so these leave out the list of all files.
-        shared = replace(settings, files=[], **facts_of(settings).keys)
+        shared = replace(settings, files=[], attributes=None, **facts_of(settings).keys)
+        columns = columns_to_store(config, name, settings).names
+        of_input = []
         for declared in _declared_files(settings, base, config.storage, key_path, read_index):
             format_name = _format_of(declared.path, settings)
             options = _options(shared, format_name, declared)
@@ -99,11 +105,37 @@ def list_files(config: Config, base: Path) -> list[ListedFile]:
                     "records more often."
                 )
             seen.add(parts[-1])
-            files.append(ListedFile(name, number, shared, declared, format_name, options, parts))
+            of_input.append(ListedFile(name, number, shared, declared, format_name, options, parts, columns))
+        if settings.attributes:
+            uris = [location(uri, base, config.storage) for uri in settings.attributes]
+            of_input = _with_attributes(of_input, uris, base, f"{key_path}.attributes", read_index)
+        files += of_input
     _check_options_apply(files)
     # Pin each URL to its present version, all at once, so that ingest need not ask one by one.
     in_parallel(Remote.stat, [part for file in files for part in file.parts if _is_unpinned(part)])
     return files
+
+
+def _with_attributes(
+    files: Sequence[ListedFile], uris: Sequence[Location], base: Path, key_path: str, read_index: _IndexReader
+) -> list[ListedFile]:
+    """An input's files, each with its attribute file. The input's `format` and options are not theirs."""
+    listed = []
+    for uri in uris:
+        matched = matches(uri, base, key_path)
+        listed += _data_files(matched, Input(), f"{key_path}: {uri}", read_index, is_named=matched == [uri])
+    check_pairing([file.path for file in files], [declared.path for declared in listed], key_path)
+    paired = []
+    for file, declared in zip(files, listed, strict=True):
+        name = _format_of(declared.path, Input())
+        if not isinstance(FORMATS[name], RecordFormat):
+            raise PlanfeedError(
+                f"{key_path}: {declared.path} holds bare tokens, and no columns. Leave it out."
+            )
+        options = _options(Input(), name, declared)
+        attributes = ListedFile(file.source, file.input, Input(), declared, name, options, [declared.path])
+        paired.append(dataclasses.replace(file, attributes=attributes))
+    return paired
 
 
 def _is_unpinned(path: Location) -> TypeGuard[Remote]:

@@ -7,11 +7,28 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from planfeed.formats.readers.base import DEFAULT_RECORD_LENGTH
-from planfeed.formats.shards.shard import Shard, StoredColumn
+from planfeed.formats.shards.columns import ColumnInfo
+from planfeed.formats.shards.shard import ColumnType, Shard, StoredColumn
 from planfeed.formats.storage.locations import Location
 from planfeed.planner.config.run import InputKey
 
 CUT_BY_DEFAULT = f"files_cut_into_records_of_{DEFAULT_RECORD_LENGTH}_tokens"  # one of a shard's notes
+
+
+@dataclass(frozen=True)
+class FoundColumn:
+    """What the store holds of a column that was looked for in a file."""
+
+    key: str
+    info: ColumnInfo
+    attribute_file: Location | None = None  # if the column is from one
+
+    @property
+    def is_present(self) -> bool:
+        return self.info.other_names is None
+
+    def stored_as(self, kind: ColumnType) -> StoredColumn:
+        return StoredColumn(self.key, self.info.digest, kind)
 
 
 @dataclass(frozen=True)
@@ -25,6 +42,8 @@ class IngestedFile:
     shard: Shard
     listing_version: int | None = None  # of the rules that chose the file, if it is a data set's
     columns: Mapping[str, StoredColumn] = field(default_factory=dict)  # All files of an input have the same.
+    # All that were looked for, which a lock records. `columns` follows from those of all the input's files.
+    found_columns: Mapping[str, FoundColumn] = field(default_factory=dict)
 
     def with_notes(self, notes: Mapping[str, int]) -> "IngestedFile":
         shard = msgspec.structs.replace(self.shard, notes={**self.shard.notes, **notes})

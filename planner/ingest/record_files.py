@@ -1,35 +1,34 @@
 """Ingest of files that hold records, and the one pass over a file that copies its records into a shard."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 
-import msgspec
-
-from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.readers.base import WHOLE_RECORD, Chunk, DataFile, RecordFormat, Records, Wanted
 from planfeed.formats.shards.shard import BadRecord, ShardWriter
 from planfeed.formats.storage.locations import Location
 from planfeed.planner.config.inputs import Input
+from planfeed.planner.ingest.columns.of_file import FileColumns, sampled_names, split_off_stored
 from planfeed.planner.ingest.encoders.documents import Encoded, encode
 from planfeed.planner.ingest.encoders.examples import encode_examples
 from planfeed.planner.ingest.encoders.fields import Projected, project
 from planfeed.planner.ingest.job import FileJob, ShardSpec
-from planfeed.planner.ingest.memory_budget import Budget
 from planfeed.planner.ingest.recipe import Recipe, make_recipe
 from planfeed.planner.ingest.resources import Resources
 from planfeed.planner.ingest.shard_keys import EarlierShards
-from planfeed.planner.ingest.versions import SECOND_TRY, raised_versions
+from planfeed.planner.ingest.versions import raised_versions
 from planfeed.planner.tokenizer.long_texts import TextTooLongError
 
 _ALL_COLUMNS: Wanted = {WHOLE_RECORD: "value"}
 _COPIES_OF_FIELDS = 3  # of one record's fields, in memory at once
 
 
-def spec_of_record_file(job: FileJob, reader: RecordFormat, earlier: EarlierShards) -> ShardSpec:
-    origin = digest_of([job.access.digest(part) for part in job.file.parts])
+def spec_of_record_file(
+    job: FileJob, reader: RecordFormat, stored: FileColumns, earlier: EarlierShards
+) -> ShardSpec:
+    origin = stored.origin
     try:
         columns = _column_names(job, reader, origin)
     except PlanfeedError:  # A corrected reader may refuse a file that has an earlier shard to keep.
@@ -39,55 +38,50 @@ def spec_of_record_file(job: FileJob, reader: RecordFormat, earlier: EarlierShar
     recipe = make_recipe(job.file, columns, job.resources)
     ignored = recipe.ignored_columns(columns or [])
     notes = tuple(f"files_whose_column_{name}_is_ignored" for name in ignored)
-    return ShardSpec(origin, recipe, partial(copy_records, job, recipe, reader.read), notes=notes)
+    return ShardSpec(origin, recipe, partial(copy_records, job, recipe, reader.read, stored), notes=notes)
 
 
 def _column_names(job: FileJob, reader: RecordFormat, origin: str) -> list[str] | None:
     """The file's columns after `preprocess`, or None if it shows none. The store remembers the answer."""
-    file = job.file
-    preprocess = job.resources.preprocess(file.settings)
-    # This reading reports no progress, but still calls `advance`, which is where Ctrl-C stops it.
-    quiet = dataclasses.replace(job.data, advance=lambda _: job.data.advance(0))
-
-    def find() -> list[str] | None:
-        job.access.begin()
-        return preprocess.columns(reader.read(quiet, _ALL_COLUMNS)) if preprocess else reader.columns(quiet)
-
-    question = ["columns", origin, file.format, msgspec.to_builtins(file.options)]
-    question += raised_versions(file.format).items()
-    if preprocess:
-        question += [preprocess.digest, *raised_versions("preprocess").items()]
-    columns = job.store.recall(question, find)
-    if columns is None:
-        columns = job.store.recall([*question, SECOND_TRY], find)
-    return columns
+    preprocess = job.resources.preprocess(job.file.settings)
+    if not preprocess:
+        return sampled_names(job, origin)
+    return job.recall_names(
+        origin,
+        lambda data: preprocess.columns(reader.read(data, _ALL_COLUMNS)),
+        preprocess.digest,
+        *raised_versions("preprocess").items(),
+    )
 
 
 def copy_records(
-    job: FileJob, recipe: Recipe, read: Callable[[DataFile, Wanted], Iterator[Chunk]], writer: ShardWriter
+    job: FileJob,
+    recipe: Recipe,
+    read: Callable[[DataFile, Wanted], Iterator[Chunk]],
+    stored: FileColumns | None,
+    writer: ShardWriter,
 ) -> None:
-    """Read a file's chunks, encode them on the workers' threads, and write them to the shard in order."""
+    """Read a file's chunks, encode them on the workers' threads, and write them to the shard in order.
 
-    def encode_chunk(chunk: Chunk) -> tuple[Encoded | Projected, Sequence[int] | None]:
-        records = chunk.decode()
+    Those of the `stored` columns that the store lacks are taken from the same reading.
+    """
+
+    def encode_chunk(chunk: Chunk) -> tuple[Encoded | Projected, Records]:
+        records, stored_values = split_off_stored(chunk.decode())
         try:
-            return _encode_records(records, recipe, job.resources, job.file.settings), records.lines
+            return _encode_records(records, recipe, job.resources, job.file.settings), stored_values
         except TextTooLongError as error:
             raise PlanfeedError(f"{job.file.path}: {error}") from error
 
     job.data.hold("a record's fields", _COPIES_OF_FIELDS * (recipe.width or 0))
     data = dataclasses.replace(job.data, note=lambda name: writer.notes.update([name]))
-    chunks = read(data, _ALL_COLUMNS if recipe.preprocess else recipe.columns)
-    for is_large, group in itertools.groupby(chunks, lambda chunk: chunk.size > data.room):
-        if not is_large:
-            for result in job.workers.map_chunks(encode_chunk, group):
-                _write_chunk(job, recipe, writer, *result)
-            continue
-        for chunk in group:  # One at a time, and only when there is memory for it.
-            purpose = f"a record of some {chunk.size:,} bytes"
-            data.hold(purpose, Budget.WORK * chunk.size)
-            _write_chunk(job, recipe, writer, *encode_chunk(chunk))
-            data.hold(purpose, 0)
+    wanted = _ALL_COLUMNS if recipe.preprocess else recipe.columns
+    with stored.storing() if stored else nullcontext({}) as also_wanted:
+        for encoded, stored_values in job.map_chunks(encode_chunk, read(data, {**wanted, **also_wanted})):
+            _write_chunk(job, recipe, writer, encoded, stored_values.lines)
+            if stored:
+                stored.add(stored_values)
+            del encoded, stored_values  # A large record's memory is released before the next is read.
 
 
 def _encode_records(

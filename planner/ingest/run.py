@@ -2,7 +2,8 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from planfeed.formats.common.stopping import raise_if_stopped
@@ -18,6 +19,12 @@ from planfeed.planner.config.inputs import Limits
 from planfeed.planner.config.run import InputKey
 from planfeed.planner.discovery.declared import check_declared, check_etag, check_hashes, hash_file
 from planfeed.planner.discovery.listing import ListedFile
+from planfeed.planner.ingest.columns.attributes import (
+    Attributes,
+    columns_of_data_file,
+    find_columns,
+    read_attributes,
+)
 from planfeed.planner.ingest.file_access import FileAccess, stamp_of
 from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.ingest.job import FileJob
@@ -59,19 +66,8 @@ def ingest_files(ingest: Ingest, files: Sequence[ListedFile], progress: Progress
     done_bytes = 0.0
     lock = threading.Lock()
 
-    def ingest_one(number: int) -> IngestedFile:
-        file = files[number]
-        share_done = 0.0
-
-        def advance(share: float) -> None:
-            nonlocal done_bytes, share_done
-            raise_if_stopped()
-            if share >= share_done:
-                with lock:
-                    done_bytes += (share - share_done) * sizes[number]
-                    share_done = share
-                    progress("ingest", min(done_bytes, total_bytes), total_bytes)
-
+    @contextmanager
+    def opened(file: ListedFile, advance: Callable[[float], None]) -> Iterator[FileJob]:
         with (
             FileAccess(file, store, workers, rehash=ingest.rehash) as access,
             budget.account(file.path) as hold,
@@ -88,8 +84,29 @@ def ingest_files(ingest: Ingest, files: Sequence[ListedFile], progress: Progress
                 copy=access.local_copy,
                 fetch=access.fetch,
             )
+            yield FileJob(file, data, access, store, ingest.resources, workers)
+
+    def ingest_one(number: int) -> IngestedFile:
+        file = files[number]
+        share_done = 0.0
+
+        def advance(share: float) -> None:
+            nonlocal done_bytes, share_done
+            raise_if_stopped()
+            if share >= share_done:
+                with lock:
+                    done_bytes += (share - share_done) * sizes[number]
+                    share_done = share
+                    progress("ingest", min(done_bytes, total_bytes), total_bytes)
+
+        attributes = None
+        if file.attributes:  # It is closed before the data file opens, since few files may be open at once.
+            with opened(file.attributes, lambda _: advance(0)) as job:
+                _check_file(job.file, job.access)
+                attributes = read_attributes(job, file.columns)
+        with opened(file, advance) as job:
             earlier = ingest.earlier.get((file.source, file.input)) or EarlierShards(store, {})
-            ingested = _ingest_file(FileJob(file, data, access, store, ingest.resources, workers), earlier)
+            ingested = _ingest_file(job, attributes, earlier)
         advance(1.0)
         return ingested
 
@@ -101,14 +118,16 @@ def size_of(file: ListedFile) -> int:
     return sum(stamp_of(part).size for part in file.parts)
 
 
-def _ingest_file(job: FileJob, earlier: EarlierShards) -> IngestedFile:
+def _ingest_file(job: FileJob, attributes: Attributes | None, earlier: EarlierShards) -> IngestedFile:
     file = job.file
     file_notes = _check_file(file, job.access)
     reader = FORMATS[file.format]
     if isinstance(reader, TokenFormat):
         spec = spec_of_token_file(job, reader)
+        own = columns_of_data_file(job, spec.origin, attributes)
     else:
-        spec = spec_of_record_file(job, reader, earlier)
+        own = columns_of_data_file(job, job.record_file_origin(), attributes)
+        spec = spec_of_record_file(job, reader, own, earlier)
     key, shard, is_kept = find_or_make_shard(job, spec, earlier)
 
     # A stored shard serves any config, so what this config asks of it is checked on every run.
@@ -118,8 +137,11 @@ def _ingest_file(job: FileJob, earlier: EarlierShards) -> IngestedFile:
             raise bad_record_error(file.path, bad)
     check_declared(file.declared, "rows", file.declared.rows, shard.records)
 
+    columns = find_columns(job, shard.records, own, attributes)
     notes = [*file_notes, *spec.notes, *([KEPT_SHARD] if is_kept else [])]
-    ingested = IngestedFile(file.source, file.input, file.path, file.parts, key, folder, shard)
+    ingested = IngestedFile(
+        file.source, file.input, file.path, file.parts, key, folder, shard, found_columns=columns
+    )
     return ingested.with_notes(dict.fromkeys(notes, 1))
 
 

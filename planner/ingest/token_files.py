@@ -73,7 +73,9 @@ def spec_of_token_file(job: FileJob, reader: TokenFormat) -> ShardSpec:
     origin = digest_of([*map(access.digest, sidecars), digest])
     notes = (CUT_BY_DEFAULT,) if outline.is_cut_by_default else ()
     if not recipe.keeps_tokens:
-        copy = partial(copy_records, job, recipe, lambda data, wanted: _as_chunks(layout(), data, wanted))
+        copy = partial(
+            copy_records, job, recipe, lambda data, wanted: _as_chunks(layout(), data, wanted), None
+        )
         return ShardSpec(origin, recipe, copy, notes=notes)
 
     def write_index(writer: ShardWriter) -> Array | None:

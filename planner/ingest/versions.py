@@ -21,6 +21,8 @@ VERSIONS = {
     # What several encoders use.
     "tokenizer": 1,
     "preprocess": 1,
+    # The values that are stored of a column. Only the keys of columns record it.
+    "columns": 1,
     # Which files a `dataset` has, and what its card says of them. Plans and locks record it. No key does.
     "listing": 2,
     # Readers, by the name of their format. One that is not listed is at version 1.

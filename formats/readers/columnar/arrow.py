@@ -14,6 +14,7 @@ import pyarrow as pa
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.readers.base import RECORD_OVERHEAD, Chunk, DataFile, Declared, RecordFormat, Wanted
 from planfeed.formats.readers.columnar.arrow_columns import (
+    chunks_without_columns,
     column_at,
     key_paths,
     locate_all,
@@ -53,7 +54,7 @@ def _read(file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
     outermost = {path.keys[0] for path in located.values()}
     fields = [number for number, name in enumerate(schema.names) if name in outermost]
     has_bare_ids = len(schema) == 1 and pa.types.is_integer(schema.types[0])
-    by_batch = is_file and has_bare_ids and set(wanted.values()) == {"tokens"}
+    by_batch = is_file and has_bare_ids and set(wanted.values()) - {"scalar"} == {"tokens"}
     with _opened(file, included_fields=fields) as reader:
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         done = 0
@@ -62,8 +63,9 @@ def _read(file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
             if by_batch:
                 ends = np.cumsum([0, *map(len, group)])
                 columns = {name: pa.LargeListArray.from_arrays(ends, columns[name]) for name in located}
-            yield from split_into_chunks(file, columns, done)
-            done += len(group) if by_batch else sum(map(len, group))
+            count = len(group) if by_batch else sum(map(len, group))
+            yield from split_into_chunks(file, columns, done) if columns else chunks_without_columns(count)
+            done += count
 
 
 def _check_sizes(file: DataFile) -> int:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from planfeed.formats.errors import PlanfeedError, RecordError
 from planfeed.formats.readers.base import (
     RECORD_OVERHEAD,
+    STORED,
     WHOLE_RECORD,
     Chunk,
     Column,
@@ -66,12 +67,15 @@ def _locate(file: DataFile, schema: pa.Schema, name: str) -> tuple[str, ...]:
 
 
 def locate_all(file: DataFile, schema: pa.Schema, wanted: Wanted) -> dict[str, ColumnPath]:
-    """The path of each wanted column, except optional ones that the file lacks."""
+    """The path of each wanted column, except optional and stored ones that the file lacks."""
     known = {".".join(keys) for keys in key_paths(schema)}
-    names = [name for name, kind in wanted.items() if kind != "optional" or name in known]
+    kinds = dict.fromkeys(schema.names if WHOLE_RECORD in wanted else [], "value") | dict(wanted)
+    kinds.pop(WHOLE_RECORD, None)
+    paths = {name: name.removeprefix(STORED) if kind == "scalar" else name for name, kind in kinds.items()}
     return {
-        name: ColumnPath(_locate(file, schema, name), wanted.get(name) == "text")
-        for name in (schema.names if WHOLE_RECORD in wanted else names)
+        name: ColumnPath(_locate(file, schema, paths[name]), kind in ("text", "scalar"))
+        for name, kind in kinds.items()
+        if kind not in ("optional", "scalar") or paths[name] in known
     }
 
 
@@ -172,6 +176,11 @@ def expanded_bytes(array: pa.Array) -> int:
             return 8 * len(array)
         return 4 * len(array) + (pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0)
     return max(int(array.nbytes), len(array))
+
+
+def chunks_without_columns(count: int) -> Iterator[Chunk]:
+    """Records of a file that has none of the wanted columns."""
+    yield Chunk(partial(Records, count, {}), 0)
 
 
 def split_into_chunks(file: DataFile, columns: Mapping[str, pa.Array], first_record: int) -> Iterator[Chunk]:

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from planfeed.formats.readers.base import RECORD_OVERHEAD, Chunk, DataFile, RecordFormat, Records, Wanted
 from planfeed.formats.readers.columnar.arrow_columns import (
     ColumnPath,
+    chunks_without_columns,
     column_at,
     expanded_bytes,
     key_paths,
@@ -58,13 +59,12 @@ def _read(file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
         total = table.metadata.num_rows
         done = 0
         located = locate_all(file, table.schema_arrow, wanted) if total else {}
+        prefixes = tuple(f"{name}." for name in _names(located))
         for number, (rows, leaves) in enumerate(row_groups(data)):
             if not 0 <= rows <= total - done or number >= table.num_row_groups:
                 raise file.damaged(f"its row groups hold more than the {total:,} rows that its footer counts")
             if rows:
-                wanted_leaves = [
-                    leaf for leaf in leaves if any(f"{leaf.path}.".startswith(f"{name}.") for name in located)
-                ]
+                wanted_leaves = [leaf for leaf in leaves if f"{leaf.path}.".startswith(prefixes)]
                 yield from _chunks(file, table, _RowGroup(number, done, rows, wanted_leaves, data), located)
                 done += rows
                 file.advance(done / total)
@@ -72,10 +72,17 @@ def _read(file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
             raise file.damaged(f"its footer counts {total:,} rows, and it holds {done:,}")
 
 
+def _names(located: _ColumnPaths) -> list[str]:
+    return list(dict.fromkeys(".".join(path.keys) for path in located.values()))
+
+
 def _chunks(
     file: DataFile, table: pq.ParquetFile, group: _RowGroup, located: _ColumnPaths
 ) -> Iterator[Chunk]:
     """A small row group is one chunk, which any worker decodes. A large one is streamed, to bound memory."""
+    if not located:
+        yield from chunks_without_columns(group.rows)
+        return
     size = sum(leaf.size for leaf in group.leaves)
     row_bytes = size // group.rows + RECORD_OVERHEAD  # an estimate, raised below for dictionaries
     for leaf in group.leaves:
@@ -95,7 +102,7 @@ def _chunks(
     file.hold("a record", 4 * row_bytes)
     done = group.first
     at_once = max(1, file.room // 4 // row_bytes)
-    for batch in table.iter_batches(at_once, [group.number], list(located), use_threads=False):
+    for batch in table.iter_batches(at_once, [group.number], _names(located), use_threads=False):
         file.hold("a batch of rows", batch.nbytes)
         yield from split_into_chunks(file, {name: column_at(batch, located[name]) for name in located}, done)
         done += batch.num_rows
@@ -132,7 +139,7 @@ def _read_group(
     file: DataFile, metadata: pq.FileMetaData, group: _RowGroup, located: _ColumnPaths
 ) -> Records:
     with _opened(file, metadata=metadata) as table:
-        rows = table.read_row_group(group.number, list(located), use_threads=False)
+        rows = table.read_row_group(group.number, _names(located), use_threads=False)
         _check_rows(file, group, rows.num_rows)
         return Records(group.rows, {name: column_at(rows, located[name]) for name in located})
 
