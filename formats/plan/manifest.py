@@ -31,6 +31,17 @@ class StageSummary(msgspec.Struct, frozen=True, kw_only=True):
     tokens: dict[str, int]  # by source
 
 
+class Selection(msgspec.Struct, frozen=True, kw_only=True):
+    """A source before and after `where` and `subsample`. Each record counts once, however it is repeated."""
+
+    records_before: int
+    tokens_before: int
+    records_after: int  # An empty record is never selected.
+    tokens_after: int
+    times_seen: float  # how often the plan holds a record, on average over those that may be trained on
+    notes: list[str]
+
+
 class Account(msgspec.Struct, frozen=True, kw_only=True):
     """Where a source's tokens went: tokens_in = planned + truncated + sum(dropped) + unread."""
 
@@ -51,6 +62,7 @@ class Account(msgspec.Struct, frozen=True, kw_only=True):
     notes: dict[str, int]  # what ingest left out or changed
     epoch_records: int = 0  # the records that an epoch draws, or 0 in a plan that does not say
     epoch_tokens: int = 0  # the tokens that those records give, on average
+    selection: Selection | None = None  # None in a plan that does not say
 
 
 class Imbalance(msgspec.Struct, frozen=True):

@@ -63,10 +63,11 @@ class ColumnChunk(NamedTuple):
     columns: dict[str, pa.Array]
 
 
-def column_chunks(store: Store, columns: Mapping[str, StoredColumn], records: int) -> Iterator[ColumnChunk]:
-    """Columns of one file of `records` records, in their input's types, in order and in bounded memory."""
+def column_chunks(
+    store: Store, columns: Mapping[str, StoredColumn], records: int, start: int = 0
+) -> Iterator[ColumnChunk]:
+    """Columns of a file's records `start:records`, in their input's types and in bounded memory."""
     readers = {name: _Reader(store, column) for name, column in columns.items()}
-    start = 0
     while start < records:
         rests = {name: reader.rest_of_block(start) for name, reader in readers.items()}
         count = min([records - start, BLOCK_RECORDS, *map(len, rests.values())])

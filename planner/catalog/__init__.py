@@ -1,7 +1,8 @@
-"""The catalog: one list of all the records that may be trained on, made from the shards' indexes alone.
+"""The catalog: one list of the records that may be trained on, made from the shards' indexes and columns.
 
 - build.py (read it first) makes the catalog, and sizes an epoch of each source.
 - record_filter.py decides which records go in.
+- selection_notes.py says when a selection keeps nothing, or a holdout may leak.
 - shard_rules.py holds what later phases must know of each shard: `too_long`, and where its targets are.
 - scratch_array.py keeps the catalog's arrays on disk.
 """

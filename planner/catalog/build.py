@@ -4,9 +4,8 @@ It lies in scratch files, so that any number of shards takes two maps, and a few
 """
 
 import itertools
-import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,15 +15,17 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.parallel import threaded_map
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.shard import read_index
-from planfeed.planner.catalog.record_filter import LONG_RECORD, RecordFilter
-from planfeed.planner.catalog.scratch_array import Scratch
+from planfeed.planner.catalog.record_filter import KEPT, LONG_RECORD, ClassTotals, RecordFilter
+from planfeed.planner.catalog.scratch_array import GroupedScratch, Scratch
+from planfeed.planner.catalog.selection_notes import file_identity, holdout_notes, input_notes
 from planfeed.planner.catalog.shard_rules import SHARD_RULES, rules_for
-from planfeed.planner.config.schema import exact
+from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.corpus import Corpus
 from planfeed.planner.corpus.holdout import part_of
-from planfeed.planner.drop_reasons import no_drops
-from planfeed.planner.ingest.ingested_file import IngestedFile
+from planfeed.planner.drop_reasons import AFTER_SELECTION, RECORDS, TOKENS, no_drops
+from planfeed.planner.ingest.ingested_file import IngestedFile, files_by_input
 from planfeed.planner.layouts import LAYOUTS, RowLayout
+from planfeed.planner.selection.inputs import InputSelection, Labels, selections_of
 from planfeed.planner.slices import SLICE
 
 _INDEXES_AHEAD = 8  # From a bucket, each index is a slow download.
@@ -33,7 +34,11 @@ _TARGET_RANGE = np.dtype((np.int64, 2))  # a start and an end, in a shard's payl
 
 # An input's place in an epoch. It has `records` catalog entries, from `first_entry` on. The epoch passes
 # over them a whole number of times, in slots from `first_slot` on, and draws `draws` of those slots.
+# Each class of an input's `upsample` is an input here.
 _INPUT = np.dtype([(name, "i8") for name in ("first_slot", "first_entry", "records", "draws")])
+
+# For each chunk of records: their labels, the kept ones as slices, and the filter's verdicts.
+_Chunks = Iterator[tuple[Labels, Array, Array]]
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,10 @@ class SourceCatalog:
     longest_to_split: int  # record under `too_long: split`
     # How many slots have a record to split that is longer than LONG_RECORD, by the bit length of its size.
     long_slots: Counter[int]
+    # The records with tokens that `where` and `subsample` keep, each counted once.
+    selected_records: int
+    selected_tokens: int
+    notes: list[str]  # on a selection that may not be what its author meant
 
     def most_to_split(self, slots: int) -> int:
         """An upper bound on the tokens of the records to split, in any `slots` of the slots."""
@@ -62,7 +71,7 @@ class SourceCatalog:
 
 @dataclass(frozen=True)
 class Catalog:
-    entries: Array  # of SLICE, one for each kept record, input after input
+    entries: Array  # of SLICE, one for each kept record, input after input and class after class
     target_ranges: Array  # of all shards
     rules: Array  # of SHARD_RULES, by shard
     layout: RowLayout
@@ -80,34 +89,63 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
     for file in files:
         records_of_input[file.source, file.input] += file.shard.records
     if config.holdout:
-        _check_single_record_inputs(files, records_of_input)
+        _check_single_record_inputs(config, files, records_of_input)
+    selections = selections_of(config)
+    for key, input_files in files_by_input(files).items():
+        selections[key].check(input_files[0].columns)
 
     rules = np.zeros(len(files), SHARD_RULES)
-    inputs_of_source = defaultdict(list)
+    classes_of_source: dict[str, list[tuple[int, ClassTotals]]] = defaultdict(list)
+    notes = holdout_notes(config, files)
     by_input = itertools.groupby(range(len(files)), lambda shard: (files[shard].source, files[shard].input))
     with (
         Scratch(scratch, SLICE) as entries,
         Scratch(scratch, _TARGET_RANGE) as target_ranges,
         threaded_map(lambda file: read_index(file.folder, file.shard), files, _INDEXES_AHEAD) as indexes,
     ):
-        for (source, input_number), shard_numbers in by_input:
-            options = config.sources[source].inputs[input_number]
-            is_single_record = records_of_input[source, input_number] == 1
-            record_filter = RecordFilter(options, part, is_single_record=is_single_record)
-            inputs_of_source[source].append((entries.count, record_filter))
-            for number in shard_numbers:
+
+        def filter_shards(
+            numbers: Iterable[int], selection: InputSelection, record_filter: RecordFilter
+        ) -> _Chunks:
+            for number in numbers:
                 file = files[number]
                 index = next(indexes)
-                shard_rules = rules_for(file.shard, options, layout)
-                for kept, _ in record_filter.apply(file.shard, index, shard_rules, number):
-                    entries.append(kept)
+                shard_rules = rules_for(file.shard, selection.options, layout)
+                for labels in selection.labels(corpus.store, file.columns, index.offsets):
+                    yield labels, *record_filter.apply(file.shard, index, shard_rules, number, labels)
+                record_filter.count_ingest_drops(file.shard)
                 _check_fits_in_slices(file, record_filter.longest)
                 rules[number] = shard_rules[0]
                 rules[number]["first_range"] = target_ranges.count
                 target_ranges.append(index.targets)
                 rules[number]["end_range"] = target_ranges.count
-        sources = {name: _source_catalog(name, inputs) for name, inputs in inputs_of_source.items()}
+
+        for (source, input_number), shard_numbers in by_input:
+            selection = selections[source, input_number]
+            is_single_record = records_of_input[source, input_number] == 1
+            record_filter = RecordFilter(selection, part, is_single_record=is_single_record)
+            first_entry = entries.count
+            chunks = filter_shards(shard_numbers, selection, record_filter)
+            _append_by_class(entries, chunks, len(selection.repeats), scratch)
+            classes = record_filter.class_totals()
+            notes[source] += input_notes(selection, classes)
+            for totals in classes:
+                classes_of_source[source].append((first_entry, totals))
+                first_entry += totals.records
+        sources = {name: _source_catalog(name, each, notes[name]) for name, each in classes_of_source.items()}
         return Catalog(entries.finish(), target_ranges.finish(), rules, layout, sources, files)
+
+
+def _append_by_class(entries: Scratch, chunks: _Chunks, classes: int, scratch: Path) -> None:
+    """Append the kept records of one input, class after class."""
+    if classes == 1:
+        for _, kept, _ in chunks:
+            entries.append(kept)
+        return
+    with GroupedScratch(scratch, SLICE, classes) as by_class:
+        for labels, kept, verdicts in chunks:
+            by_class.append(kept, labels.classes[verdicts == KEPT])
+        entries.append(by_class.finish())
 
 
 def _check_fits_in_slices(file: IngestedFile, longest: int) -> None:
@@ -120,31 +158,29 @@ def _check_fits_in_slices(file: IngestedFile, longest: int) -> None:
 
 
 def _check_single_record_inputs(
-    files: Sequence[IngestedFile], records_of_input: Counter[tuple[str, int]]
+    config: Config, files: Sequence[IngestedFile], records_of_input: Counter[tuple[str, int]]
 ) -> None:
     """Refuse a file of one record that is a whole input once, and a part of an input elsewhere."""
     was_whole_input: dict[object, bool] = {}
     for file in files:
-        if file.shard.records != 1:
+        if file.shard.records != 1 or config.sources[file.source].inputs[file.input].holdout_by:
             continue
         is_whole_input = records_of_input[file.source, file.input] == 1
-        # Under `identity: index`, different files of one size have one origin.
-        identity = file.shard.origin if file.shard.payload.hashed else file.path.resolve()
-        if was_whole_input.setdefault(identity, is_whole_input) != is_whole_input:
+        if was_whole_input.setdefault(file_identity(file), is_whole_input) != is_whole_input:
             raise PlanfeedError(
                 f"{file.path} is the only record of one input, which holds out its tail, and one of "
                 "several in another, which would train on that tail. List it alone in both."
             )
 
 
-def _source_catalog(name: str, filtered: list[tuple[int, RecordFilter]]) -> SourceCatalog:
-    """Lay out an epoch. `filtered` has each input's first catalog entry, and its filter with the totals."""
+def _source_catalog(name: str, classes: list[tuple[int, ClassTotals]], notes: list[str]) -> SourceCatalog:
+    """Lay out an epoch. `classes` has the first catalog entry and the totals of each class of each input."""
     inputs = []
     drops = no_drops()
     long_slots = Counter[int]()
     slots = slot_tokens = size = tokens_in = 0
-    for first_entry, kept in filtered:
-        draws = kept.options.choose or math.floor(kept.records * exact(kept.options.repeat or 1))
+    for first_entry, kept in classes:
+        draws = kept.draws
         if draws and not kept.records:
             raise PlanfeedError(
                 f"sources.{name}: `choose` asks for {draws:,} records of an input that has none."
@@ -161,13 +197,17 @@ def _source_catalog(name: str, filtered: list[tuple[int, RecordFilter]]) -> Sour
         slot_tokens += passes * kept.tokens
         drops += passes * kept.drops
         long_slots.update({bits: passes * n for bits, n in enumerate(kept.long_to_split.tolist()) if n})
+    dropped_later = sum((kept.drops for _, kept in classes), no_drops())[AFTER_SELECTION].sum(axis=0)
     return SourceCatalog(
         inputs=np.array(inputs, _INPUT),
         slots=slots,
         slot_tokens=slot_tokens,
         drops=drops,
         size=size,
-        shortest=min(kept.shortest for _, kept in filtered),
-        longest_to_split=max(kept.longest_to_split for _, kept in filtered),
+        shortest=min(kept.shortest for _, kept in classes),
+        longest_to_split=max(kept.longest_to_split for _, kept in classes),
         long_slots=long_slots,
+        selected_records=sum(kept.records for _, kept in classes) + int(dropped_later[RECORDS]),
+        selected_tokens=sum(kept.tokens for _, kept in classes) + int(dropped_later[TOKENS]),
+        notes=notes,
     )

@@ -1,10 +1,11 @@
 """The drop rules of the catalog phase: which of an input's records may be trained on.
 
-The filter reads only the shards' indexes. `_filter_chunk` has the rules themselves.
+The filter reads the shards' indexes, and the labels that selection/ makes of their columns.
+`_filter_chunk` has the rules themselves.
 """
 
 import math
-from collections.abc import Iterator
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from planfeed.formats.common.intrinsics import scale
 from planfeed.formats.common.jit import helper, lean_kernel
 from planfeed.formats.shards.shard import Index, Shard
 from planfeed.planner.catalog.shard_rules import SPLIT, count_targets
-from planfeed.planner.config.inputs import Input
+from planfeed.planner.config.schema import exact
 from planfeed.planner.drop_reasons import (
     BAD,
     EMPTY,
@@ -25,10 +26,14 @@ from planfeed.planner.drop_reasons import (
     NO_TARGETS,
     PREPROCESS,
     RECORDS,
+    SUBSAMPLE,
     TOKENS,
+    WHERE,
     count_drop,
     no_drops,
 )
+from planfeed.planner.selection.inputs import InputSelection, Labels
+from planfeed.planner.selection.value_hash import HASH_RANGE, NO_VALUE
 from planfeed.planner.slices import SLICE
 
 KEPT = -1  # the verdict on a record that passes. Any other is the number of a drop rule.
@@ -37,16 +42,21 @@ LONG_RECORD = 1 << 14  # Longer records are rare enough to be counted by size, f
 # The note in which a shard counts the records that each of these rules dropped at ingest.
 INGEST_NOTES = {BAD: "bad_records", PREPROCESS: "records_that_preprocess_leaves_out"}
 
-_RECORDS_AT_ONCE = 1 << 16
-_HASH_RANGE = 1 << 60
 _NO_LENGTH = 1 << 60  # longer than any record
+_TOTALS = np.dtype(
+    [(name, "i8") for name in ("records", "tokens", "shortest", "longest", "longest_to_split")]
+)
 
 
 class _Criteria(NamedTuple):
     """What a record of one shard must meet."""
 
+    # A record is in the subsample if its hash under this key is below `subsample_hash`.
+    subsample_key: int
+    subsample_hash: int
     min_tokens: int
-    # A record is in the wanted part of the holdout if its hash under this key is in `low_hash:high_hash`.
+    # A record is in the wanted part of the holdout if the hash of its `holdout_by` value, or else its own
+    # hash under this key, is in `low_hash:high_hash`.
     holdout_key: int
     low_hash: int
     high_hash: int
@@ -55,94 +65,127 @@ class _Criteria(NamedTuple):
     held_tail: int
 
 
-class RecordFilter:
-    """Filters the records of one input, shard by shard, and keeps totals of what it keeps and drops.
+@dataclass(frozen=True)
+class ClassTotals:
+    """What the filter made of one class of an input's records."""
 
-    `part` is the range in [0, 1) that the holdout leaves to this plan.
+    draws: int  # of its kept records, in an epoch
+    drops: Array
+    # The others describe the kept records.
+    records: int
+    tokens: int
+    shortest: int
+    longest_to_split: int  # under `too_long: split`
+    # How many of the records to split are longer than LONG_RECORD, by the bit length of their size.
+    long_to_split: Array
+
+
+class RecordFilter:
+    """Filters the records of one input, chunk by chunk, and keeps totals of what it keeps and drops.
+
+    `part` is the range in [0, 1) that the holdout leaves to this plan. The records that are empty or fail
+    `where` belong to no class, and are counted with the last.
     """
 
-    def __init__(self, options: Input, part: tuple[Fraction, Fraction], *, is_single_record: bool) -> None:
-        self.options = options
-        self.drops = no_drops()
-        # The totals below describe the kept records.
-        self.records = 0
-        self.tokens = 0
-        self.shortest = _NO_LENGTH
-        self.longest = 0
-        self.longest_to_split = 0  # under `too_long: split`
-        # How many of the records to split are longer than LONG_RECORD, by the bit length of their size.
-        self.long_to_split = np.zeros(64, np.int64)
+    def __init__(
+        self, selection: InputSelection, part: tuple[Fraction, Fraction], *, is_single_record: bool
+    ) -> None:
+        self._options = selection.options
+        self._repeats = selection.repeats
         self._part = part
         self._is_single_record = is_single_record
+        # Each has an item for each class.
+        self._totals = np.zeros(len(self._repeats), _TOTALS)
+        self._totals["shortest"] = _NO_LENGTH
+        self._drops = np.stack([no_drops()] * len(self._repeats))
+        self._long_to_split = np.zeros((len(self._repeats), 64), np.int64)
+
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest record kept so far."""
+        return int(self._totals["longest"].max())
 
     def apply(
-        self, shard: Shard, index: Index, rules: Array, shard_number: int, records: range | None = None
-    ) -> Iterator[tuple[Array, Array]]:
-        """Filter a shard in chunks. For each, yield the kept records as slices, and every record's verdict.
-
-        The next chunk overwrites both arrays. An audit may ask for only some `records`, and the totals then
-        mean nothing.
-        """
-        records = range(shard.records) if records is None else records
-        criteria = self._criteria(shard, rules)
-        target_ranges = read_only(index.targets)
-        kept = np.empty(min(_RECORDS_AT_ONCE, shard.records), SLICE)
+        self, shard: Shard, index: Index, rules: Array, shard_number: int, labels: Labels
+    ) -> tuple[Array, Array]:
+        """Filter the records that `labels` covers. Returns the kept ones as slices, and every verdict."""
+        kept = np.empty(labels.end - labels.start, SLICE)
         verdicts = np.empty(len(kept), np.int8)
-        for first in records[::_RECORDS_AT_ONCE]:
-            offsets = index.offsets[first : min(first + _RECORDS_AT_ONCE, records.stop) + 1]
-            count, tokens, shortest, longest = _filter_chunk(
-                offsets,
-                target_ranges,
-                rules,
-                criteria,
-                shard_number,
-                first,
-                kept,
-                verdicts,
-                self.drops,
-                self.long_to_split,
-            )
-            self.records += count
-            self.tokens += tokens
-            self.shortest = min(self.shortest, shortest)
-            self.longest = max(self.longest, longest)
-            if rules["too_long"] == SPLIT:
-                self.longest_to_split = max(self.longest_to_split, longest)
-            yield kept[:count], verdicts[: len(offsets) - 1]
-        # A record that ingest dropped is empty in the index, so the kernel counted it under EMPTY.
+        count = _filter_chunk(
+            index.offsets,
+            read_only(index.targets),
+            rules,
+            self._criteria(shard, rules),
+            shard_number,
+            labels,
+            kept,
+            verdicts,
+            self._totals,
+            self._drops,
+            self._long_to_split,
+        )
+        return kept[:count], verdicts
+
+    def count_ingest_drops(self, shard: Shard) -> None:
+        """A record that ingest dropped is empty in the index. Move its count from EMPTY to its own rule."""
         for rule, note in INGEST_NOTES.items():
-            self.drops[rule, RECORDS] += shard.notes.get(note, 0)
-            self.drops[EMPTY, RECORDS] -= shard.notes.get(note, 0)
+            self._drops[-1, rule, RECORDS] += shard.notes.get(note, 0)
+            self._drops[-1, EMPTY, RECORDS] -= shard.notes.get(note, 0)
+
+    def class_totals(self) -> list[ClassTotals]:
+        found = []
+        for number, (records, tokens, shortest, _, longest_to_split) in enumerate(self._totals.tolist()):
+            draws = self._options.choose or math.floor(records * self._repeats[number])
+            found.append(
+                ClassTotals(
+                    draws=draws,
+                    drops=self._drops[number],
+                    records=records,
+                    tokens=tokens,
+                    shortest=shortest,
+                    longest_to_split=longest_to_split,
+                    long_to_split=self._long_to_split[number],
+                )
+            )
+        return found
 
     def _criteria(self, shard: Shard, rules: Array) -> _Criteria:
         start, end = self._part
-        key = key_of("holdout", shard.origin)
-        if self._is_single_record and rules["lead"] and not shard.masked:
-            # A single-record input of plain text holds out its tail, and not the whole record. The range
-            # [0, 1) runs backward over the tokens, so the first held-out part takes the very end.
-            return _Criteria(
-                min_tokens=self.options.min_tokens,
-                holdout_key=key,
-                low_hash=0,
-                high_hash=_HASH_RANGE,
-                held_head=shard.tokens - math.floor(shard.tokens * end),
-                held_tail=math.floor(shard.tokens * start),
-            )
-        return _Criteria(
-            min_tokens=self.options.min_tokens,
-            holdout_key=key,
-            low_hash=math.floor(start * _HASH_RANGE),
-            high_hash=math.floor(end * _HASH_RANGE),
+        criteria = _Criteria(
+            subsample_key=key_of("subsample", shard.origin),
+            subsample_hash=math.floor(exact(self._options.subsample or 1) * HASH_RANGE),
+            min_tokens=self._options.min_tokens,
+            holdout_key=key_of("holdout", shard.origin),
+            low_hash=math.floor(start * HASH_RANGE),
+            high_hash=math.floor(end * HASH_RANGE),
             held_head=0,
             held_tail=0,
         )
+        if self._is_single_record and rules["lead"] and not shard.masked and not self._options.holdout_by:
+            # A single-record input of plain text holds out its tail, and not the whole record. The range
+            # [0, 1) runs backward over the tokens, so the first held-out part takes the very end.
+            return criteria._replace(
+                low_hash=0,
+                high_hash=HASH_RANGE,
+                held_head=shard.tokens - math.floor(shard.tokens * end),
+                held_tail=math.floor(shard.tokens * start),
+            )
+        return criteria
 
 
 @helper
-def _is_in_part(criteria: _Criteria, record: int) -> bool:
-    if criteria.high_hash - criteria.low_hash == _HASH_RANGE:  # Without a holdout, spare the hash.
+def _is_in_subsample(criteria: _Criteria, record: int) -> bool:
+    if criteria.subsample_hash == HASH_RANGE:  # Without `subsample`, spare the hash.
         return True
-    return criteria.low_hash <= scale(fold(criteria.holdout_key, record), _HASH_RANGE) < criteria.high_hash
+    return scale(fold(criteria.subsample_key, record), HASH_RANGE) < criteria.subsample_hash
+
+
+@helper
+def _is_in_part(criteria: _Criteria, record: int, value_hash: int) -> bool:
+    if criteria.high_hash - criteria.low_hash == HASH_RANGE:  # Without a holdout, spare the hash.
+        return True
+    hashed = scale(fold(criteria.holdout_key, record), HASH_RANGE) if value_hash == NO_VALUE else value_hash
+    return criteria.low_hash <= hashed < criteria.high_hash
 
 
 @helper
@@ -160,47 +203,58 @@ def _filter_chunk(
     rules: Array,
     criteria: _Criteria,
     shard: int,
-    first_record: int,
+    labels: Labels,
     kept: Array,
     verdicts: Array,
+    totals: Array,
     drops: Array,
     long_to_split: Array,
-) -> tuple[int, int, int, int]:
-    """Fill `kept` and `verdicts`. Returns the kept records' count, tokens, least and greatest length."""
+) -> int:
+    """Fill `kept` and `verdicts`, and add to the last three arrays. Returns the count of kept records."""
     held = criteria.held_head + criteria.held_tail
+    classes = labels.classes
+    value_hashes = labels.value_hashes
     count = 0
-    total = 0
-    shortest = _NO_LENGTH
-    longest = 0
-    for i in range(len(offsets) - 1):
-        record = first_record + i
-        tokens = offsets[i + 1] - offsets[i]
+    for i in range(len(verdicts)):
+        record = labels.start + i
+        tokens = offsets[record + 1] - offsets[record]
+        value_hash = value_hashes[i] if len(value_hashes) else NO_VALUE
         # The rules, in the order of DROP_RULES. In a helper of their own they take twice the time.
         if tokens == 0:
             verdict = EMPTY
+        elif classes[i] < 0:
+            verdict = WHERE
+        elif not _is_in_subsample(criteria, record):
+            verdict = SUBSAMPLE
         elif tokens < criteria.min_tokens:
             verdict = MIN_TOKENS
-        elif tokens == held or not _is_in_part(criteria, record):
+        elif tokens == held or not _is_in_part(criteria, record, value_hash):
             verdict = HOLDOUT
-        elif rules[0]["masked"] and count_targets(target_ranges, rules[0], offsets[i], tokens) == 0:
+        elif rules[0]["masked"] and count_targets(target_ranges, rules[0], offsets[record], tokens) == 0:
             verdict = NO_TARGETS
         else:
             verdict = KEPT
         verdicts[i] = verdict
+        number = len(totals) - 1 if tokens == 0 or classes[i] < 0 else classes[i]
         if verdict != KEPT:
-            count_drop(drops, verdict, tokens)
+            count_drop(drops[number], verdict, tokens)
             continue
         entry = kept[count]
         entry["shard"] = shard
         entry["record"] = record
         entry["start"] = criteria.held_head
         entry["end"] = tokens - criteria.held_tail
-        entry["position"] = offsets[i] + criteria.held_head
+        entry["position"] = offsets[record] + criteria.held_head
         count += 1
-        total += tokens - held
-        shortest = min(shortest, tokens - held)
-        longest = max(longest, tokens)
-        if tokens > LONG_RECORD and rules[0]["too_long"] == SPLIT:
-            long_to_split[_bit_length(tokens)] += 1
-    drops[HOLDOUT, TOKENS] += count * held
-    return count, total, shortest, longest
+        total = totals[number]
+        total["records"] += 1
+        total["tokens"] += tokens - held
+        total["shortest"] = min(total["shortest"], tokens - held)
+        total["longest"] = max(total["longest"], tokens)
+        if rules[0]["too_long"] == SPLIT:
+            total["longest_to_split"] = max(total["longest_to_split"], tokens)
+            if tokens > LONG_RECORD:
+                long_to_split[number, _bit_length(tokens)] += 1
+        if held:
+            drops[number, HOLDOUT, TOKENS] += held
+    return count

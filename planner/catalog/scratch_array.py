@@ -14,6 +14,7 @@ from planfeed.formats.storage.npy import map_open_file
 # Linux can cache and map writes of this size as huge pages, which halves the cost of a random read.
 _CHUNK_BYTES = 2 << 20
 _CHUNKS_QUEUED = 2  # for the writing thread
+_SORTED_AT_ONCE = 1 << 18  # items
 
 
 class Scratch(ExitStack):
@@ -51,3 +52,36 @@ class Scratch(ExitStack):
 
     def _write(self, chunk: Array) -> None:
         self._file.write(chunk.data)
+
+
+class GroupedScratch(ExitStack):
+    """An array to append to, whose items each have a group, and end up sorted by it."""
+
+    def __init__(self, folder: Path, dtype: DTypeLike, groups: int) -> None:
+        super().__init__()
+        self._items = self.enter_context(Scratch(folder, dtype))
+        self._groups = self.enter_context(Scratch(folder, np.min_scalar_type(groups)))  # for a radix sort
+        self._sorted = self.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+        self._sizes = np.zeros(groups, np.int64)
+
+    def append(self, items: Array, groups: Array) -> None:
+        self._items.append(items)
+        self._groups.append(groups)
+        self._sizes += np.bincount(groups, minlength=len(self._sizes))
+
+    def finish(self) -> Array:
+        """Map all the items, group after group, and within a group in the order of appending."""
+        items = self._items.finish()
+        groups = self._groups.finish()
+        next_places = np.cumsum(self._sizes) - self._sizes
+        for start in range(0, len(items), _SORTED_AT_ONCE):
+            chunk = slice(start, start + _SORTED_AT_ONCE)
+            in_order = items[chunk].take(np.argsort(groups[chunk], kind="stable"))
+            counts = np.bincount(groups[chunk], minlength=len(self._sizes))
+            ends = np.cumsum(counts)
+            for group in np.flatnonzero(counts).tolist():
+                self._sorted.seek(next_places[group] * items.itemsize)
+                self._sorted.write(in_order[ends[group] - counts[group] : ends[group]].data)
+            next_places += counts
+        self._sorted.flush()
+        return np.frombuffer(map_open_file(self._sorted), items.dtype)

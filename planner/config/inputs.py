@@ -13,8 +13,21 @@ from planfeed.formats.readers.charsets import check_encoding
 from planfeed.formats.shards.shard import FIELD_DTYPES
 from planfeed.planner.config.column_patterns import columns_in
 from planfeed.planner.config.roles import check_roles
-from planfeed.planner.config.schema import ByteLimit, Bytes, Count, Name, Number, Settings, Size, TokenId, Uri
+from planfeed.planner.config.schema import (
+    ByteLimit,
+    Bytes,
+    ConditionText,
+    Count,
+    Name,
+    Number,
+    Settings,
+    Size,
+    TokenId,
+    Uri,
+)
 from planfeed.planner.layouts import LAYOUTS
+
+Factor = Annotated[float, Meta(gt=0, le=10**9)]
 
 # The three ways to say where an input's files are, and the other keys that go with each way.
 _FILE_KEYS = {
@@ -82,6 +95,8 @@ class InputOptions(Settings, frozen=True, kw_only=True):
     identity: Literal["content", "index"] = "content"
     preprocess: Name | None = None
     columns: list[Name] | None = None
+    subsample: Annotated[float, Meta(gt=0, le=1)] | None = None
+    holdout_by: Name | None = None
     layout: Literal["decoder_only", "encoder_decoder"] = "decoder_only"
     target_responses: Literal["all", "last"] | None = None
     target_prompts: Name = "none"
@@ -100,7 +115,13 @@ class InputOptions(Settings, frozen=True, kw_only=True):
     records_key: Name | None = None
 
 
-class Input(InputOptions, frozen=True, kw_only=True):
+class SharedInputOptions(InputOptions, frozen=True, kw_only=True):
+    """Keys of an input that may also stand in its source."""
+
+    upsample: dict[ConditionText, Factor] | None = None
+
+
+class Input(SharedInputOptions, frozen=True, kw_only=True):
     files: Annotated[list[FileEntry], Meta(min_length=1)] = []
     manifest: Uri | None = None
     dataset: Uri | None = None
@@ -118,14 +139,16 @@ class Input(InputOptions, frozen=True, kw_only=True):
     tools: Name | None = None
     turns: Name | None = None
     attributes: Annotated[list[Uri], Meta(min_length=1)] | None = None
-    repeat: Annotated[float, Meta(gt=0, le=10**9)] | None = None
+    where: ConditionText | None = None
+    repeat: Factor | None = None
     choose: Count | None = None
 
     def __post_init__(self) -> None:
         self._at_most_one("text", "tokens", "prompt", "messages", "turns")
         self._at_most_one("text", "prompt", "messages", "turns", "loss_mask", "labels")
         self._check_examples()
-        self._at_most_one("repeat", "choose")
+        for name in "repeat", "upsample", "subsample":
+            self._at_most_one(name, "choose")
         check_roles(self.roles)
         self._at_most_one("separator", "record_length")
         if self.delimiter and (len(self.delimiter) > 1 or self.delimiter in '"\r\n'):

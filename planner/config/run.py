@@ -1,7 +1,7 @@
 """The config of a run: its top level, sources and stages, and the rules between their keys."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
@@ -11,8 +11,18 @@ from planfeed.formats.common.decode import ConfigValue, build, fields, plain
 from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.formats.storage.settings import Storage, storage_from
 from planfeed.formats.topology import DATA_DIMS
-from planfeed.planner.config.inputs import Field, Input, InputOptions, Limits
-from planfeed.planner.config.schema import Count, Name, Number, Settings, Size, TokenId, Uri, exact
+from planfeed.planner.config.inputs import Field, Input, InputOptions, Limits, SharedInputOptions
+from planfeed.planner.config.schema import (
+    ConditionText,
+    Count,
+    Name,
+    Number,
+    Settings,
+    Size,
+    TokenId,
+    Uri,
+    exact,
+)
 from planfeed.planner.layouts import layout_for
 
 InputKey = tuple[str, int]  # an input's source, and its number in that source
@@ -30,16 +40,17 @@ class SourceOptions(Settings, frozen=True, kw_only=True):
 
 
 class Source(SourceOptions, frozen=True, kw_only=True):
-    passes_down: ClassVar = (InputOptions,)
+    passes_down: ClassVar = (SharedInputOptions,)
 
     inputs: Annotated[list[Input], Meta(min_length=1)]
+    where: ConditionText | None = None  # It holds beside each input's own, so it is not passed down.
 
     @staticmethod
     def expand(given: ConfigValue) -> dict[str, ConfigValue]:
         """A source of one input is written as that input, or as its files alone."""
         entries = given.entries() if given.is_mapping else {"files": given}
         if "inputs" in entries:
-            _refuse_input_keys(entries)
+            _refuse_input_keys(entries, fields(SharedInputOptions) | fields(Source))
             return entries
         valid = fields(Input) | fields(Source)
         for name, entry in entries.items():
@@ -148,7 +159,7 @@ class Config(Settings, frozen=True, kw_only=True):
         if name := min(entries.keys() & {"epochs", "steps", "tokens"}, default=None):
             column = " A column of tokens is named in its input." if name == "tokens" else ""
             raise entries[name].error(f"a run's length belongs to a stage: `stages: {{{name}: N}}`.{column}")
-        _refuse_input_keys(entries)
+        _refuse_input_keys(entries, fields(InputOptions))
         values = {name: entry.value for name, entry in entries.items()}
         layout = layout_for(values.get("layout"), values.get("fields"))
         defaults = {"stages": {"epochs": 1}, **layout.config_defaults}
@@ -161,10 +172,10 @@ class Config(Settings, frozen=True, kw_only=True):
         return [stage.name or f"stage{number}" for number, stage in enumerate(self.stages)]
 
 
-def _refuse_input_keys(entries: dict[str, ConfigValue]) -> None:
+def _refuse_input_keys(entries: dict[str, ConfigValue], allowed: Container[str]) -> None:
     """Refuse keys such as `files` and `text` above an input, where they cannot be defaults."""
     for name, entry in entries.items():
-        if name in fields(Input) and name not in fields(InputOptions):
+        if name in fields(Input) and name not in allowed:
             raise entry.error("this key has no default, so it cannot stand here. Put it in each input.")
 
 

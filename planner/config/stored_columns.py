@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from planfeed.planner.config.condition import parse_condition
 from planfeed.planner.config.inputs import Input
 from planfeed.planner.config.run import Config
 
@@ -19,5 +20,10 @@ class ColumnsToStore:
 def columns_to_store(config: Config, source: str, settings: Input) -> ColumnsToStore:
     """The columns of the input `settings`, which belongs to the source named `source`."""
     required = dict.fromkeys(settings.columns or [], "columns")
+    conditions = [("where", config.sources[source].where), ("where", settings.where)]
+    for key, text in [*conditions, *(("upsample", text) for text in settings.upsample or {})]:
+        required |= dict.fromkeys(parse_condition(text).columns if text else [], key)
+    if settings.holdout_by:
+        required[settings.holdout_by] = "holdout_by"
     optional: list[str] = []
     return ColumnsToStore(required, optional)

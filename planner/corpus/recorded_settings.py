@@ -17,7 +17,7 @@ from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.tokenizer.load import TokenizerFacts
 
 # The keys of an input that the steps after ingest read.
-_AFTER_INGEST = ("min_tokens", "too_long", "repeat", "choose")
+_AFTER_INGEST = ("min_tokens", "too_long", "repeat", "choose", "where", "upsample", "subsample", "holdout_by")
 # The keys of an input that change no shard.
 NOT_IN_SHARDS = (*_AFTER_INGEST, "on_error", "columns")
 
@@ -42,6 +42,8 @@ def recorded_settings(
     for source in settings["sources"].values():
         for recorded in source["inputs"]:
             del recorded["files"]
+            if recorded["upsample"] is not None:  # A list, because the conditions' order matters.
+                recorded["upsample"] = list(map(list, recorded["upsample"].items()))
             for key in "manifest", "dataset":
                 recorded[key] = recorded[key] and without_secrets(recorded[key])
             recorded["attributes"] = recorded["attributes"] and list(
@@ -63,15 +65,17 @@ def config_from(settings: dict[str, Any]) -> Config:
     raw["holdout"] = dict(settings["holdout"])
     raw["stages"] = [{**stage, "exclude": []} for stage in settings["stages"]]
     raw["sources"] = {
-        name: {
-            **source,
-            "inputs": [
-                {"files": "-", **{key: each[key] for key in _AFTER_INGEST}} for each in source["inputs"]
-            ],
-        }
+        name: {**source, "inputs": list(map(_input_from, source["inputs"]))}
         for name, source in settings["sources"].items()
     }
     return parse_config(raw, {})
+
+
+def _input_from(recorded: dict[str, Any]) -> dict[str, Any]:
+    raw = {key: recorded[key] for key in _AFTER_INGEST if recorded.get(key) is not None}
+    if "upsample" in raw:
+        raw["upsample"] = dict(raw["upsample"])
+    return {"files": "-", **raw}
 
 
 def as_json(value: object) -> Any:

@@ -12,10 +12,11 @@ from planfeed.formats.common.arrays import Array, read_only
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.exclusions import RECORD, STAGE, WHOLE_FILE, of_shard
 from planfeed.formats.shards.shard import bad_records, read_index
+from planfeed.formats.shards.store import Store
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.record_filter import INGEST_NOTES, KEPT, RecordFilter
 from planfeed.planner.catalog.shard_rules import DROP, ERROR, SPLIT, rules_for
-from planfeed.planner.config.run import Config
+from planfeed.planner.config.run import Config, InputKey
 from planfeed.planner.corpus.holdout import part_of
 from planfeed.planner.corpus.recorded_settings import config_from
 from planfeed.planner.drop_reasons import (
@@ -30,11 +31,13 @@ from planfeed.planner.drop_reasons import (
     SKIP_STEPS,
     TOO_LONG,
     TRUNCATED,
+    WHERE,
     Phase,
     no_drops,
 )
 from planfeed.planner.explain.token_ranges import TokenRanges
 from planfeed.planner.layouts import LAYOUTS
+from planfeed.planner.selection.inputs import InputSelection, selections_of
 from planfeed.planner.slices import SLICE, join
 from planfeed.planner.steps.pack import RowShape, pack, slices_of_records
 
@@ -69,12 +72,14 @@ class Absence:
     """Explains gaps. Memory grows with the gaps of one call, so ask for some at a time, in their order."""
 
     def __init__(self, plan: Plan) -> None:
-        records_of_input = Counter[tuple[str, int]]()
+        records_of_input = Counter[InputKey]()
         for line in plan.lines():
             records_of_input[line.source, line.input] += line.records
         config = config_from(plan.manifest.settings)
         # Opening a shard hashes its index, and a large shard is asked about many times in a row.
-        self._replay_of = lru_cache(1)(partial(_ShardReplay, plan, config, records_of_input))
+        self._replay_of = lru_cache(1)(
+            partial(_ShardReplay, plan, config, selections_of(config), records_of_input)
+        )
 
     def reasons(self, shard: int, gaps: Gaps) -> Iterator[tuple[int, dict[str, Any]]]:
         """For each part of a gap that lies within its record, yield the gap's index and the reason."""
@@ -85,7 +90,12 @@ class _ShardReplay:
     """Applies each phase of the planner to some records of one shard."""
 
     def __init__(
-        self, plan: Plan, config: Config, records_of_input: Counter[tuple[str, int]], number: int
+        self,
+        plan: Plan,
+        config: Config,
+        selections: dict[InputKey, InputSelection],
+        records_of_input: Counter[InputKey],
+        number: int,
     ) -> None:
         self._manifest = manifest = plan.manifest
         line = plan.shard(number)
@@ -95,11 +105,17 @@ class _ShardReplay:
         self._next_bad = next(self._bad_records, None)
         self._exclusions = of_shard(plan.exclusions, number)
 
-        options = config.sources[line.source].inputs[line.input]
+        selection = selections[line.source, line.input]
+        options = selection.options
+        self._where = list(selection.where.items())
+        store = next(each for each in map(Store, plan.store_folders) if each.folder(line.key) == folder)
+        self._labels = partial(selection.labels, store, line.columns, self._index.offsets)
         part = part_of(config, manifest.settings["holdout_used"])
         is_single_record = records_of_input[line.source, line.input] == 1
-        self._filter = RecordFilter(options, part, is_single_record=is_single_record)
-        self._is_sampled = bool(options.choose or (options.repeat or 1) % 1)
+        self._filter = RecordFilter(selection, part, is_single_record=is_single_record)
+        self._is_sampled = np.array(
+            [bool(options.choose or each % 1) for each in selection.repeats]
+        )  # by class
         self._layout = LAYOUTS[manifest.layout.kind]
         self._rules = rules_for(self._shard, options, self._layout)
         if self._rules["too_long"] == ERROR:  # The plan was made, so the run never reached a long record.
@@ -115,7 +131,7 @@ class _ShardReplay:
         if not len(inside):
             return
         records, record_of_gap = np.unique(gaps.records[inside], return_inverse=True)
-        verdicts, cataloged = self._filtered(records)
+        verdicts, classes, cataloged = self._filtered(records)
 
         # A single-record input holds out a part of its record, so cut each gap at the catalog entry's edges.
         entry_edges = np.zeros((len(records), 2), np.int64)
@@ -126,29 +142,32 @@ class _ShardReplay:
         gap_numbers = inside[gap_of_part]
         parts = Gaps(gaps.records[gap_numbers], starts, ends, gaps.is_skipped[gap_numbers])
 
-        masks, later_reasons = zip(*self._after_filter(cataloged, parts), strict=True)
+        part_classes = classes[record_of_gap[gap_of_part]]
+        masks, later_reasons = zip(*self._after_filter(cataloged, parts, part_classes), strict=True)
         first_to_apply = np.select([np.broadcast_to(mask, len(starts)) for mask in masks], range(len(masks)))
         part_verdicts = verdicts[record_of_gap[gap_of_part]]
-        columns = gap_numbers, parts.records, starts, ends, part_verdicts, first_to_apply
-        for gap, record, start, end, verdict, first in zip(*(each.tolist() for each in columns), strict=True):
-            name, explanation = self._reason_up_to_filter(record, verdict) or later_reasons[first]
+        columns = gap_numbers, parts.records, starts, ends, part_verdicts, part_classes, first_to_apply
+        rows = zip(*(each.tolist() for each in columns), strict=True)
+        for gap, record, start, end, verdict, record_class, first in rows:
+            name, explanation = (
+                self._reason_up_to_filter(record, verdict, record_class) or later_reasons[first]
+            )
             yield gap, {"start": start, "end": end, "reason": name, "explanation": explanation}
 
-    def _filtered(self, records: Array) -> tuple[Array, Array]:
-        """The record filter's verdicts on some sorted records, and the catalog entries of those it keeps."""
-        first = int(records[0])
-        covering = range(first, int(records[-1]) + 1)
+    def _filtered(self, records: Array) -> tuple[Array, Array, Array]:
+        """The verdicts and classes of some sorted records, and the catalog entries of those that are kept."""
         verdicts = []
+        classes = []
         cataloged = [np.zeros(0, SLICE)]
-        for kept, chunk_verdicts in self._filter.apply(self._shard, self._index, self._rules, 0, covering):
-            end = first + len(chunk_verdicts)
-            wanted = records[slice(*np.searchsorted(records, [first, end]))]
-            verdicts.append(chunk_verdicts[wanted - first])
+        for labels in self._labels(range(int(records[0]), int(records[-1]) + 1)):
+            kept, chunk_verdicts = self._filter.apply(self._shard, self._index, self._rules, 0, labels)
+            wanted = records[slice(*np.searchsorted(records, [labels.start, labels.end]))]
+            verdicts.append(chunk_verdicts[wanted - labels.start])
+            classes.append(labels.classes[wanted - labels.start])
             cataloged.append(kept[np.isin(kept["record"], wanted)])
-            first = end
-        return np.concatenate(verdicts), join(cataloged)
+        return np.concatenate(verdicts), np.concatenate(classes), join(cataloged)
 
-    def _reason_up_to_filter(self, record: int, verdict: int) -> _Reason | None:
+    def _reason_up_to_filter(self, record: int, verdict: int, record_class: int) -> _Reason | None:
         """Why ingest or the record filter dropped a whole record, if one of them did."""
         # The list of bad records is read once, which is why records must be asked about in order.
         while self._next_bad and self._next_bad.record < record:
@@ -157,17 +176,20 @@ class _ShardReplay:
             return _reason(BAD, f": {self._next_bad.reason}")
         if verdict == EMPTY and INGEST_NOTES[PREPROCESS] in self._shard.notes:
             return _reason(PREPROCESS)
+        if verdict == WHERE:
+            key_path, text = self._where[~record_class]
+            return _reason(WHERE, f": {text} ({key_path})")
         if verdict != KEPT and not self._manifest.imported:
             return _reason(verdict)
         return None
 
-    def _after_filter(self, cataloged: Array, gaps: Gaps) -> _Candidates:
+    def _after_filter(self, cataloged: Array, gaps: Gaps, classes: Array) -> _Candidates:
         """The reasons for a gap in a record that the filter keeps. The first that applies is the answer."""
         yield bool(self._manifest.imported), _OMITTED
         yield ~_meets(cataloged, gaps), _reason(HOLDOUT)
         yield not self._is_mixed, _NOT_MIXED
         by_phase = {
-            Phase.DRAW: self._not_drawn(),
+            Phase.DRAW: self._not_drawn(classes),
             Phase.EXCLUDE: self._excluded(gaps),
             Phase.PACK: self._not_packed(cataloged, gaps),
             Phase.SKIP: self._skipped(gaps),
@@ -179,8 +201,8 @@ class _ShardReplay:
                 yield from by_phase[phase]
         yield True, _UNREAD
 
-    def _not_drawn(self) -> _Candidates:
-        yield self._is_sampled, _reason(NOT_DRAWN)
+    def _not_drawn(self, classes: Array) -> _Candidates:
+        yield self._is_sampled.take(classes, mode="clip"), _reason(NOT_DRAWN)
 
     def _excluded(self, gaps: Gaps) -> _Candidates:
         rule = DROP_RULES[EXCLUDE]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from planfeed.formats.plan.manifest import Account, Caching, StageSummary
 from planfeed.formats.shards.pages import PAGE_BYTES, cache_cost
@@ -54,11 +54,11 @@ def plan_caching(
         sizes = _sizes(shards_of_source[name], step_tokens)
         shuffle = config.sources[name].shuffle
         if isinstance(shuffle, WindowShuffle):
-            block_bytes, live_bytes = _under_window_shuffle(sizes, shuffle.window)
+            block_bytes, live_bytes = _under_window_shuffle(_with_gaps(sizes, account), shuffle.window)
         elif shuffle:
             block_bytes, live_bytes = _under_global_shuffle(sizes, account.planned)
         else:
-            block_bytes, live_bytes = _unshuffled(sizes, pack_window)
+            block_bytes, live_bytes = _unshuffled(_with_gaps(sizes, account), pack_window)
         whole_source = sizes.total_bytes + account.files * PAGE_BYTES  # A file's last page is short.
         blocks = int(min(whole_source, live_bytes) // block_bytes) + 1
         cache_bytes = blocks * cache_cost(block_bytes) + account.files * cache_cost(0) + _BOOKKEEPING_BYTES
@@ -71,6 +71,13 @@ def _sizes(shards: Sequence[Shard], step_tokens: int) -> _Sizes:
     records = sum(shard.records for shard in shards)
     total = sum(shard.payload.size for shard in shards)
     return _Sizes(tokens, total, total / max(records, 1), step_tokens * total / max(tokens, 1))
+
+
+def _with_gaps(sizes: _Sizes, account: Account) -> _Sizes:
+    """The sizes for reading runs of selected records, whose blocks also hold the records between them."""
+    selected = account.selection.tokens_after if account.selection else 0
+    spread = sizes.tokens / selected if selected else 1
+    return replace(sizes, record_bytes=spread * sizes.record_bytes, step_bytes=spread * sizes.step_bytes)
 
 
 # Each of the next three returns a block size, and the bytes that must be in the cache at once.

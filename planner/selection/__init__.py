@@ -1,1 +1,5 @@
-"""Selecting records by their stored columns. Start with evaluate.py, which computes a condition."""
+"""Selecting records by their stored columns. Start with evaluate.py, which computes a condition.
+
+- chunks.py computes a config's condition over one file, and puts the key's path in errors.
+- inputs.py applies an input's `where`, `upsample` and `holdout_by`, with the hash in value_hash.py.
+"""

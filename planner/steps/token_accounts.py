@@ -5,10 +5,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.plan.manifest import Account
+from planfeed.formats.plan.manifest import Account, Selection
 from planfeed.formats.shards.shard import Shard
 from planfeed.planner.catalog.build import SourceCatalog
-from planfeed.planner.drop_reasons import DROP_RULES, HOLDOUT, RECORDS, TOKENS, TRUNCATED, Phase, rules_of
+from planfeed.planner.drop_reasons import (
+    DROP_RULES,
+    HOLDOUT,
+    RECORDS,
+    SUBSAMPLE,
+    TOKENS,
+    TRUNCATED,
+    WHERE,
+    Phase,
+    rules_of,
+)
 from planfeed.planner.slices import lengths
 from planfeed.planner.steps.source_stream import Cursor, SourceStream
 
@@ -52,6 +62,14 @@ def close_account(stream: SourceStream, shards: Sequence[Shard], tally: Any, ski
         notes=dict(notes),
         epoch_records=int(source.inputs["draws"].sum()),
         epoch_tokens=source.size,
+        selection=Selection(
+            records_before=sum(shard.records for shard in shards),
+            tokens_before=sum(shard.tokens for shard in shards),
+            records_after=source.selected_records,
+            tokens_after=source.selected_tokens,
+            times_seen=int(tally["records"]) / max(1, int(source.inputs["records"].sum())),
+            notes=source.notes,
+        ),
     )
 
 
@@ -65,7 +83,7 @@ def _unasked_share(source: SourceCatalog, cursor: Cursor) -> float:
 
     The catalog saw every record, but packing saw only the windows so far. So each has a share of its own.
     """
-    considered = _tokens_per_epoch(source) - source.drops[HOLDOUT, TOKENS]
+    considered = _tokens_per_epoch(source) - source.drops[[WHERE, SUBSAMPLE, HOLDOUT], TOKENS].sum()
     by_catalog = source.drops[_UNASKED, TOKENS].sum() / max(1, considered)
     visited = cursor.epoch * source.slot_tokens + cursor.visited_tokens
     packed = visited - cursor.drops[_BEFORE_PACKING, TOKENS].sum()

@@ -33,6 +33,8 @@ SOURCE_HEADER = (
     "unread",
     "targets",
 )
+SELECTION_HEADER = "source", "records", "selected", "tokens", "selected", "times seen"
+_SELECTING_KEYS = "where", "upsample", "subsample", "repeat", "choose"
 
 
 def info(manifest: Manifest) -> dict[str, Any]:
@@ -66,6 +68,20 @@ def source_cells(name: str, account: Account, manifest: Manifest) -> list[str]:
     return [name, f"{share:.2%}", f"{account.epochs:,.3f}", *(f"{count:,}" for count in counts), targets]
 
 
+def selection_lines(manifest: Manifest) -> list[list[str]]:
+    """The table under `SELECTION_HEADER`. It is empty if the config neither selects nor repeats records."""
+    sources = manifest.settings["sources"].values()
+    settings = [each for source in sources for each in [source, *source["inputs"]]]
+    if not any(each.get(key) for each in settings for key in _SELECTING_KEYS):
+        return []
+    lines = []
+    for name, account in manifest.sources.items():
+        if each := account.selection:
+            counts = each.records_before, each.records_after, each.tokens_before, each.tokens_after
+            lines.append([name, *(f"{count:,}" for count in counts), f"{each.times_seen:,.3f}"])
+    return lines
+
+
 def notes(manifest: Manifest) -> list[tuple[str, str]]:
     """(subject, note) pairs on what was truncated, dropped or padded. A subject is usually a source."""
     found = [(name, note) for name, account in manifest.sources.items() for note in _source_notes(account)]
@@ -78,6 +94,8 @@ def notes(manifest: Manifest) -> list[tuple[str, str]]:
 
 
 def _source_notes(account: Account) -> Iterator[str]:
+    if account.selection:
+        yield from account.selection.notes
     if account.truncated_records:
         yield f"truncated {counted(account.truncated_records, 'record')}"
     for reason in account.dropped_records | account.dropped:

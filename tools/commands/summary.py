@@ -8,12 +8,14 @@ from planfeed.formats.plan.arrays import array_bytes
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.tools.audit.info import (
+    SELECTION_HEADER,
     SOURCE_HEADER,
     STAGE_HEADER,
     bad_record_lines,
     info,
     mesh_text,
     notes,
+    selection_lines,
     source_cells,
     stage_cells,
 )
@@ -56,5 +58,7 @@ def _summary(manifest: Manifest) -> str:
             [source_cells(name, account, manifest) for name, account in manifest.sources.items()],
         ),
     ]
+    if selection := selection_lines(manifest):
+        lines += ["", *table(SELECTION_HEADER, selection)]
     remarks = [printable(f"{subject}: {note}") for subject, note in notes(manifest)]
     return "\n".join([*lines, "", *remarks] if remarks else lines)

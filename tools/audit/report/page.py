@@ -261,5 +261,7 @@ def _account(manifest: Manifest) -> Iterator[Element]:
     yield tag("p", f"Tokens in = planned + truncated + dropped + unread.{counted}")
     rows = (info.source_cells(name, account, manifest) for name, account in manifest.sources.items())
     yield table("account", info.SOURCE_HEADER, rows)
+    if selection := info.selection_lines(manifest):
+        yield table("selection", info.SELECTION_HEADER, selection)
     if notes := info.notes(manifest):
         yield table("notes", ["about", "note"], notes)

@@ -65,6 +65,11 @@ def _check_config(config: Config, packs: int) -> None:
             "The order file decides the steps. Give the config sources, a tokenizer, one seq_len and one "
             "global_batch_size, and no stages, align, holdout, skip_steps, fields or layout."
         )
+    for name, source in config.sources.items():
+        if source.where or any(each.where or each.upsample or each.subsample for each in source.inputs):
+            raise PlanfeedError(
+                f"sources.{name}: the order file decides the records. Give no where, upsample or subsample."
+            )
     if packs < stage.batch_sizes[0]:
         raise PlanfeedError(f"The order has {packs:,} packs, and a step needs {stage.batch_sizes[0]:,}.")
 

@@ -1,0 +1,48 @@
+"""Notes for a plan's summary, on a selection that is valid but may not be what its author meant."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from planfeed.planner.catalog.record_filter import ClassTotals
+from planfeed.planner.config.run import Config
+from planfeed.planner.drop_reasons import AFTER_SELECTION, RECORDS, SUBSAMPLE, WHERE
+from planfeed.planner.ingest.ingested_file import IngestedFile
+from planfeed.planner.selection.inputs import InputSelection
+
+
+def input_notes(selection: InputSelection, classes: Sequence[ClassTotals]) -> Iterator[str]:
+    """Say if `where` or `subsample` keeps nothing of an input, or if a class of `upsample` is empty."""
+    if not any(each.records or each.drops[AFTER_SELECTION].any() for each in classes):
+        if any(each.drops[SUBSAMPLE, RECORDS] for each in classes):
+            yield f"`subsample` keeps no record of {selection.key_path}"
+        elif classes[-1].drops[WHERE, RECORDS]:
+            conditions = " and ".join(f"`{text}`" for text in selection.where.values())
+            yield f"`where` keeps no record of {selection.key_path}: none passes {conditions}"
+        return
+    for number, text in enumerate(selection.upsample):
+        if not classes[number].records:
+            rule = ". A record belongs to the first condition that it passes" if number else ""
+            yield f"`upsample` finds no record to train on in {selection.key_path} for `{text}`{rule}"
+
+
+def holdout_notes(config: Config, files: Sequence[IngestedFile]) -> dict[str, list[str]]:
+    """By source, say if `holdout_by` has no effect, or if one file is held out in two ways."""
+    notes: dict[str, dict[str, str]] = defaultdict(dict)  # One note of each kind is enough.
+    first_use: dict[object, tuple[str, str | None]] = {}
+    is_used = any(each.holdout_by for source in config.sources.values() for each in source.inputs)
+    for file in files if is_used else ():
+        column = config.sources[file.source].inputs[file.input].holdout_by
+        source, first_column = first_use.setdefault(file_identity(file), (file.source, column))
+        if column and not config.holdout:
+            notes[file.source]["unused"] = "`holdout_by` holds nothing out, since the config has no `holdout`"
+        elif config.holdout and column != first_column:
+            notes[file.source]["leak"] = (
+                f"{file.path.name} is also read by {source} under another `holdout_by`, so one may train on "
+                "what the other holds out"
+            )
+    return {source: list(notes[source].values()) for source in config.sources}
+
+
+def file_identity(file: IngestedFile) -> object:
+    """Equal for two uses of one data file. Under `identity: index`, files of one size share an origin."""
+    return file.shard.origin if file.shard.payload.hashed else file.path.resolve()
