@@ -26,7 +26,7 @@ def hash_values(values: pa.Array) -> Array:
         return _hash_floats(values)
     texts = values.cast(pa.string()).fill_null("")
     _, offsets, data = texts.buffers()
-    edges = np.frombuffer(offsets, np.int32)[texts.offset :][: len(texts) + 1]
+    edges = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
     hashes = _hash_ranges(np.frombuffer(data or b"", np.uint8), edges)
     return np.where(values.is_valid().to_numpy(zero_copy_only=False), hashes, NO_VALUE)
 
