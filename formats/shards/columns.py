@@ -7,7 +7,7 @@ A block starts with a bit for each record, which is 0 for a null, padded to 8 by
 Arrow's layout: numbers little-endian, Booleans as bits, and text as int32 offsets and then UTF-8.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -21,8 +21,14 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.column_types import ARROW_TYPES, Example, convert
 from planfeed.formats.shards.shard import ColumnType, StoredColumn, remedy_for
 from planfeed.formats.shards.store import COLUMN_FILE, Store
-from planfeed.formats.storage.checked_json import read_checked_json
-from planfeed.formats.storage.locations import Location, read_range, retries_for, size_if_present
+from planfeed.formats.storage.checked_json import encode_checked_json, read_checked_json
+from planfeed.formats.storage.locations import (
+    Location,
+    first_present,
+    read_range,
+    retries_for,
+    size_if_present,
+)
 from planfeed.formats.storage.retry import CorruptError, rereading
 
 FORMAT_VERSION = 1
@@ -83,6 +89,25 @@ def columns_at(
     return {name: _Reader(store, column).take(numbers) for name, column in columns.items()}
 
 
+def store_with(roots: Sequence[Location], column: StoredColumn) -> Store:
+    """Of the places where a plan's store may be, the one that has this column."""
+    folders = [Store(root).column_folder(column.key) for root in roots]
+    return Store(roots[folders.index(first_present(folders, COLUMN_FILE))])
+
+
+def check_column(store: Store, column: StoredColumn, *, deep: bool) -> None:
+    """Check a column's description and size, and if `deep` all its values."""
+    reader = _Reader(store, column)
+    for _ in reader.blocks() if deep else ():
+        pass
+
+
+def column_files(store: Store, column: StoredColumn) -> dict[str, Iterable[bytes]]:
+    """The checked content of a column's files, in the order in which to copy them."""
+    reader = _Reader(store, column)
+    return {VALUES: reader.blocks(), COLUMN_FILE: [encode_checked_json(reader.info)]}
+
+
 def read_column_info(folder: Location, digest: str | None = None) -> ColumnInfo:
     """Read column.json. `digest` is the one that a plan or a lock recorded."""
     if not (folder / COLUMN_FILE).is_file():
@@ -136,7 +161,7 @@ class _Reader:
         self._folder = store.column_folder(column.key)
         self._path = self._folder / VALUES
         self._type = column.type
-        self._info = info = read_column_info(self._folder, column.digest)
+        self.info = info = read_column_info(self._folder, column.digest)
         self._first_records = np.cumsum([0, *(block.records for block in info.blocks)])
         self._first_bytes = np.cumsum([0, *(block.size for block in info.blocks)]).tolist()
         self._last: tuple[int, pa.Array] | None = None
@@ -145,13 +170,13 @@ class _Reader:
 
     def rest_of_block(self, record: int) -> pa.Array:
         """The values from `record` to the end of its block."""
-        if not self._info.blocks:
+        if not self.info.blocks:
             return pa.nulls(BLOCK_RECORDS, ARROW_TYPES[self._type])
         number = int(np.searchsorted(self._first_records, record, "right")) - 1
         return self._block(number)[record - int(self._first_records[number]) :]
 
     def take(self, records: Array) -> pa.Array:
-        if not (self._info.blocks and len(records)):
+        if not (self.info.blocks and len(records)):
             return pa.nulls(len(records), ARROW_TYPES[self._type])
         order = np.argsort(records, kind="stable")
         in_order = records[order]
@@ -162,23 +187,28 @@ class _Reader:
         ]
         return pa.concat_arrays(taken).take(np.argsort(order))
 
+    def blocks(self) -> Iterator[bytes]:
+        return map(self._read, range(len(self.info.blocks)))
+
     def _block(self, number: int) -> pa.Array:
         if self._last is None or self._last[0] != number:
-            values = rereading(lambda: self._read(number), retries_for(self._path))
-            self._last = number, convert(values, self._type)
+            try:
+                values = _decode_block(self._read(number), self.info.blocks[number].records, self.info.type)
+                self._last = number, convert(values, self._type)
+            except pa.ArrowException as error:
+                raise self._damaged() from error
         return self._last[1]
 
-    def _read(self, number: int) -> pa.Array:
-        block = self._info.blocks[number]
-        data = read_range(self._path, self._first_bytes[number], self._first_bytes[number + 1])
-        if xxhash.xxh3_128_hexdigest(data) != block.digest:
-            raise self._damaged()
-        try:
-            return _decode_block(data, block.records, self._info.type)
-        except pa.ArrowException as error:
-            raise self._damaged() from error
+    def _read(self, number: int) -> bytes:
+        def attempt() -> bytes:
+            data = read_range(self._path, self._first_bytes[number], self._first_bytes[number + 1])
+            if xxhash.xxh3_128_hexdigest(data) != self.info.blocks[number].digest:
+                raise self._damaged()
+            return data
+
+        return rereading(attempt, retries_for(self._path))
 
     def _damaged(self) -> CorruptError:
         return CorruptError(
-            f"{self._path}, the column {self._info.name!r}, is missing or damaged. {remedy_for(self._folder)}"
+            f"{self._path}, the column {self.info.name!r}, is missing or damaged. {remedy_for(self._folder)}"
         )

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.digests import file_digest
 from planfeed.formats.storage.locations import Location, is_local_file, url_scheme
 from planfeed.planner.config.inputs import Input
@@ -34,9 +36,20 @@ def asked_of_config(config: Config, base: Path) -> Asked:
     settings = {"tokenizer": config.tokenizer, "tokenizer_revision": config.tokenizer_revision}
     digests = {}
     path = None if config.tokenizer == "bytes" else _existing_path(config.tokenizer, base)
-    if path and (files := read_tokenizer(str(path), base, config.storage, None)):
-        digests["tokenizer"] = files.digest
+    with _unless_forbidden():
+        if path and (files := read_tokenizer(str(path), base, config.storage, None)):
+            digests["tokenizer"] = files.digest
     return Asked({key: without_secrets(value) for key, value in settings.items() if value}, digests)
+
+
+@contextmanager
+def _unless_forbidden() -> Iterator[None]:
+    """Pass over a file that may not be read, like one that is absent: a lock must work without it."""
+    try:
+        yield
+    except (PlanfeedError, PermissionError) as error:
+        if not isinstance(error.__cause__ or error, PermissionError):
+            raise
 
 
 def asked_of_inputs(config: Config, base: Path) -> dict[InputKey, Asked]:

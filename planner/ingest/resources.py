@@ -1,20 +1,25 @@
 """The tokenizer, chat templates and `preprocess` functions of a config. Each is loaded only once."""
 
 import json
+import os
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
-from planfeed.formats.errors import explaining
+from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.locations import Location, is_file, location
+from planfeed.formats.storage.remote import Remote
 from planfeed.planner.chat.chat_tokenizer import ChatTokenizer
 from planfeed.planner.chat.template import ChatTemplate
 from planfeed.planner.chat.template_files import choose_templates
 from planfeed.planner.config.inputs import Input
 from planfeed.planner.config.run import Config
+from planfeed.planner.ingest.file_access import stamp_of
 from planfeed.planner.ingest.preprocess.function import Preprocess, load_preprocess
-from planfeed.planner.tokenizer.load import Tokenizer, load_tokenizer
+from planfeed.planner.tokenizer.files import MAIN, TokenizerFiles, tokenizer_paths
+from planfeed.planner.tokenizer.load import Tokenizer, load_tokenizer, make_tokenizer
 
 T = TypeVar("T")
 
@@ -60,12 +65,48 @@ class Resources:
 
 
 def load_resources(config: Config, base: Path) -> Resources:
-    tokenizer = None
-    if config.tokenizer:
-        tokenizer = load_tokenizer(config.tokenizer, base, config.storage, config.tokenizer_revision)
+    tokenizer = _load_or_recall_tokenizer(config.tokenizer, config, base) if config.tokenizer else None
     names = {each.chat_template for source in config.sources.values() for each in source.inputs}
     files = {name: _template_file(location(name, base, config.storage)) for name in names if name}
     return Resources(tokenizer, base, files)
+
+
+def _load_or_recall_tokenizer(name: str, config: Config, base: Path) -> Tokenizer:
+    """The tokenizer. If its local files cannot be read, but keep their sizes and times, the store's copy."""
+    path = location(name, base, config.storage)
+    if name == "bytes" or config.tokenizer_revision or isinstance(path, Remote) or not os.path.exists(path):
+        return load_tokenizer(name, base, config.storage, config.tokenizer_revision)
+    store = Store(location(config.store, base, config.storage))
+    with explaining("read", path):
+        question = ["tokenizer", list(map(stamp_of, tokenizer_paths(path).values()))]
+    try:
+        tokenizer = load_tokenizer(name, base, config.storage)
+    except PlanfeedError as error:
+        return _recall_tokenizer(store, question, error)
+    assert tokenizer.files
+    # The store has the main file under the digest. The memo has the others as Latin-1, which fits any bytes.
+    others = {key: data.decode("latin-1") for key, data in tokenizer.files.contents.items() if key != MAIN}
+    store.recall(question, lambda: [tokenizer.digest, others])
+    return tokenizer
+
+
+def _recall_tokenizer(store: Store, question: object, error: PlanfeedError) -> Tokenizer:
+    """The tokenizer that the store remembers. If it has none, raise `error`."""
+
+    def give_up() -> NoReturn:
+        raise error
+
+    memo: tuple[str, dict[str, str]] = store.recall(question, give_up)
+    digest, others = memo
+    main = store.root / "tokenizers" / digest / MAIN
+    if not main.is_file():
+        raise error
+    contents = {key: text.encode("latin-1") for key, text in others.items()}
+    with explaining("read", main):
+        tokenizer = make_tokenizer(TokenizerFiles(str(main), {MAIN: main.read_bytes(), **contents}))
+    if tokenizer.digest != digest:
+        raise error
+    return tokenizer
 
 
 def _template_file(path: Location) -> tuple[str, bytes | None]:

@@ -56,16 +56,21 @@ def read_tokenizer(name: str, base: Path, storage: Storage, revision: str | None
     file = path if path.is_file() else path / MAIN
     if not file.is_file():
         raise PlanfeedError(f"tokenizer: {name} has no tokenizer.json. {_CONVERT}")
-    beside = [*SETTINGS, *_template_names(file.parent)]
     contents = {}
-    for key, each in [(MAIN, file), *((other, file.parent / other) for other in beside)]:
-        if each.is_file():
-            with explaining("read", each):
-                contents[key] = each.read_bytes()
+    for key, each in tokenizer_paths(path).items():
+        with explaining("read", each):
+            contents[key] = each.read_bytes()
     for start, kind in _OTHER_KINDS.items():
         if re.match(start, contents[MAIN], re.DOTALL):
             raise PlanfeedError(f"tokenizer: {file} is {kind}, and a tokenizer.json is needed. {_CONVERT}")
     return TokenizerFiles(str(file), contents, revision)
+
+
+def tokenizer_paths(path: Location) -> dict[str, Location]:
+    """The files that the tokenizer at `path` has, by their usual names. `path` is its folder or main file."""
+    file = path if path.is_file() else path / MAIN
+    beside = {name: file.parent / name for name in (*SETTINGS, *_template_names(file.parent))}
+    return {name: each for name, each in {MAIN: file, **beside}.items() if each.is_file()}
 
 
 def _template_names(folder: Location) -> list[str]:

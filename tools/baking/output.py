@@ -17,7 +17,9 @@ from planfeed.formats.common.machine import free_bytes
 from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.arrays import KNOWN_FILES
+from planfeed.formats.shards.columns import VALUES
 from planfeed.formats.shards.shard import SHARD_FILE
+from planfeed.formats.shards.store import COLUMN_FILE
 from planfeed.formats.storage.atomic import drafting, replace_folder, sweep_drafts, sync
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
@@ -34,6 +36,7 @@ _PLAN_FILE = re.compile(
             *map(re.escape, ["plan.json", MARKER, *KNOWN_FILES]),
             r"(unfinished/)?tokens/\d{6,}\.bin",
             *(r"store/shards/\w\w/\w+/" + re.escape(name) for name in (SHARD_FILE, *INDEXES)),
+            *(r"store/columns/\w\w/\w+/" + re.escape(name) for name in (COLUMN_FILE, VALUES)),
             r"store/tokenizers/\w+/tokenizer\.json",
         ]
     )

@@ -11,7 +11,9 @@ from planfeed.formats.plan.arrays import ARRAYS, PLANNED_FILES
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.manifest import Baked, FolderPaths
 from planfeed.formats.plan.shard_table import ShardLine
-from planfeed.formats.shards.shard import SHARD_FILE, remedy_for
+from planfeed.formats.shards.columns import column_files, store_with
+from planfeed.formats.shards.shard import SHARD_FILE, StoredColumn, remedy_for
+from planfeed.formats.shards.store import COLUMN_FILE, column_name
 from planfeed.formats.storage.checked_json import encode_checked_json
 from planfeed.formats.storage.locations import Location, consume, first_present, joined, retries_for
 from planfeed.formats.storage.npy import npy_header
@@ -29,7 +31,7 @@ _BAKED = ARRAYS["baked"]
 
 
 def copy_plan_and_store(plan: Plan, output: Output, progress: Progress) -> None:
-    """Copy the plan's arrays, and what audits need of its store: the shards' indexes and the tokenizer."""
+    """Copy the plan's arrays, and what audits need of its store: indexes, columns and the tokenizer."""
 
     def copy_plan_file(name: str) -> None:
         remedy = "Copy the plan again, or make it again."
@@ -40,6 +42,8 @@ def copy_plan_and_store(plan: Plan, output: Output, progress: Progress) -> None:
     in_parallel_with_progress(
         lambda line: _copy_indexes(plan, line, output), shards, _FILES_AT_ONCE, "indexes", progress
     )
+    columns = list({each.key: each for line in plan.lines() for each in line.columns.values()}.values())
+    in_parallel(lambda column: _copy_column(plan, column, output), columns, _FILES_AT_ONCE)
     tokenizer = tokenizer_of(plan, None) if has_saved_tokenizer(plan) else None
     if tokenizer and tokenizer.files:
         output.write(f"store/tokenizers/{tokenizer.digest}/{MAIN}", tokenizer.files.contents[MAIN])
@@ -61,6 +65,15 @@ def _copy_indexes(plan: Plan, line: ShardLine, output: Output) -> None:
             raise PlanfeedError(f"{folder / SHARD_FILE} names an unknown file. {remedy_for(folder)}")
         _copy(folder / name, output, f"{target}/{name}", digest, remedy_for(folder))
     output.write(f"{target}/{SHARD_FILE}", encode_checked_json(shard))
+
+
+def _copy_column(plan: Plan, column: StoredColumn, output: Output) -> None:
+    target = f"store/{column_name(column.key)}"
+    if f"{target}/{COLUMN_FILE}" in output.names:
+        return
+    for name, blocks in column_files(store_with(plan.store_folders, column), column).items():
+        with output.writing(f"{target}/{name}") as file:
+            file.writelines(blocks)
 
 
 def _copy(path: Location, output: Output, name: str, digest: str, remedy: str) -> None:

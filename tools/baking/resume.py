@@ -71,6 +71,8 @@ def check_finished(
                 f"{folder} was baked from other files, which look like this plan's under `identity: "
                 f"index`. {_USE_FORCE}"
             )
+        if [line.columns for line in Plan(folder).lines()] != [line.columns for line in plan.lines()]:
+            raise PlanfeedError(f"{folder} holds the same steps, with other stored columns. {_USE_FORCE}")
         _check_baked_plan(folder, workers, progress)
     except CorruptError as error:
         raise PlanfeedError(f"{folder} holds a damaged plan. Use --force to replace it. {error}") from error

@@ -11,6 +11,7 @@ from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import Plan, read_manifest
 from planfeed.formats.plan.key_collisions import KeyCollisionGuard
+from planfeed.formats.shards.columns import check_column, store_with
 from planfeed.formats.shards.pages import PAGES
 from planfeed.formats.shards.shard import read_index, remedy_for
 from planfeed.formats.storage.client import RefusedError, UnreachableError
@@ -125,6 +126,18 @@ def _check_shards(plan: Plan, deep: bool, progress: Progress) -> list[Finding]:
 
 
 def _check_shard(plan: Plan, deep: bool, number: int) -> list[Finding]:
+    """Check a shard's tokens and its stored columns."""
+    findings = _check_tokens(plan, deep, number)
+    return [*findings, *_findings_of("column", partial(_check_columns, plan, deep, number))]
+
+
+def _check_columns(plan: Plan, deep: bool, number: int) -> None:
+    line = plan.shard(number)
+    for column in line.columns.values():
+        check_column(store_with(plan.store_folders, column), column, deep=deep)
+
+
+def _check_tokens(plan: Plan, deep: bool, number: int) -> list[Finding]:
     """Check a payload's size, and if `deep` all the shard's content. A baked plan has only its index."""
     findings = [] if plan.manifest.baked else _findings_of("shard", partial(plan.checked_payload, number))
     if findings or not deep:
