@@ -8,7 +8,7 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.intrinsics import int64
-from planfeed.formats.common.jit import helper
+from planfeed.formats.common.jit import helper, lean_kernel
 
 # Tokens `start:end` of a record. `position` is where the first of them lies in the shard's payload.
 SLICE = np.dtype([("shard", "u4"), ("record", "u4"), ("start", "u4"), ("end", "u4"), ("position", "i8")])
@@ -56,3 +56,19 @@ class Rows:
         """Rows `start:end`, as a view of the same slices."""
         boundaries = self.boundaries[start : end + 1]
         return Rows(boundaries - boundaries[0], self.slices[boundaries[0] : boundaries[-1]])
+
+    def take(self, numbers: Array) -> "Rows":
+        """A copy of the rows with these numbers, in that order."""
+        boundaries = np.append(0, np.cumsum(np.diff(self.boundaries)[numbers]))
+        taken = Rows(boundaries, np.empty(boundaries[-1], SLICE))
+        _copy_rows(self.boundaries, self.slices, numbers, taken.slices)
+        return taken
+
+
+@lean_kernel
+def _copy_rows(boundaries: Array, slices: Array, rows: Array, out: Array) -> None:
+    count = 0
+    for row in rows:
+        for i in range(boundaries[row], boundaries[row + 1]):
+            out[count] = slices[i]
+            count += 1

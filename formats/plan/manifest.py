@@ -18,7 +18,7 @@ class StepRun(msgspec.Struct, frozen=True):
     global_batch_size: int
 
 
-class StageSummary(msgspec.Struct, frozen=True, kw_only=True):
+class StageSummary(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     first_step: int
     steps: int
@@ -29,6 +29,8 @@ class StageSummary(msgspec.Struct, frozen=True, kw_only=True):
     spans: list[StepRun]
     mix: dict[str, int]  # whole-number weights, as the mixer used them
     tokens: dict[str, int]  # by source
+    hidden_size: int | None = None  # of `balance`. Without it, a slice's cost is that of attention alone.
+    group_size: int | None = None  # `balance.group`
 
 
 class Selection(msgspec.Struct, frozen=True, kw_only=True):

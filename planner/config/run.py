@@ -86,6 +86,11 @@ class Exclusion(Settings, frozen=True, kw_only=True):
         return given.entries() if given.is_mapping else {"file": given}
 
 
+class Balance(Settings, frozen=True, kw_only=True):
+    hidden_size: Annotated[int, Meta(ge=1, le=2**20)] | None = None
+    group: Size | None = None
+
+
 class StageOptions(Settings, frozen=True, kw_only=True):
     """Keys of a stage that may also stand at the top level."""
 
@@ -97,7 +102,7 @@ class StageOptions(Settings, frozen=True, kw_only=True):
     mix_by: Literal["tokens", "rows"] = "tokens"
     batching: Literal["mixed", "per_source"] = "mixed"
     drop_last: bool = True
-    balance: bool = True
+    balance: bool | Balance = True
     align: Size = 1
 
     @property
@@ -107,6 +112,15 @@ class StageOptions(Settings, frozen=True, kw_only=True):
         if isinstance(size, Ramp):
             return range(size.start, size.end + 1, size.increment)
         return range(size, size + 1)
+
+    @property
+    def hidden_size(self) -> int | None:
+        return self.balance.hidden_size if isinstance(self.balance, Balance) else None
+
+    @property
+    def group_size(self) -> int | None:
+        """The rows in a group of like cost, if the stage groups its rows."""
+        return self.balance.group if isinstance(self.balance, Balance) else None
 
 
 class Stage(StageOptions, frozen=True, kw_only=True):
@@ -205,6 +219,7 @@ def parse_config(raw: Any, overrides: Mapping[str, Any]) -> Config:
             raise PlanfeedError(f"stages[{number}].name: an earlier stage is named {name!r} too. Rename one.")
         _check_mix(config, stage, f"stages[{number}].mix" if "stages" in given else "mix")
         _check_batch(config, stage, name)
+        _check_grouping(config, stage, name)
         layout_for(config.layout, config.fields).check_stage(config, stage, name)
     return config
 
@@ -246,6 +261,26 @@ def _check_mix(config: Config, stage: Stage, key_path: str) -> None:
             )
     if not any(stage.mix.values()):
         raise PlanfeedError(f"{key_path}: no source has a weight above 0.")
+
+
+def _check_grouping(config: Config, stage: Stage, name: str) -> None:
+    if stage.group_size is None:
+        return
+    subject = f"Stage {name}: `balance.group`"
+    for size in stage.batch_sizes[:2]:
+        if size % stage.group_size:
+            raise PlanfeedError(
+                f"{subject} is {stage.group_size}, which does not divide a global_batch_size of {size}. "
+                "Change one of the two."
+            )
+    if stage.batching == "per_source":
+        raise PlanfeedError(f"{subject} joins rows of any sources, so it excludes `batching: per_source`.")
+    for source, options in config.sources.items():
+        if not options.shuffle and (stage.mix is None or stage.mix.get(source)):
+            raise PlanfeedError(
+                f"{subject} moves rows to later steps, and source {source} has `shuffle: false`. "
+                "Leave one of the two out."
+            )
 
 
 def _check_batch(config: Config, stage: Stage, name: str) -> None:

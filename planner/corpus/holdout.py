@@ -5,7 +5,7 @@ from fractions import Fraction
 from msgspec.structs import replace
 
 from planfeed.formats.errors import PlanfeedError, choices
-from planfeed.planner.config.run import Checks, Config, Stage
+from planfeed.planner.config.run import Balance, Checks, Config, Stage
 from planfeed.planner.config.schema import exact
 
 
@@ -36,6 +36,7 @@ def evaluation_config(config: Config, name: str) -> Config:
         micro_batch_size=first.micro_batch_size,
         packing=first.packing,
         align=first.align,
+        balance=Balance(hidden_size=first.hidden_size) if first.hidden_size else True,
     )
     each_once = dict.fromkeys(["repeat", "choose", "upsample", "subsample"])
     sources = {

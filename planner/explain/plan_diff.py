@@ -26,7 +26,6 @@ _HARMLESS = {
     "tokenizer",
     "tokenizer_revision",
     "on_error",
-    "balance",
     "checks",
     "listing_version",
 }
@@ -99,6 +98,11 @@ def _step_settings(plan: Outline, step: int) -> dict[str, Any]:
     return _without(stage, *_LENGTH_KEYS, *_HARMLESS, "exclude")
 
 
+def _is_grouped(plan: Outline, step: int) -> bool:
+    balance = _step_settings(plan, step).get("balance")
+    return isinstance(balance, dict) and balance["group"] is not None
+
+
 def _shares_of(plan: Outline, step: int) -> dict[str, Fraction]:
     """Each source's share at a step. A plan of one stage may give no `mix`, and then mixes by size."""
     weights = _step_settings(plan, step)["mix"] or plan.first_weights or {}
@@ -114,6 +118,8 @@ def _stage_changes(old: Outline, new: Outline, last_step: int) -> Iterator[str]:
     changes_before: list[str] = []
     for start in sorted({start for start in (*old.stage_starts, *new.stage_starts) if start <= last_step}):
         ignored = ["mix"] if _shares_of(old, start) == _shares_of(new, start) else []
+        if not _is_grouped(old, start) and not _is_grouped(new, start):
+            ignored.append("balance")  # It then only orders the rows within a step.
         settings = (_without(_step_settings(plan, start), *ignored) for plan in (old, new))
         changes = list(_changes("stage", *settings))
         if changes == changes_before:

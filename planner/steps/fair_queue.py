@@ -88,6 +88,11 @@ class FairQueue:
         self._queues["weight"][number] = 0
         self.restart(self.weights)
 
+    def refund(self, number: int, cost: int) -> None:
+        """Undo the count of rows that a queue gave. Some may be from before the count began."""
+        self._queues["served"][number] = max(0, self._queues["served"][number] - cost)
+        self.forget_costs()
+
     def forget_costs(self) -> None:
         """Call this when the rules or the queues' next rows change, since their costs order `ready`."""
         self._state["is_stale"] = True

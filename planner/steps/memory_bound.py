@@ -3,6 +3,7 @@
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.config.limits import require_memory
 from planfeed.planner.config.run import Config
+from planfeed.planner.steps.balance import bands
 from planfeed.planner.steps.mix import ROWS_AT_ONCE, SLICES_AT_ONCE
 from planfeed.planner.steps.run import CHUNKS_BEHIND
 from planfeed.planner.steps.source_stream import window_records
@@ -40,10 +41,12 @@ def check_planning_memory(config: Config, catalog: Catalog) -> int:
         in_step = step_positions // source.shortest + 2 * step_rows + 2 * in_window
         window_slices.append(in_window)
         step_slices.append(min(step_positions, in_step))
+    is_grouped = any(stage.group_size for stage in config.stages)
+    per_output_slice = _OUTPUT + (bands.BYTES_PER_SLICE if is_grouped else 0)
     bound = (
         _QUEUED * (sum(window_slices) + (sum(step_slices) if queues_whole_steps else 0))
         + _PACKING * max(window_slices)
-        + _OUTPUT * (SLICES_AT_ONCE + max(step_slices) + max(ROWS_AT_ONCE, step_rows))
+        + per_output_slice * (SLICES_AT_ONCE + max(step_slices) + max(ROWS_AT_ONCE, step_rows))
         + _PER_POSITION * longest_row
         + _PER_SHARD * len(catalog.shards)
         + _PER_SOURCE * len(catalog.sources)

@@ -16,6 +16,9 @@ With equal weights, steps of 4 rows and `epochs: 1`, a source a of 2 full rows a
     step 0   a0 b0 a1 b1   Then a drops out.
     step 1   b2 b3 b4 --   Under `drop_last` there is no step 1, and b's next row is b2.
 
+Under `balance.group`, mixed rows pass through balance/bands.py on their way into steps. Mixing stops with the
+row that fills the stage's last step, and the rows that still wait are given back.
+
 Invariants:
 
 - Each source's rows are taken in the order of its stream, and none is skipped or taken twice.
@@ -34,7 +37,8 @@ import numpy as np
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.manifest import StepRun
 from planfeed.planner.config.run import Ramp, Stage
-from planfeed.planner.slices import SLICE, Rows, join
+from planfeed.planner.slices import SLICE, Rows, join, lengths
+from planfeed.planner.steps.balance.bands import Bands
 from planfeed.planner.steps.fair_queue import DONE, NEEDS_ROOM, FairQueue, ServeRules
 from planfeed.planner.steps.source_stream import SourceStream
 from planfeed.planner.steps.stages import no_steps_error, step_runs
@@ -55,8 +59,10 @@ class Mixer:
         self._ramp: int | Ramp = 0  # its `global_batch_size`
         self._ramp_steps = 0  # the steps made since that setting last changed
 
-    def steps(self, name: str, stage: Stage, mix: Mapping[str, int]) -> Iterator[tuple[Rows, int]]:
-        """The stage's rows in chunks of whole steps, each with its batch size."""
+    def steps(
+        self, name: str, stage: Stage, mix: Mapping[str, int], bands: Bands | None
+    ) -> Iterator[tuple[Rows, int]]:
+        """The stage's rows in chunks of whole steps, each with its batch size. `bands` groups the rows."""
         weights = [mix.get(stream.name, 0) for stream in self._streams]
         if stage.epochs:
             self._fair_queue.restart(0)  # A weight of 0 closes every queue. Each round opens them.
@@ -67,7 +73,9 @@ class Mixer:
             self._ramp = stage.global_batch_size
             self._ramp_steps = 0
 
-        mixer = _StageMixer(name, stage, weights, self._streams, self._fair_queue, self._source_of_shard)
+        mixer = _StageMixer(
+            name, stage, weights, self._streams, self._fair_queue, self._source_of_shard, bands
+        )
         for run in step_runs(stage, self._ramp_steps):
             yield from mixer.chunks(run)
             if mixer.is_out_of_rounds:
@@ -89,6 +97,7 @@ class _StageMixer:
         streams: Sequence[SourceStream],
         fair_queue: FairQueue,
         source_of_shard: Sequence[str],
+        bands: Bands | None,
     ) -> None:
         self.steps = 0  # handed on so far
         self.is_out_of_rounds = False
@@ -98,29 +107,37 @@ class _StageMixer:
         self._streams = streams
         self._fair_queue = fair_queue
         self._source_of_shard = source_of_shard
+        self._bands = bands
         self._rounds_left = stage.epochs or 0
+        self._batch_size = stage.batch_sizes[0]
         self._rules = self._rules_for(stage.batch_sizes[0])
         self._slices_per_chunk = SLICES_AT_ONCE  # It doubles whenever a chunk needs more.
-        self._filled = 0  # the rows in the chunk that is being mixed
+        self._chunk = Rows.none()  # that is being mixed
+        self._filled = 0  # the rows in it
 
     def chunks(self, run: StepRun) -> Iterator[tuple[Rows, int]]:
         """Mix a run of steps of one size, or as many of them as the stage's rounds have rows for."""
-        batch_size = run.global_batch_size
+        batch_size = self._batch_size = run.global_batch_size
         self._rules = self._rules_for(batch_size)
         self._fair_queue.forget_costs()
         for number in self._fair_queue.open_queues():
             self._refill(number)
         end = self.steps + run.steps
         while self.steps < end and not self.is_out_of_rounds:
-            steps = min(end - self.steps, max(1, ROWS_AT_ONCE // batch_size))
-            rows = self._whole_steps(self._fill_chunk(steps * batch_size))
+            if self._bands is None:
+                steps = min(end - self.steps, max(1, ROWS_AT_ONCE // batch_size))
+                rows = self._whole_steps(self._fill_chunk(steps * batch_size))
+            else:
+                rows = self._grouped_steps(self._bands, end - self.steps)
             self.steps += len(rows) // batch_size
             yield rows, batch_size
         for number in self._fair_queue.open_queues():
             self._update_taken(number)
 
     def finish(self) -> None:
-        """If `stop_after` came in mid-round, let a later round go on with the same epoch."""
+        """End the stage. If `stop_after` came in mid-round, let a later round go on with the same epoch."""
+        if self._bands is not None:
+            self._give_back_waiting(self._bands.waiting_rows())
         if self._stage.epochs:
             for number in self._fair_queue.open_queues():
                 stream = self._streams[number]
@@ -138,7 +155,7 @@ class _StageMixer:
     def _rules_for(self, batch_size: int) -> ServeRules:
         return ServeRules(
             rows_per_pick=batch_size if self._stage.batching == "per_source" else 1,
-            batch_size=batch_size,
+            batch_size=batch_size if self._bands is None else 1,  # Then a chunk may end at any row.
             seq_len=self._stage.seq_len,
             counts_rows=self._stage.mix_by == "rows",
             enough_slices=SLICES_AT_ONCE,
@@ -146,14 +163,14 @@ class _StageMixer:
 
     def _fill_chunk(self, most_rows: int) -> Rows:
         """A new chunk, whose first `_filled` rows are set. It ends in mid-step only if the rounds run out."""
-        chunk = Rows(np.zeros(most_rows + 1, np.int64), np.empty(self._slices_per_chunk, SLICE))
+        chunk = self._chunk = Rows(np.zeros(most_rows + 1, np.int64), np.empty(self._slices_per_chunk, SLICE))
         self._filled = 0
         while self._ensure_open_queue():
             status, self._filled = self._fair_queue.serve(self._rules, chunk, self._filled)
             if status == DONE:
                 break
             if status == NEEDS_ROOM:
-                chunk = Rows(chunk.boundaries, join([chunk.slices, chunk.slices]))
+                chunk = self._chunk = Rows(chunk.boundaries, join([chunk.slices, chunk.slices]))
                 self._slices_per_chunk = len(chunk.slices)
             else:  # It is the number of a queue that has run low.
                 self._update_taken(status)
@@ -172,6 +189,18 @@ class _StageMixer:
             return chunk.between(0, step_start)
         chunk.boundaries[filled:] = chunk.boundaries[filled]
         return chunk.between(0, step_start + self._rules.batch_size)
+
+    def _grouped_steps(self, bands: Bands, most_steps: int) -> Rows:
+        """Mix one more chunk into the bands, and return the steps that this fills, which may be none."""
+        most_rows = min(bands.fewest_rows_to_fill(most_steps * self._batch_size), ROWS_AT_ONCE)
+        chunk = self._fill_chunk(most_rows)
+        bands.add(chunk.between(0, self._filled))
+        self._filled = 0
+        drain = self.is_out_of_rounds and not self._stage.drop_last
+        rows = bands.take_steps(most_steps, self._batch_size, drain=drain)
+        if drain and len(bands):
+            self.is_out_of_rounds = False  # The rest is for a ramp's next batch size.
+        return rows
 
     def _ensure_open_queue(self) -> bool:
         """Start rounds until some source has rows. Returns False if the rounds run out first."""
@@ -226,18 +255,39 @@ class _StageMixer:
         allowed = stream.rows_through(stream.max_epochs - 1)
         if stream.taken <= allowed:
             return min(end, allowed + self._rules.rows_per_pick)
-        step = self.steps + max(0, self._filled - 1) // self._rules.batch_size
+        step = self.steps + self._rows_ready_before_last() // self._batch_size
         raise PlanfeedError(
             f"sources.{stream.name}: it passes its max_epochs of {stream.max_epochs} at step {step:,} of "
             f"stage {self._name}; an epoch has about {stream.source.size:,} tokens. Lower its weight, "
             "shorten the stage, or raise max_epochs."
         )
 
+    def _rows_ready_before_last(self) -> int:
+        """For an error: how many rows could enter further steps before the latest row was mixed."""
+        rows = max(0, self._filled - 1)
+        if self._bands is None:
+            return rows
+        self._bands.add(self._chunk.between(0, rows))
+        return self._bands.rows_in_full_groups()
+
     def _give_back(self, rows: Rows) -> None:
-        """Return each row to the stream that it came from."""
+        """Return the latest rows to the streams that they came from."""
+        by_source = self._by_source(rows)
+        for stream in self._streams:
+            stream.give_back(by_source[stream.name])
+
+    def _give_back_waiting(self, rows: Rows) -> None:
+        """Return rows of any age to their streams, and take them off their sources' shares."""
+        by_source = self._by_source(rows)
+        for number, stream in enumerate(self._streams):
+            if own := by_source[stream.name]:
+                stream.give_back_older(own)
+                tokens = int(lengths(Rows.joined(own).slices).sum())
+                self._fair_queue.refund(number, len(own) if self._rules.counts_rows else tokens)
+
+    def _by_source(self, rows: Rows) -> dict[str, list[Rows]]:
         rows = Rows(rows.boundaries, join([rows.slices]))  # A copy, so as not to keep the whole chunk alive.
         by_source = defaultdict(list)
         for row, shard in enumerate(rows.slices["shard"][rows.boundaries[:-1]].tolist()):
             by_source[self._source_of_shard[shard]].append(rows.between(row, row + 1))
-        for stream in self._streams:
-            stream.give_back(by_source[stream.name])
+        return by_source

@@ -19,7 +19,8 @@ from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.config.run import Config, Stage, data_parallel_size
 from planfeed.planner.corpus.exclude import excluded_by_source
 from planfeed.planner.slices import Rows
-from planfeed.planner.steps.balance import Balancer
+from planfeed.planner.steps.balance.bands import Bands
+from planfeed.planner.steps.balance.within_steps import Balancer
 from planfeed.planner.steps.finalize import Finalizer, FinalSteps
 from planfeed.planner.steps.mix import Mixer
 from planfeed.planner.steps.pack import RowShape
@@ -73,8 +74,8 @@ def plan_run(
     finalizer = Finalizer(catalog, table)
     excluded = excluded_by_source(config, exclusions, table["source"])
 
-    def finish(rows: Rows, batch_size: int, stage: Stage, reorder: bool) -> None:
-        balanced = balancer.balance(rows, batch_size, stage.micro_batch_size, reorder=reorder)
+    def finish(rows: Rows, batch_size: int, stage: Stage, reorder: bool, as_mixed: Array | None) -> None:
+        balanced = balancer.balance(rows, batch_size, stage, reorder=reorder, costs_as_mixed=as_mixed)
         sink.add_steps(finalizer.finalize(balanced, batch_size, layout.shape_key(stage.seq_len, stage.align)))
 
     summaries = []
@@ -86,18 +87,21 @@ def plan_run(
         weights = whole_weights(stage, catalog.sources)
         if holdout is not None:
             weights = _weights_of_sources_with_rows(weights, streams, holdout)
-        reorder = stage.balance and all(config.sources[source].shuffle for source in weights)
+        bands = Bands(stage.group_size, stage, layout.sides, config.limits) if stage.group_size else None
+        is_shuffled = all(config.sources[source].shuffle for source in weights)
+        reorder = bool(stage.balance) and is_shuffled and bands is None
 
         first_step = finalizer.steps
         tokens_before = finalizer.tally["tokens"].copy()
         steps_of_size: dict[int, int] = defaultdict(int)
         with SerialWorker("finalize", CHUNKS_BEHIND) as follower:
-            for rows, batch_size in mixer.steps(name, stage, weights):
+            for rows, batch_size in mixer.steps(name, stage, weights, bands):
                 for chunk, is_skipped in skipper.split(rows, batch_size):
+                    as_mixed = None if bands is None else bands.take_costs_as_mixed(len(chunk))
                     if is_skipped:
                         follower.call(sink.add_skipped, _as_samples(chunk.slices))
                     else:
-                        follower.call(finish, chunk, batch_size, stage, reorder)
+                        follower.call(finish, chunk, batch_size, stage, reorder, as_mixed)
                         steps_of_size[batch_size] += len(chunk) // batch_size
         tokens = dict(zip(config.sources, (finalizer.tally["tokens"] - tokens_before).tolist(), strict=True))
         summaries.append(
@@ -109,6 +113,8 @@ def plan_run(
                 packing=stage.packing,
                 align=stage.align,
                 micro_batch_size=stage.micro_batch_size,
+                hidden_size=stage.hidden_size,
+                group_size=stage.group_size,
                 spans=[StepRun(steps, size) for size, steps in steps_of_size.items()],
                 mix=weights,
                 tokens={source: tokens[source] for source in weights},

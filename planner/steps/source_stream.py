@@ -184,6 +184,14 @@ class SourceStream:
         self.taken -= sum(map(len, rows))
         self.queue_start = self.taken
 
+    def give_back_older(self, rows: Sequence[Rows]) -> None:
+        """Undo the taking of rows of any age, as if they were the latest. They join the open window.
+
+        Later rows than these are in steps, so the stream must never go back to an earlier window.
+        """
+        del self._cursors[: self._first_cursor_with(self.taken)]
+        self.give_back(rows)
+
     def rows_through(self, epoch: int) -> int:
         """How many of the rows made lie in epochs up to this one, or 0 if its cursors are all forgotten."""
         count = bisect.bisect_right(self._cursors, epoch, key=lambda cursor: cursor.epoch)

@@ -67,9 +67,12 @@ def no_steps_error(name: str, stage: Stage, rows: int, ramp_steps: int) -> Planf
     remedy = "Make it longer"
     if stage.epochs:
         remedy = "Add data, lower global_batch_size or seq_len, or set `drop_last: false`"
+    in_groups = ""
+    if stage.epochs and stage.group_size:
+        in_groups = f" in full groups of {stage.group_size:,} (`balance.group`)"
     return PlanfeedError(
         f"Stage {name} has no steps: it has {rows:,} rows of {stage.seq_len:,} tokens, and a step needs "
-        f"{_batch_size(stage, ramp_steps):,} rows. {remedy}."
+        f"{_batch_size(stage, ramp_steps):,} rows{in_groups}. {remedy}."
     )
 
 

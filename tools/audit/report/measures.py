@@ -13,6 +13,7 @@ from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.formats.shards.shard import read_index
+from planfeed.planner.steps.balance.cost import slice_costs
 
 _PERIODS = 200
 _RECORDS_AT_ONCE = 1 << 20
@@ -46,7 +47,7 @@ class Timeline:
     edges: Array  # [periods + 1], in steps
     tokens: Array  # [periods, sources]
     positions: Array  # tokens and padding together
-    mean_cost: Array  # the attention cost of the mean rank, summed over micro-steps
+    mean_cost: Array  # the cost of the mean rank, summed over micro-steps
     max_cost: Array  # that of the costliest rank of each micro-step, for which the others wait
     worst_padding: Array  # of any one step
     worst_imbalance: Array  # of any one step
@@ -77,7 +78,8 @@ def measure_timeline(view: PlanView) -> Timeline:
         np.add.at(positions, periods, positions_per_step)
         np.maximum.at(worst_padding, periods, 1 - np.bincount(steps, lengths, num_steps) / positions_per_step)
 
-        costs = _rank_costs(view, block, np.bincount(rows, lengths.astype(float) ** 2, num_rows))
+        row_costs = np.bincount(rows, slice_costs(lengths.astype(float), block.stage.hidden_size), num_rows)
+        costs = _rank_costs(view, block, row_costs)
         means = costs.mean(axis=1).sum(axis=1)
         maxima = costs.max(axis=1).sum(axis=1)
         np.add.at(mean_cost, periods, means)

@@ -13,7 +13,7 @@ from planfeed.planner.corpus.corpus import Corpus
 from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.output.draft import PlanOutput
 from planfeed.planner.slices import Rows, lengths
-from planfeed.planner.steps.balance import Balancer
+from planfeed.planner.steps.balance.within_steps import Balancer
 from planfeed.planner.steps.finalize import Finalizer
 from planfeed.planner.steps.run import Run
 from planfeed.tools.importers.xtuner.rows import PackReader, check_lengths, truncated
@@ -65,7 +65,7 @@ def run_of_packs(
         rows, is_cut = truncated(whole, stage.seq_len)
         counts["ordered"] += sum_by_source(whole, lengths(whole.slices))
         counts["truncated"] += sum_by_source(whole, is_cut)
-        balancer.balance(rows, batch_size, stage.micro_batch_size, reorder=False)  # This only measures.
+        balancer.balance(rows, batch_size, stage, reorder=False)  # This only measures.
         plan.add_steps(finalizer.finalize(rows, batch_size, shape_key))
     for first in range(0, len(packs), _PACKS_AT_ONCE):
         rows = checked_rows(first + np.flatnonzero(~is_used[first : first + _PACKS_AT_ONCE]))
@@ -99,6 +99,7 @@ def _stage_summary(config: Config, steps: int, accounts: dict[str, Account]) -> 
         packing="imported",
         align=stage.align,
         micro_batch_size=stage.micro_batch_size,
+        hidden_size=stage.hidden_size,
         spans=[StepRun(steps, stage.batch_sizes[0])],
         mix=planned,
         tokens=planned,

@@ -1,8 +1,8 @@
-"""Balance: order each step's rows so that ranks take equal time at each micro-step.
+"""Ordering each step's rows for one mesh, and measuring the imbalance on it.
 
-A row's cost is that of attention: the sum of its slices' squared lengths. A step's rows are sorted by cost,
-so that rows of like cost share a micro-step. Within a micro-step, each row, the costliest first, goes to the
-rank that has the least cost so far and still has room. A step that this would not speed up keeps its order.
+A step's rows are sorted by cost, so that rows of like cost share a micro-step. Within a micro-step, each row,
+the costliest first, goes to the rank that has the least cost so far and still has room. A step that this
+would not speed up keeps its order.
 """
 
 import numpy as np
@@ -10,7 +10,9 @@ import numpy as np
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.jit import lean_kernel
 from planfeed.formats.plan.manifest import Imbalance, micro_batch_size_for
-from planfeed.planner.slices import SLICE, Rows, length
+from planfeed.planner.config.run import Stage
+from planfeed.planner.slices import Rows
+from planfeed.planner.steps.balance.cost import row_costs
 
 _FULL = 1 << 62  # the load of a rank that has no room
 
@@ -18,36 +20,54 @@ _FULL = 1 << 62  # the load of a rank that has no room
 class Balancer:
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        # The time of all steps so far, in units of cost.
-        self._ideal_time = 0.0
-        self._time_before = 0.0
-        self._time_after = 0.0
+        # The time that all steps so far take, and would take on evenly loaded ranks, in units of cost.
+        self._times_before = np.zeros(2)
+        self._times_after = np.zeros(2)
 
-    def balance(self, rows: Rows, batch_size: int, micro_batch_size: int | None, *, reorder: bool) -> Rows:
-        """Measure the imbalance of some whole steps, and if `reorder`, lower it."""
+    def balance(
+        self, rows: Rows, batch_size: int, stage: Stage, *, reorder: bool, costs_as_mixed: Array | None = None
+    ) -> Rows:
+        """Measure the imbalance of some whole steps, and if `reorder`, lower it.
+
+        If the rows are grouped, `costs_as_mixed` are those of the rows that would else be in their places.
+        """
         if self._ranks == 1:
             return rows
-        micro_size = micro_batch_size_for(batch_size // self._ranks, micro_batch_size)
-        costs = np.empty((len(rows) // batch_size, batch_size), np.int64)
-        _measure(rows.boundaries, rows.slices, costs.ravel())
-        before = after = _step_times(costs, self._ranks, micro_size)
+        micro_size = micro_batch_size_for(batch_size // self._ranks, stage.micro_batch_size)
+        costs = row_costs(rows, stage.hidden_size).reshape(-1, batch_size)
+        before = costs if costs_as_mixed is None else costs_as_mixed.reshape(costs.shape)
+        self._times_before += self._times(before, micro_size)
         if reorder:
-            order = _balanced_order(costs, self._ranks, micro_size)
-            balanced = _step_times(np.take_along_axis(costs, order, axis=1), self._ranks, micro_size)
-            order[balanced >= before] = np.arange(batch_size)
-            after = np.minimum(before, balanced)
-            rows = _reordered(rows, order)
-        self._ideal_time += costs.ravel().sum(dtype=float) / self._ranks
-        self._time_before += before.sum(dtype=float)
-        self._time_after += after.sum(dtype=float)
+            order = _faster_order(_small_enough_to_sum(costs), self._ranks, micro_size)
+            costs = np.take_along_axis(costs, order, axis=1)
+            rows = rows.take((order + np.arange(0, len(rows), batch_size)[:, None]).ravel())
+        self._times_after += self._times(costs, micro_size)
         return rows
 
     def imbalance(self) -> Imbalance | None:
         """The time of the steps so far over their ideal time, before and after balancing."""
-        if not self._ideal_time:
+        if not self._times_after.any():
             return None
-        times = self._time_before, self._time_after
-        return Imbalance(*(round(float(time / self._ideal_time), 4) for time in times))
+        times = self._times_before, self._times_after
+        return Imbalance(*(round(float(time / ideal_time), 4) for time, ideal_time in times))
+
+    def _times(self, costs: Array, micro_size: int) -> tuple[float, float]:
+        costs = costs.astype(float)
+        return _step_times(costs, self._ranks, micro_size).sum(), costs.sum() / self._ranks
+
+
+def _small_enough_to_sum(costs: Array) -> Array:
+    """Drop the low bits of the costs in any step whose sum might reach `_FULL`. `costs` is [step, row]."""
+    most_bits = np.frexp(costs.max(axis=1))[1] + (costs.shape[1] - 1).bit_length()
+    return np.asarray(costs >> np.maximum(0, most_bits - 62)[:, None])
+
+
+def _faster_order(costs: Array, ranks: int, micro_size: int) -> Array:
+    """The balanced order of each step that it speeds up, and the present order of the others."""
+    order = _balanced_order(costs, ranks, micro_size)
+    balanced_times = _step_times(np.take_along_axis(costs, order, axis=1), ranks, micro_size)
+    order[balanced_times >= _step_times(costs, ranks, micro_size)] = np.arange(costs.shape[1])
+    return order
 
 
 def _step_times(costs: Array, ranks: int, micro_size: int) -> Array:
@@ -63,22 +83,6 @@ def _balanced_order(costs: Array, ranks: int, micro_size: int) -> Array:
     loads, counts = np.empty((2, ranks), np.int64)
     _assign_to_ranks(costs, costliest_first, micro_size, order, loads, counts, np.empty(2 * ranks, np.int64))
     return order
-
-
-def _reordered(rows: Rows, order: Array) -> Rows:
-    step_starts = np.arange(0, len(rows), order.shape[1])
-    moved = Rows(np.zeros(len(rows) + 1, np.int64), np.empty(len(rows.slices), SLICE))
-    sources = (order + step_starts[:, None]).ravel()
-    _take_rows(rows.boundaries, rows.slices, sources, moved.boundaries, moved.slices)
-    return moved
-
-
-@lean_kernel
-def _measure(boundaries: Array, slices: Array, costs: Array) -> None:
-    for row in range(len(costs)):
-        costs[row] = 0
-        for i in range(boundaries[row], boundaries[row + 1]):
-            costs[row] += length(slices[i]) * length(slices[i])
 
 
 @lean_kernel
@@ -119,15 +123,3 @@ def _assign_to_ranks(
                     left, right = tree[2 * node], tree[2 * node + 1]
                     tree[node] = right if loads[right] < loads[left] else left
                     node >>= 1
-
-
-@lean_kernel
-def _take_rows(
-    boundaries: Array, slices: Array, rows: Array, out_boundaries: Array, out_slices: Array
-) -> None:
-    count = 0
-    for position in range(len(rows)):
-        for i in range(boundaries[rows[position]], boundaries[rows[position] + 1]):
-            out_slices[count] = slices[i]
-            count += 1
-        out_boundaries[position + 1] = count
