@@ -66,10 +66,21 @@ class OpenedPlan:
         steps: int | Iterable[int] | None = None,
         rank: int | None = None,
         mesh: Mapping[str, int] | None = None,
+        columns: str | Iterable[str] | None = None,
     ) -> pa.Table:
-        """A line for each slice, in the order of training, with the columns of `planfeed export`."""
+        """A line for each slice, in the order of training, with the columns of `planfeed export`.
+
+        `columns` names the stored columns to give, and the default is all.
+        """
+        names = None if columns is None else _one_or_several(columns)
+        if not all(isinstance(each, str) for each in names or ()):
+            raise PlanfeedError(f"columns must be a name or a list of names, not {brief(columns)}.")
         return slices_table(
-            self._named.open(), steps=_step_ranges(steps), rank=_number("rank", rank), mesh=_mesh(mesh)
+            self._named.open(),
+            steps=_step_ranges(steps),
+            rank=_number("rank", rank),
+            mesh=_mesh(mesh),
+            columns=names,
         )
 
     def show(
@@ -99,17 +110,25 @@ class OpenedPlan:
         queries: PathLike | None = None,
         column: str | None = None,
         ngram: int | None = None,
+        where: str | None = None,
         limit: int | None = None,
+        output: PathLike | None = None,
+        force: bool = False,
         mesh: Mapping[str, int] | None = None,
         tokenizer: PathLike | None = None,
     ) -> dict[str, Any]:
-        """Where a file, a record or a text is trained on, and why the rest of it is not."""
+        """Where a file, a text or the records that pass a condition are trained on, or why they are not."""
         is_search = text is not None or queries is not None
-        is_misplaced = (record if is_search else ngram) is not None
-        if is_search == (file is not None) or is_misplaced:
+        is_file = file is not None
+        is_misplaced = (record is not None and not is_file) or (ngram is not None and not is_search)
+        if (is_search and is_file) or is_misplaced or not (is_search or is_file or where is not None):
             raise PlanfeedError(
-                "Give file=, perhaps with record=; or text= or queries=, perhaps with ngram=."
+                "Give file=, perhaps with record=; or text= or queries=, perhaps with ngram=; or where=, "
+                "alone or with those."
             )
+        if not isinstance(where, str | None):
+            raise PlanfeedError(f"where must be a condition in a string, not {brief(where)}.")
+        most = _number("limit", limit)
         if column is not None and (queries is None or not isinstance(column, str)):
             raise PlanfeedError(f"column={brief(column)} must be the name of a column of a queries= file.")
         with locate(
@@ -120,11 +139,13 @@ class OpenedPlan:
             queries=None if queries is None else _local_path("queries", queries),
             column=column,
             ngram=_number("ngram", ngram, least=1),
-            limit=_number("limit", limit),
+            where=where,
+            output=_path_text("output", output),
+            force=force,
             mesh=_mesh(mesh),
             tokenizer=_path_text("tokenizer", tokenizer),
-        ) as found:
-            return _as_plain(found)
+        ) as answer:
+            return _as_plain(answer.as_json(most))
 
     def diff(self, other: "PathLike | OpenedPlan") -> dict[str, Any]:
         """The first step at which two plans differ, and why. A path is opened with this plan's `storage`."""

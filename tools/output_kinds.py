@@ -12,6 +12,7 @@ CONFIG_START = "# Imported from "
 
 _HEAD_BYTES = 1 << 16
 _TABLE_COLUMNS = {"step", "stage", "source", "file", "shard"}
+_RECORDS_COLUMNS = {"file_digest", "record", "first_step"}
 _PAGE = re.compile(r"\s*(<!--.*?-->\s*)*+<(!doctype html|html)", re.IGNORECASE | re.DOTALL)
 _CONFIG_KEY = re.compile(r"^(sources|stages|seq_len|global_batch_size) *:", re.MULTILINE)
 
@@ -26,7 +27,7 @@ class Kind:
     def may_replace(self, path: Location) -> bool:
         """Whether an existing file is blank, or of this kind, or any command's earlier output."""
         text = start_of(path)
-        is_output = text.startswith((REPORT_START, CONFIG_START)) or _has_table_columns(path, text)
+        is_output = text.startswith((REPORT_START, CONFIG_START)) or _has_columns(path, text, _TABLE_COLUMNS)
         return not text.strip() or bool(is_output) or self.fits(path, text)
 
 
@@ -37,8 +38,8 @@ def start_of(path: Location) -> str:
     return data.decode(json.detect_encoding(data), "replace")
 
 
-def _has_table_columns(path: Location, text: str) -> bool | None:
-    """Whether a Parquet file has an export's columns. None if the file is not readable Parquet."""
+def _has_columns(path: Location, text: str, names: set[str]) -> bool | None:
+    """Whether a Parquet file has these columns. None if the file is not readable Parquet."""
     if not text.startswith("PAR1"):
         return None
     import pyarrow as pa  # It is slow to import.
@@ -46,14 +47,18 @@ def _has_table_columns(path: Location, text: str) -> bool | None:
 
     try:
         with path.open("rb") as file:
-            return set(pq.read_schema(file).names) >= _TABLE_COLUMNS
+            return set(pq.read_schema(file).names) >= names
     except pa.ArrowInvalid:
         return None
 
 
 def _is_table(path: Location, text: str) -> bool:
     """A Parquet file with other columns may be training data. One that cannot be read goes by its name."""
-    return path.suffix.lower() == ".parquet" and _has_table_columns(path, text) is not False
+    return path.suffix.lower() == ".parquet" and _has_columns(path, text, _TABLE_COLUMNS) is not False
+
+
+def _is_records(path: Location, text: str) -> bool:
+    return bool(_has_columns(path, text, _RECORDS_COLUMNS))
 
 
 def _is_page(path: Location, text: str) -> bool:
@@ -65,6 +70,7 @@ def _is_config(path: Location, text: str) -> bool:
 
 
 TABLE = Kind("an exported table", _is_table)
+RECORDS = Kind("a table that `locate` wrote", _is_records)
 REPORT = Kind("a web page", _is_page)
 CONFIG = Kind("a config", _is_config)
 PACKS = Kind("a folder", marker="paths.json")

@@ -3,12 +3,14 @@
 - plan_diff.py (read it first) names the settings and files that make two plans differ.
 - keep.py stops a new plan as soon as it changes a step that a run has trained on.
 - why_not_trained.py names the drop rule that left some tokens out, and token_ranges.py is its set type.
+- record_search.py finds the records whose stored columns pass a condition.
 
 The audits in tools/ use nothing of the planner but the names below.
 """
 
 from planfeed.planner.config.inputs import Limits
 from planfeed.planner.explain.plan_diff import Outline, differences, doubts
+from planfeed.planner.explain.record_search import RecordSearch, check_stored
 from planfeed.planner.explain.token_ranges import TokenRanges
 from planfeed.planner.explain.why_not_trained import Absence, Gaps
 from planfeed.planner.tokenizer.load import Tokenizer
@@ -19,8 +21,10 @@ __all__ = [
     "Gaps",
     "Limits",
     "Outline",
+    "RecordSearch",
     "TokenRanges",
     "Tokenizer",
+    "check_stored",
     "differences",
     "doubts",
     "tokenizer_of",

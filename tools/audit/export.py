@@ -1,19 +1,23 @@
 """A plan in other programs' formats: a table of its slices, or XTuner's packs."""
 
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from planfeed.executor.view import PlanView, StepBlock
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.checksums import END, RECORD, SHARD, START
 from planfeed.formats.plan.directory import Plan
+from planfeed.formats.shards.shard import ColumnType
 from planfeed.formats.storage.npy import NpyWriter
+from planfeed.planner.explain import check_stored
+from planfeed.tools.audit.record_columns import RecordColumns, column_types, record_keys
+from planfeed.tools.audit.tables import name_column, write_parquet
 from planfeed.tools.output_kinds import PACKS, TABLE
 from planfeed.tools.outputs import outside_of, writing
 
@@ -30,34 +34,36 @@ class XTunerSettings(NamedTuple):
 
 
 def slices_table(
-    plan: Plan, *, steps: list[range] | None, rank: int | None, mesh: dict[str, int] | None
+    plan: Plan,
+    *,
+    steps: list[range] | None,
+    rank: int | None,
+    mesh: dict[str, int] | None,
+    columns: list[str] | None,
 ) -> pa.Table:
     """The lines of the Parquet export that belong to some sorted ranges of steps and to one rank."""
     view = PlanView(plan, mesh)
-    data_rank = None if rank is None else view.data_rank_of(rank)
     num_steps = plan.manifest.steps
     if steps and steps[-1].stop > num_steps:
         raise PlanfeedError(f"There is no step {steps[-1][-1]:,}: the plan has {num_steps:,}, from 0.")
+    types = {} if columns == [] else column_types(plan)
+    if columns:
+        check_stored(columns, types)
+        types = {name: types[name] for name in columns}
 
-    def table_of(block: StepBlock) -> pa.Table:
-        slices = np.arange(len(block.samples))
-        if rank is None:
-            return _table(view, block, slices)
-        is_wanted = view.row_coordinates(block, block.rows_of(slices))["data_rank"] == data_rank
-        table = _table(view, block, slices[is_wanted])
-        return table.set_column(table.column_names.index("rank"), "rank", [np.full(len(table), rank)])
-
-    ranges = [range(num_steps)] if steps is None else steps
-    tables = [table_of(block) for each in ranges for block in view.blocks(each)]
-    table = pa.concat_tables(tables) if tables else table_of(view.step(0)).slice(0, 0)
-    types = [pa.string() if pa.types.is_dictionary(each) else each for each in table.schema.types]
-    return table.cast(pa.schema(zip(table.column_names, types, strict=True)))
+    if steps == []:  # One step gives the table its columns.
+        table = pa.concat_tables(_tables(view, [view.step(0)], rank, types)).slice(0, 0)
+    else:
+        blocks = (block for each in steps or [range(num_steps)] for block in view.blocks(each))
+        table = pa.concat_tables(_tables(view, blocks, rank, types))
+    plain = [pa.string() if pa.types.is_dictionary(each) else each for each in table.schema.types]
+    return table.cast(pa.schema(zip(table.column_names, plain, strict=True)))
 
 
 def export_parquet(plan: Plan, output: str, *, mesh: dict[str, int] | None, force: bool) -> None:
     view = PlanView(plan, mesh)
     with writing(outside_of(plan, output), TABLE, force=force) as path:
-        _write_parquet(view, path)
+        write_parquet(_tables(view, view, None, column_types(plan)), path)
 
 
 def export_xtuner(plan: Plan, output: str, *, mesh: dict[str, int] | None, force: bool) -> XTunerSettings:
@@ -66,14 +72,22 @@ def export_xtuner(plan: Plan, output: str, *, mesh: dict[str, int] | None, force
         return _write_xtuner(view, path)
 
 
-def _write_parquet(view: PlanView, path: Path) -> None:
-    tables = (_table(view, block, np.arange(len(block.samples))) for block in view)
-    first = next(tables)
-    # Without the stored schema, a reader gets plain strings and not dictionaries.
-    with pq.ParquetWriter(path, first.schema, compression="zstd", store_schema=False) as writer:
-        writer.write_table(first)
-        for table in tables:
-            writer.write_table(table)
+def _tables(
+    view: PlanView, blocks: Iterable[StepBlock], rank: int | None, types: dict[str, ColumnType]
+) -> Iterator[pa.Table]:
+    """The slices of some blocks, of one rank or of all, with the stored columns that `types` names."""
+    data_rank = None if rank is None else view.data_rank_of(rank)
+    with RecordColumns(view.plan, types) as stored:
+        for block in blocks:
+            slices = np.arange(len(block.samples))
+            if rank is not None:
+                slices = slices[view.row_coordinates(block, block.rows_of(slices))["data_rank"] == data_rank]
+            table = _table(view, block, slices)
+            if rank is not None:
+                table = table.set_column(
+                    table.column_names.index("rank"), "rank", [np.full(len(table), rank)]
+                )
+            yield from stored.added_to(table, record_keys(block.samples[slices]), types)
 
 
 def _table(view: PlanView, block: StepBlock, slices: Array) -> pa.Table:
@@ -84,22 +98,15 @@ def _table(view: PlanView, block: StepBlock, slices: Array) -> pa.Table:
     return pa.table(
         {
             **view.slice_coordinates(block, slices),
-            "stage": _name_column([block.stage.name], np.zeros(len(samples), int)),
-            "source": _name_column([line.source for line in lines], shard_of_slice),
-            "file": _name_column([line.file for line in lines], shard_of_slice),
+            "stage": name_column([block.stage.name], np.zeros(len(samples), int)),
+            "source": name_column([line.source for line in lines], shard_of_slice),
+            "file": name_column([line.file for line in lines], shard_of_slice),
             "shard": samples[:, SHARD],
             "record": samples[:, RECORD],
             "start": samples[:, START],
             "end": samples[:, END],
         }
     )
-
-
-def _name_column(names: list[str], indices: Array) -> pa.Array:
-    """`names[indices]`, dictionary-encoded. A file name that is not UTF-8 is written with escapes."""
-    codes = {name: code for code, name in enumerate(dict.fromkeys(names))}
-    texts = pa.array([name.encode(errors="backslashreplace").decode() for name in codes], pa.string())
-    return pa.DictionaryArray.from_arrays(np.array([codes[name] for name in names], np.int32)[indices], texts)
 
 
 def _write_xtuner(view: PlanView, folder: Path) -> XTunerSettings:

@@ -9,9 +9,10 @@ import numpy as np
 
 from planfeed.executor import Batch
 from planfeed.executor.view import PlanView, StepBlock, as_dicts, loader_of
-from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.common.parallel import threaded_map
 from planfeed.planner.explain import tokenizer_of
+from planfeed.tools.audit.record_columns import RecordColumns, record_keys
 from planfeed.tools.audit.runs import Runs, runs_of
 from planfeed.tools.named_plan import NamedPlan
 
@@ -49,9 +50,16 @@ def show(
 
     def rows() -> Iterator[dict[str, Any]]:
         threads = 1 if view.plan.can_be_mapped else _ROWS_IN_FLIGHT
-        with threaded_map(lambda row: loader.batch(step, int(row)), coordinates["row"], threads) as batches:
+        numbers = coordinates["row"]
+        samples = block.samples[ranges_of(block.boundaries[numbers], np.diff(block.boundaries)[numbers])]
+        with (
+            threaded_map(lambda row: loader.batch(step, int(row)), numbers, threads) as batches,
+            RecordColumns(view.plan) as stored,
+        ):
+            columns = stored.dicts(record_keys(samples))
             for where, batch in zip(as_dicts(coordinates), batches, strict=True):
-                yield {**where, "slices": list(_slices(view, block, where["row"], batch, decode))}
+                slices = _slices(view, block, where["row"], batch, decode)
+                yield {**where, "slices": [each | {"columns": next(columns)} for each in slices]}
 
     return {"step": step, "stage": first.stage, "loss_tokens": first.loss_tokens, "rows": rows()}
 

@@ -11,8 +11,11 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskID, TaskProgressColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 
+from planfeed.formats.errors import brief
 from planfeed.tools.progress import Progress
 from planfeed.tools.text import printable
+
+_LONGEST_VALUE = 300  # characters. JSON and Parquet have all of it.
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
@@ -24,6 +27,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
         padded = [" " * (width - cell_len(cell)) + cell for cell, width in zip(rest, widths[1:], strict=True)]
         lines.append("  ".join([first + " " * (widths[0] - cell_len(first)), *padded]))
     return lines
+
+
+def columns_text(columns: Mapping[str, Any]) -> str:
+    """A record's stored columns, for the end of its line. Text is quoted, so it cannot pass for a column."""
+    return printable("".join(f"  {name}={brief(value, _LONGEST_VALUE)}" for name, value in columns.items()))
 
 
 @contextmanager

@@ -15,13 +15,14 @@ from planfeed.executor.view import PlanView
 from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.common.parallel import threaded_map
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.plan.checksums import END, RECORD, SHARD, START
+from planfeed.formats.plan.checksums import END, SHARD, START
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.key_collisions import KeyCollisionGuard
 from planfeed.formats.plan.payloads import PayloadFile, Payloads
 from planfeed.formats.shards.shard import read_index
 from planfeed.tools.audit.locate.ngrams import Patterns, search
 from planfeed.tools.audit.locate.spill import spill
+from planfeed.tools.audit.record_columns import record_keys
 from planfeed.tools.baking.parts import Part, Parts
 
 _MOST_MATCHES = 20_000_000
@@ -112,7 +113,7 @@ def _in_baked_rows(plan: Plan, patterns: Patterns) -> Iterator[Array]:
                 slices = samples[widths == width]
                 is_all = len(slices) == len(samples)
                 ids = _ids(data if is_all else data[np.repeat(widths == width, slice_bytes)], width)
-                keys = _keys(slices)
+                keys = record_keys(slices)
                 offsets = np.append(0, np.cumsum(slices[:, END] - slices[:, START]))
                 yield from _in_slices(patterns, ids, offsets, keys, slices[:, START])
                 cut = np.flatnonzero(may_be_cut[keys % len(may_be_cut)])
@@ -131,13 +132,9 @@ def _cut_records(plan: Plan) -> tuple[Array, int]:
     cuts = 0
     for block in PlanView(plan):
         after_cut = block.samples[block.samples[:, START] > 0]
-        flags[_keys(after_cut) % len(flags)] = True
+        flags[record_keys(after_cut) % len(flags)] = True
         cuts += len(after_cut)
     return flags, cuts
-
-
-def _keys(samples: Array) -> Array:
-    return np.asarray(samples[:, SHARD].astype(np.int64) << 32 | samples[:, RECORD])
 
 
 def _in_slices(patterns: Patterns, ids: Array, offsets: Array, keys: Array, starts: Array) -> Iterator[Array]:
@@ -157,7 +154,7 @@ def _ends_of(samples: Array, firsts: Array, ids: Array, reach: int) -> Array:
     slice_of_token = np.repeat(np.tile(np.arange(len(samples)), 2), counts)
     positions = ranges_of(np.append(np.zeros_like(heads), lengths - tails), counts)
     tokens = np.empty(len(slice_of_token), _TOKEN)
-    tokens["key"] = _keys(samples)[slice_of_token]
+    tokens["key"] = record_keys(samples)[slice_of_token]
     tokens["position"] = samples[slice_of_token, START] + positions
     tokens["id"] = ids[firsts[slice_of_token] + positions]
     return tokens

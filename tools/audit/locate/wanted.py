@@ -9,11 +9,12 @@ from typing import Protocol
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from planfeed.formats.common.arrays import Array
-from planfeed.formats.errors import PlanfeedError, brief, choices
+from planfeed.formats.common.arrays import Array, ranges_of
+from planfeed.formats.errors import PlanfeedError, brief, choices, explaining
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.storage.locations import joined, location, relative
-from planfeed.planner.explain import Tokenizer, tokenizer_of
+from planfeed.formats.storage.npy import map_file
+from planfeed.planner.explain import RecordSearch, Tokenizer, tokenizer_of
 from planfeed.tools.audit.locate.matches import matches_in
 from planfeed.tools.audit.locate.ngrams import Patterns
 from planfeed.tools.audit.locate.queries import Query
@@ -44,6 +45,9 @@ class Wanted(Protocol):
 
     def count_by_query(self, queries: int) -> list[int]: ...
 
+    def first_in_record(self, numbers: Array) -> Array:
+        """For each range, the number of the first range in its record."""
+
     def near(self, keys: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
         """For each slice, the numbers `first:last` of the ranges that may share tokens with the slice."""
 
@@ -62,18 +66,47 @@ class WholeRecords:
 
     def __getitem__(self, numbers: Array) -> Ranges:
         runs = np.searchsorted(self._first_numbers, numbers, side="right") - 1
-        keys = self._first_keys[runs] + numbers - self._first_numbers[runs]
-        zeros = np.broadcast_to(0, keys.shape)
-        return Ranges(keys, zeros, np.broadcast_to(_END_OF_ANY_RECORD, keys.shape), zeros)
+        return _whole(self._first_keys[runs] + numbers - self._first_numbers[runs])
 
     def count_by_query(self, queries: int) -> list[int]:
         return [len(self)]
+
+    def first_in_record(self, numbers: Array) -> Array:
+        return numbers
 
     def near(self, keys: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
         runs = np.maximum(np.searchsorted(self._first_keys, keys, side="right") - 1, 0)
         in_run = keys - self._first_keys[runs]
         first = self._first_numbers[runs] + in_run
         return first, first + ((in_run >= 0) & (in_run < self._counts[runs]))
+
+
+class ListedRecords:
+    """Whole records, by their sorted keys. They too may be billions, so `keys` may map a file."""
+
+    def __init__(self, shards: Array, keys: Array) -> None:
+        self.shards = shards
+        self._keys = keys
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __getitem__(self, numbers: Array) -> Ranges:
+        return _whole(self._keys[numbers])
+
+    def count_by_query(self, queries: int) -> list[int]:
+        return [len(self)]
+
+    def first_in_record(self, numbers: Array) -> Array:
+        return numbers
+
+    def near(self, keys: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
+        return np.searchsorted(self._keys, keys), np.searchsorted(self._keys, keys, side="right")
+
+
+def _whole(keys: Array) -> Ranges:
+    zeros = np.broadcast_to(0, keys.shape)
+    return Ranges(keys, zeros, np.broadcast_to(_END_OF_ANY_RECORD, keys.shape), zeros)
 
 
 class Matches:
@@ -99,6 +132,9 @@ class Matches:
     def count_by_query(self, queries: int) -> list[int]:
         return list(np.bincount(self._ranges.queries, minlength=queries).tolist())
 
+    def first_in_record(self, numbers: Array) -> Array:
+        return np.asarray(self._sorted_starts[numbers] >> 32)
+
     def near(self, keys: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
         """Only the matches that start close to the slice: a long record may have a million of both."""
         record = np.searchsorted(self._ranges.keys, keys)
@@ -119,6 +155,19 @@ def records_of(plan: Plan, file: str, record: int | None) -> WholeRecords:
         raise PlanfeedError(f"{file} has no record {record:,}. It has {most:,}, numbered from 0.")
     shards = shards[record < counts]  # Two sources may cut one file into different records.
     return WholeRecords(shards, record, np.ones_like(shards))
+
+
+def records_passing(search: RecordSearch, shards: Array, record: int | None, path: Path) -> ListedRecords:
+    """The records of some shards that pass a condition, or only record `record`. Their keys go to `path`."""
+    found = set()
+    with explaining("write to", path.parent), path.open("wb") as file:
+        for shard in shards.tolist():
+            for records in search.passing(shard):
+                chosen = records if record is None else records[records == record]
+                if len(chosen):
+                    found.add(shard)
+                    file.write((shard << 32 | chosen).tobytes())
+    return ListedRecords(np.array(sorted(found), np.int64), map_file(path).view(np.int64))
 
 
 def _shards_of(plan: Plan, file: str) -> list[int]:
@@ -166,6 +215,18 @@ def matches_of(plan: Plan, asked: list[Query], ngram: int | None, tokenizer_name
     query_of_pattern = np.repeat(np.arange(len(asked)), list(map(len, lengths)))
     keys, starts, ends, pattern = matches_in(plan, patterns).T.copy()
     return Matches(Ranges(keys, starts, ends, query_of_pattern[pattern]))
+
+
+def matches_passing(search: RecordSearch, matches: Matches) -> Matches:
+    """The matches in records that pass a condition."""
+    keys = matches[np.arange(len(matches))].keys
+    kept = [np.zeros(0, np.int64)]
+    for shard in matches.shards.tolist():
+        for records in search.passing(shard):
+            first = np.searchsorted(keys, shard << 32 | records)
+            last = np.searchsorted(keys, shard << 32 | records, side="right")
+            kept.append(ranges_of(first, last - first))
+    return Matches(matches[np.concatenate(kept)])
 
 
 def _forms_of(query: Query, tokenizer: Tokenizer | None) -> list[Array]:

@@ -9,7 +9,7 @@ import click
 
 from planfeed.tools.audit.show import show
 from planfeed.tools.commands.options import Whole, json_option, mesh_option, plan_argument, tokenizer_option
-from planfeed.tools.commands.terminal import print_json
+from planfeed.tools.commands.terminal import columns_text, print_json
 from planfeed.tools.named_plan import NamedPlan
 from planfeed.tools.text import counted, printable
 
@@ -33,7 +33,7 @@ def command(
     tokenizer: str | None,
     as_json: bool,
 ) -> None:
-    """Print a step's rows: each slice's source, file, record and range, and its text.
+    """Print a step's rows: each slice's source, file, record, range and stored columns, and its text.
 
     Targets stand between ⟦ and ⟧. Long runs of repeated tokens, a cause of loss spikes, are flagged.
     """
@@ -59,12 +59,13 @@ def _lines(row: dict[str, Any], brackets: tuple[str, str]) -> Iterator[str]:
     yield "\n" + click.style(where + ("" if row["slices"] else ", empty"), bold=True)
     for shown in row["slices"]:
         origin = printable(f"{shown['source']}  {shown['file']}  record {shown['record']}")
+        stored = columns_text(shown["columns"])
         if "fields" in shown:
-            yield f"  {click.style(origin, fg='cyan')}"
+            yield f"  {click.style(origin + stored, fg='cyan')}"
             yield from (printable(f"    {name}: {value}") for name, value in shown["fields"].items())
             continue
         yield click.style(
-            f"  column {shown['column']}  {origin}  tokens {shown['start']}:{shown['end']}", fg="cyan"
+            f"  column {shown['column']}  {origin}  tokens {shown['start']}:{shown['end']}{stored}", fg="cyan"
         )
         for run in shown["repeats"]:
             columns = f"{shown['column'] + run['start']}:{shown['column'] + run['end']}"
