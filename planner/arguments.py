@@ -17,6 +17,7 @@ _PATH = (str, os.PathLike, Remote)
 _EXPECTED: dict[str, tuple[tuple[type, ...], str]] = {
     "config": ((*_PATH, Mapping), "a path or a dict"),
     "output": ((*_PATH, NoneType), "a path"),
+    "data": ((*_PATH, NoneType), "a path"),
     "overrides": ((Mapping, NoneType), 'a dict, such as {"seed": 2}'),
     "holdout": ((str, NoneType), "the name of a held-out part"),
     "expect": ((str, NoneType), "a fingerprint, as text"),
@@ -30,8 +31,9 @@ def check_arguments(**given: Any) -> None:
         kinds, expected = _EXPECTED[name]
         if not isinstance(value, kinds):  # The value is not quoted, since it may hold a secret.
             raise PlanfeedError(f"{name}: expected {expected}, not a value of type {type(value).__name__}.")
-    if given.get("output") == "":  # An unset shell variable gives this.
-        raise PlanfeedError("output: expected a path, and it is empty.")
+    for name in "output", "data":
+        if given.get(name) == "":  # An unset shell variable gives this.
+            raise PlanfeedError(f"{name}: expected a path, and it is empty.")
 
 
 def check_keep(keep: object) -> None:

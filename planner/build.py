@@ -3,12 +3,13 @@
 import os
 from collections.abc import Mapping
 from concurrent.futures import Executor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan.directory import PathLike, read_manifest
+from planfeed.formats.plan.directory import PathLike
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.storage.locations import Location, location
 from planfeed.formats.storage.remote import Remote
@@ -17,8 +18,9 @@ from planfeed.planner.arguments import check_arguments, check_keep, check_work, 
 from planfeed.planner.catalog.build import make_catalog
 from planfeed.planner.config.run import storage_of
 from planfeed.planner.corpus.corpus import Corpus, ingest_corpus, load_config, locked_corpus, store_of
-from planfeed.planner.corpus.from_plan import recall_corpus
+from planfeed.planner.corpus.from_plan import read_old_plan, recall_files
 from planfeed.planner.corpus.holdout import part_of, without_empty_sources
+from planfeed.planner.corpus.ingest_again import KEYS_TO_GIVE, ingest_again
 from planfeed.planner.corpus.lock import Ingested, past_of_lock, write_lock
 from planfeed.planner.corpus.past import past_of_plan
 from planfeed.planner.discovery.paths import local_path
@@ -46,6 +48,7 @@ def build_plan(
     executor: Executor | None = None,
     rehash: bool = False,
     progress: Progress | None = None,
+    data: PathLike | None = None,
 ) -> Manifest:
     """Plan a run, and return what its plan.json holds.
 
@@ -66,9 +69,11 @@ def build_plan(
         executor: Ingest each file as a task of this executor, such as a cluster's.
         rehash: Read every data file again, instead of trusting its size and time.
         progress: Called from any thread with a phase's name, the amount done, and the total if known.
+        data: With an old plan, the folder of its data files. They are ingested again from the plan's
+            settings, so no store is needed. `overrides` may then name the `tokenizer` or a `chat_template`.
     """
     check_arguments(config=config, output=output, overrides=overrides)
-    check_arguments(holdout=holdout, expect=expect, locked=locked)
+    check_arguments(holdout=holdout, expect=expect, locked=locked, data=data)
     check_keep(keep)
     check_work(workers, executor)
     progress = progress_or_silence(progress)
@@ -76,14 +81,25 @@ def build_plan(
 
     old_plan = _plan_to_rebuild(config, overrides)
     if old_plan:
-        if holdout is not None or rehash or locked or set(overrides) - {"store", "storage"}:
+        may_give = {"store", "storage", *(KEYS_TO_GIVE if data else ())}
+        if holdout is not None or (rehash and not data) or locked or set(overrides) - may_give:
             raise PlanfeedError(f"{old_plan} is rebuilt as it was. To change it, plan from its config.")
         storage = storage_of(overrides)
         kept = KeptSteps.open(*keep, storage) if keep else None
-        expect = expect or read_manifest(old_plan).fingerprint
-        corpus = recall_corpus(old_plan, overrides.get("store"), storage)
-        with drafting_plan(output, corpus.store, storage, force=force) as draft:
-            return _plan_corpus(corpus, draft, kept, expect, progress)
+        old = read_old_plan(old_plan, overrides.get("store"), storage, will_ingest=bool(data))
+        is_baked_store = old.manifest.baked and not data  # It never changes, and is never cleaned.
+        with (
+            drafting_plan(output, old.store, storage, force=force) as draft,
+            nullcontext() if is_baked_store else old.store.planning(create=bool(data)),
+        ):
+            if data:
+                how = {"workers": workers, "executor": executor, "rehash": rehash, "progress": progress}
+                files = ingest_again(old, location(data, Path.cwd(), storage), overrides, **how)
+            else:
+                files = recall_files(old)
+            return _plan_corpus(old.corpus(files), draft, kept, expect or old.manifest.fingerprint, progress)
+    if data:
+        raise PlanfeedError("--data goes with an old plan. A config names its own files.")
 
     # Config. What can be refused without the data is refused here, since ingest may take hours.
     settings, base = load_config(config, overrides)
@@ -92,7 +108,11 @@ def build_plan(
     if locked and rehash:
         raise PlanfeedError("A locked plan reads no data file, so it cannot rehash. Give that to `ingest`.")
     lock = _lock_path(config, None if locked is True else locked) if locked else None
-    with drafting_plan(output, store_of(settings, base), settings.storage, force=force) as draft:
+    store = store_of(settings, base)
+    with (
+        drafting_plan(output, store, settings.storage, force=force) as draft,
+        store.planning(create=not lock),
+    ):
         if holdout is None:
             draft.require_room(shortage_before_ingest(settings, draft.possible_disks))
 
@@ -191,18 +211,19 @@ def build_lock(
     settings, base = load_config(config, overrides or {})
     path = _lock_path(config, output)
     past, notes = past_of_lock(path, settings, base)
-    corpus = ingest_corpus(
-        settings,
-        base,
-        holdout=None,
-        workers=workers,
-        executor=executor,
-        rehash=rehash,
-        progress=progress,
-        past=past,
-    )
-    tokenizer = corpus.tokenizer.facts if corpus.tokenizer else None
-    return write_lock(path, settings, corpus.config, base, corpus.ingested_files, tokenizer, notes)
+    with store_of(settings, base).planning(create=True):
+        corpus = ingest_corpus(
+            settings,
+            base,
+            holdout=None,
+            workers=workers,
+            executor=executor,
+            rehash=rehash,
+            progress=progress,
+            past=past,
+        )
+        tokenizer = corpus.tokenizer.facts if corpus.tokenizer else None
+        return write_lock(path, settings, corpus.config, base, corpus.ingested_files, tokenizer, notes)
 
 
 def storage_for(config: PathLike | Mapping[str, Any], overrides: Mapping[str, Any]) -> Storage:

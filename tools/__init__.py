@@ -1,7 +1,7 @@
 """The `planfeed` command, and `open_plan`, which gives the answers of its audits in Python.
 
 cli.py lists the commands, and is the place to start. commands/ has their flags and their printing, and calls
-audit/, baking/ and importers/, which do the work and print nothing. opened_plan.py is the Python interface.
+audit/, baking/, gc/ and importers/, which do the work and print nothing. opened_plan.py is for Python.
 """
 
 from importlib import import_module

@@ -35,6 +35,9 @@ _COMMANDS = {
         "report": ("commands.audit.report", "Plot it on one HTML page."),
         "export": ("commands.audit.export", "Write its order as Parquet, or for XTuner."),
     },
+    "Free space": {
+        "gc": ("commands.gc", "List or remove what a store holds and no plan needs."),
+    },
 }
 _MODULES = {name: module for group in _COMMANDS.values() for name, (module, _) in group.items()}
 

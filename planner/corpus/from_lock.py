@@ -36,6 +36,7 @@ from planfeed.planner.corpus.lock_settings import (
     lacks_imports,
     uris_of,
 )
+from planfeed.planner.corpus.needs import needs_of_lock
 from planfeed.planner.corpus.past import with_listing_version
 from planfeed.planner.corpus.setting_changes import is_same_setting
 from planfeed.planner.discovery.listing import inputs_of, with_inputs
@@ -56,6 +57,7 @@ def read_lock(
     if not os.path.lexists(path):
         raise PlanfeedError(f"{path} does not exist. {_REMEDY}, which writes it.")
     lock = load_lock(path, f"{_REMEDY}.")
+    store.use(needs_of_lock(lock))
     problems = list(describe_changes("", lock.asked, asked_of_config(config, base)))
     asked_inputs = asked_of_inputs(config, base)
     matched = match_inputs(lock, asked_inputs)

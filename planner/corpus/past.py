@@ -16,6 +16,7 @@ from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.ingest_notes import KEPT_FILE
+from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.formats.readers import detect, format_named
 from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.locations import Location, is_local_file, location, url_scheme
@@ -47,17 +48,24 @@ Past = Mapping[InputKey, PastInput]
 
 
 def past_of_plan(plan: Plan) -> Past:
-    lines = defaultdict(list)
-    for line in plan.lines():
-        lines[line.source, line.input].append(line)
+    return past_of_lines(plan.manifest.settings, plan.lines(), plan.data_file)
+
+
+def past_of_lines(
+    recorded: Mapping[str, Any], lines: Sequence[ShardLine], data_file: Callable[[ShardLine], Location]
+) -> Past:
+    """The past of a plan, from the settings in its plan.json and the lines of its shards.jsonl."""
+    lines_of = defaultdict(list)
+    for line in lines:
+        lines_of[line.source, line.input].append(line)
     past = {}
-    for (source, number), input_lines in lines.items():
-        settings = dict(plan.manifest.settings["sources"][source]["inputs"][number])
+    for (source, number), input_lines in lines_of.items():
+        settings = dict(recorded["sources"][source]["inputs"][number])
         version = settings.pop("listing_version", 1)
         past[source, number] = PastInput(
             settings=settings,
             listing_version=version,
-            files=list(map(plan.data_file, input_lines)),
+            files=list(map(data_file, input_lines)),
             records=sum(line.records for line in input_lines),
             shards={line.key: line.content for line in input_lines},
         )

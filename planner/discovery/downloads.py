@@ -57,7 +57,13 @@ def _save(response: http.client.HTTPResponse, url: str, store: Store) -> Locatio
     name = url.rpartition("/")[2]
     downloads = store.root / "downloads"
     version = [response.headers.get(header) for header in ("ETag", "Last-Modified", "Content-Length")]
-    folder = downloads / digest_of(url, version)
+
+    def use_folder(identity: object) -> Location:
+        key = digest_of(url, identity)
+        store.use([f"downloads/{key}"])
+        return downloads / key
+
+    folder = use_folder(version)
     if (folder / name).is_file():
         return folder / name
     with explaining(f"download {url} to", downloads), drafting(store.drafts) as draft:
@@ -66,6 +72,6 @@ def _save(response: http.client.HTTPResponse, url: str, store: Store) -> Locatio
         if response.length:
             raise ValueError(f"the connection ended {response.length:,} bytes early")
         if not any(version[:2]):  # With no ETag and no date, only the content identifies the version.
-            folder = downloads / digest_of(url, file_digest(draft / name))
+            folder = use_folder(file_digest(draft / name))
         publish_folder(draft, folder, name)
     return folder / name

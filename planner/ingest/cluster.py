@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.common.stopping import stopping_on
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.shards.store import Store
+from planfeed.formats.shards.store import Store, memo_name
 from planfeed.formats.storage.locations import is_missing_locally
 from planfeed.planner.config.inputs import Input, Limits
 from planfeed.planner.discovery.listing import ListedFile
@@ -95,6 +95,7 @@ def _share(ingest: Ingest, files: Sequence[ListedFile]) -> _TaskContext:
     earlier = [[*input_key, shards.contents] for input_key, shards in ingest.earlier.items()]
     packed = _pack(resources) | {"earlier": earlier}
     name = digest_of(packed)
+    ingest.store.use([memo_name([_MEMO, name])])
     ingest.store.recall([_MEMO, name], lambda: packed)
     functions = {}
     for file in files:

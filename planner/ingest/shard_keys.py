@@ -18,7 +18,7 @@ import msgspec
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.shard import FORMAT_VERSION, Shard, ShardWriter, read_shard
-from planfeed.formats.shards.store import Store
+from planfeed.formats.shards.store import Store, shard_name
 from planfeed.planner.ingest.job import FileJob, ShardSpec
 from planfeed.planner.ingest.preprocess.function import Preprocess
 from planfeed.planner.ingest.recipe import Recipe, make_recipe
@@ -58,7 +58,7 @@ def find_or_make_shard(job: FileJob, spec: ShardSpec, earlier: EarlierShards) ->
     """A file's older shard if it has one to keep, or else today's, which is made if the store lacks it."""
     recipe = with_versions(msgspec.to_builtins(spec.recipe), in_place=spec.in_place is not None)
     older_key = _older_key(job, spec.origin, recipe, earlier)
-    if older_key and job.store.has(older_key):
+    if older_key and _use(job.store, older_key):
         return StoredShard(older_key, read_shard(job.store.folder(older_key)), is_kept=True)
     stored = _current_shard(job, spec, recipe)
     if _has_only_bad_records(stored.shard):
@@ -73,6 +73,12 @@ def find_or_make_shard(job: FileJob, spec: ShardSpec, earlier: EarlierShards) ->
     return stored
 
 
+def _use(store: Store, key: str) -> bool:
+    """Whether the store has a shard. From here on it is safe from `gc`, as is one that is made now."""
+    store.use([shard_name(key)])
+    return store.has(key)
+
+
 def _shard_key(origin: str, recipe: Mapping[str, Any]) -> str:
     return digest_of(FORMAT_VERSION, origin, recipe)
 
@@ -83,7 +89,7 @@ def _has_only_bad_records(shard: Shard) -> bool:
 
 def _current_shard(job: FileJob, spec: ShardSpec, recipe: dict[str, Any]) -> StoredShard:
     key = _shard_key(spec.origin, recipe)
-    if not job.store.has(key):
+    if not _use(job.store, key):
         job.access.begin()
         with job.store.making(key) as draft:
             writer = ShardWriter(draft, masked=spec.recipe.masked, width=spec.recipe.width)
@@ -109,7 +115,7 @@ def _older_key(job: FileJob, origin: str, recipe: dict[str, Any], earlier: Earli
     except PlanfeedError:
         return None
     key = earlier.find_key(origin, _at_every_version(without_columns, preprocess))
-    if key and job.store.has(key) and _has_only_bad_records(read_shard(job.store.folder(key))):
+    if key and _use(job.store, key) and _has_only_bad_records(read_shard(job.store.folder(key))):
         return key
     return None
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.shards.store import Store
+from planfeed.formats.shards.store import Store, tokenizer_name
 from planfeed.formats.storage.locations import first_present
 from planfeed.planner.tokenizer.files import MAIN
 from planfeed.planner.tokenizer.load import Tokenizer, load_tokenizer
@@ -13,8 +13,11 @@ from planfeed.planner.tokenizer.load import Tokenizer, load_tokenizer
 
 def save_tokenizer(tokenizer: Tokenizer, store: Store) -> None:
     """Copy tokenizer.json into the store, unless it is there already or the store is read-only."""
-    folder = store.root / "tokenizers" / tokenizer.digest
-    if tokenizer.files and not (folder / MAIN).is_file():
+    if not tokenizer.files:
+        return
+    store.use([tokenizer_name(tokenizer.digest)])
+    folder = store.root / tokenizer_name(tokenizer.digest)
+    if not (folder / MAIN).is_file():
         with suppress(PlanfeedError), store.publishing(folder, MAIN) as draft:
             (draft / MAIN).write_bytes(tokenizer.files.contents[MAIN])
 
@@ -28,7 +31,7 @@ def tokenizer_of(plan: Plan, asked: str | None) -> Tokenizer | None:
         return None
     if digest == "bytes":
         return load_tokenizer("bytes", Path.cwd(), plan.storage)
-    file = first_present([root / "tokenizers" / digest / MAIN for root in plan.store_folders])
+    file = first_present([root / tokenizer_name(digest) / MAIN for root in plan.store_folders])
     if not file.is_file():
         raise PlanfeedError(f"{file} is missing. Give --store if that has moved, or else --tokenizer.")
     tokenizer = load_tokenizer(str(file), Path.cwd(), plan.storage)

@@ -50,7 +50,8 @@ def assert_is_local(bucket, prefix="plan/"):
 
 
 def writes(bucket):
-    return [(each.method, each.key) for each in bucket.log if each.method in ("PUT", "DELETE")]
+    changes = [(each.method, each.key) for each in bucket.log if each.method in ("PUT", "DELETE")]
+    return [(method, key) for method, key in changes if not key.startswith("store/uses/")]
 
 
 def test_a_store_and_a_plan_in_a_bucket_are_the_local_ones_and_markers_go_last(bucket, local):
@@ -147,7 +148,9 @@ def test_a_locked_plan_reads_no_source_or_payload_byte(bucket, local):
     assert file["parts"][1] == {"uri": f"{bucket.url}/data/pile.bin", "size_bytes": size, "etag": etag}
     bucket.log.clear()
     assert ask("plan", "run.yaml", "--locked", "-o", "plan")["files"] == local.files
-    assert {re.sub(r"store/shards/../\w+/", "", each.key) for each in bucket.log} == {
+    requests = [each for each in bucket.log if each.key and not each.key.startswith("store/uses/")]
+    assert len(bucket.log) - len(requests) <= 5  # to record the use, however many shards there are
+    assert {re.sub(r"store/shards/../\w+/", "", each.key) for each in requests} == {
         *("shard.json", "offsets.npy", "skipped.jsonl")
     }
     bucket.fail(403)
@@ -230,7 +233,7 @@ def test_storage_s_values_are_spelt_as_the_config_s_others():
 @pytest.mark.skipif(not IS_REAL, reason="moto takes any keys")
 def test_a_wrong_key_is_refused_at_once(bucket, local):
     answer = call("ingest", "run.yaml", "--storage", "secret_access_key=wrong")
-    assert (answer.code, "was refused" in answer.err, len(bucket.log)) == (2, True, 1)
+    assert (answer.code, "was refused" in answer.err, len(bucket.log)) == (2, True, 2)
 
 
 def test_another_file_system_holds_data_store_and_plan(tmp_path):

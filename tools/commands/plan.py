@@ -58,6 +58,7 @@ _MOST_CONFIG_BYTES = 1 << 24  # A larger .json is data, and is not parsed to fin
 @click.option("--dry-run", is_flag=True, help="Fill the store and print the summary, but write no plan.")
 @click.option("--force", is_flag=True, help="Replace a different plan in the output folder.")
 @click.option("--locked", is_flag=True, help="Plan from the lock that `ingest` wrote, and read no data.")
+@click.option("--data", metavar="DIR | URL", help="Ingest an old plan's files again, from this folder.")
 @ingest_options
 @json_option
 def command(
@@ -69,6 +70,7 @@ def command(
     dry_run: bool,
     force: bool,
     locked: bool,
+    data: str | None,
     workers: int | None,
     scheduler: str | None,
     rehash: bool,
@@ -87,7 +89,7 @@ def command(
     of the usual names are found, and --set names others: text=body, messages=dialog, or
     prompt=question and response=answer. The plan has one epoch; for more, --set "stages={epochs: 3}".
 
-    Given an old plan, it makes that plan's arrays again.
+    Given an old plan, it makes that plan's arrays again. With --data, that needs no store.
     """
     if not output and not dry_run:
         raise click.UsageError("Say where the plan goes, with -o DIR.")
@@ -122,6 +124,7 @@ def command(
             executor=executor,
             rehash=rehash,
             progress=progress,
+            data=data,
         )
     plan = None  # The summary needs the opened plan only to list bad records.
     if output and not dry_run and any("bad_records" in each.notes for each in manifest.sources.values()):

@@ -12,7 +12,7 @@ from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import ABSENT, STORED, Column, RecordFormat, Records, Wanted
 from planfeed.formats.shards.columns import FORMAT_VERSION, read_column_info
-from planfeed.formats.shards.store import COLUMN_FILE
+from planfeed.formats.shards.store import COLUMN_FILE, column_name
 from planfeed.planner.ingest.columns.writer import ColumnWriter
 from planfeed.planner.ingest.ingested_file import FoundColumn
 from planfeed.planner.ingest.job import FileJob
@@ -36,6 +36,8 @@ class FileColumns:
         self._reader = FORMATS[job.file.format]
         self._holds_attributes = holds_attributes
         self._writers: dict[str, ColumnWriter] = {}
+        if self._names:
+            job.store.use([column_name(self._key(name)) for name in self._names])
 
     def find(self, records: int = 0) -> dict[str, FoundColumn]:
         """The columns, after storing any that are missing. `records` is needed for a file of bare tokens."""

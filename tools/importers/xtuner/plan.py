@@ -43,7 +43,8 @@ def import_packs(
     packs = open_packs(pack_folder, order_file)
     config, base = load_config(config_file, {})
     _check_config(config, len(packs.order))
-    with drafting_plan(output, store_of(config, base), config.storage, force=force) as draft:
+    store = store_of(config, base)
+    with drafting_plan(output, store, config.storage, force=force) as draft, store.planning(create=True):
         corpus = ingest_corpus(config, base, holdout=None, workers=None, rehash=False, progress=progress)
         shard_of = _match_paths(packs, corpus.ingested_files, [base, Path.cwd(), packs.folder])
         corpus, ranges = with_ranges(corpus, packs, shard_of, sample_index)

@@ -15,6 +15,7 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import DataFile, Options, RecordFormat
 from planfeed.formats.shards.shard import ShardWriter, read_shard
+from planfeed.formats.shards.store import shard_name
 from planfeed.planner.corpus.corpus import Corpus
 from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.ingest.versions import with_versions
@@ -109,6 +110,7 @@ def _shard_of_ranges(
     recipe = with_versions({**recipe, "ranges": digest_of(records.tolist(), ranges.tolist())})
     key = digest_of(ingested.key, recipe)
     token_ranges = np.zeros((len(ranges), 2), np.int64)
+    corpus.store.use([shard_name(key)])
     with corpus.store.making(key) as draft:
         writer = ShardWriter(draft, masked=False)
         for texts in _texts(corpus, ingested):
