@@ -4,7 +4,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-ALL = ["loading", "opening", "planning", "bucket", "balance", "ingest", "conversations", "audit", "baking"]
+ALL = [
+    "loading",
+    "opening",
+    "planning",
+    "selection",
+    "bucket",
+    "balance",
+    "ingest",
+    "conversations",
+    "audit",
+    "baking",
+]
 
 for name, *parts in (each.split(":") for each in sys.argv[1:] or ALL):
     subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), *parts], check=True)

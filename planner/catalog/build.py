@@ -14,7 +14,7 @@ import numpy as np
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.parallel import threaded_map
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.shards.shard import read_index
+from planfeed.formats.shards.shard import Index, read_index
 from planfeed.planner.catalog.record_filter import KEPT, LONG_RECORD, ClassTotals, RecordFilter
 from planfeed.planner.catalog.scratch_array import GroupedScratch, Scratch
 from planfeed.planner.catalog.selection_notes import file_identity, holdout_notes, input_notes
@@ -94,6 +94,12 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
     for key, input_files in files_by_input(files).items():
         selections[key].check(input_files[0].columns)
 
+    def open_shard(file: IngestedFile) -> tuple[Index, Iterable[Labels]]:
+        index = read_index(file.folder, file.shard)
+        labels = selections[file.source, file.input].labels(corpus.store, file.columns, index.offsets)
+        first = list(itertools.islice(labels, 1))  # so that the columns of small files are read ahead too
+        return index, itertools.chain(first, labels)
+
     rules = np.zeros(len(files), SHARD_RULES)
     classes_of_source: dict[str, list[tuple[int, ClassTotals]]] = defaultdict(list)
     notes = holdout_notes(config, files)
@@ -101,7 +107,7 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
     with (
         Scratch(scratch, SLICE) as entries,
         Scratch(scratch, _TARGET_RANGE) as target_ranges,
-        threaded_map(lambda file: read_index(file.folder, file.shard), files, _INDEXES_AHEAD) as indexes,
+        threaded_map(open_shard, files, _INDEXES_AHEAD) as opened,
     ):
 
         def filter_shards(
@@ -109,11 +115,9 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
         ) -> _Chunks:
             for number in numbers:
                 file = files[number]
-                index = next(indexes)
+                index, labels = next(opened)
                 shard_rules = rules_for(file.shard, selection.options, layout)
-                for labels in selection.labels(corpus.store, file.columns, index.offsets):
-                    yield labels, *record_filter.apply(file.shard, index, shard_rules, number, labels)
-                record_filter.count_ingest_drops(file.shard)
+                yield from record_filter.apply(file.shard, index, shard_rules, number, labels)
                 _check_fits_in_slices(file, record_filter.longest)
                 rules[number] = shard_rules[0]
                 rules[number]["first_range"] = target_ranges.count

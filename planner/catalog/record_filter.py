@@ -5,6 +5,7 @@ The filter reads the shards' indexes, and the labels that selection/ makes of th
 """
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from planfeed.formats.common.arrays import Array, read_only
 from planfeed.formats.common.hashing import fold, key_of
 from planfeed.formats.common.intrinsics import scale
 from planfeed.formats.common.jit import helper, lean_kernel
+from planfeed.formats.shards.columns import BLOCK_RECORDS
 from planfeed.formats.shards.shard import Index, Shard
 from planfeed.planner.catalog.shard_rules import SPLIT, count_targets
 from planfeed.planner.config.schema import exact
@@ -106,28 +108,34 @@ class RecordFilter:
         return int(self._totals["longest"].max())
 
     def apply(
-        self, shard: Shard, index: Index, rules: Array, shard_number: int, labels: Labels
-    ) -> tuple[Array, Array]:
-        """Filter the records that `labels` covers. Returns the kept ones as slices, and every verdict."""
-        kept = np.empty(labels.end - labels.start, SLICE)
-        verdicts = np.empty(len(kept), np.int8)
-        count = _filter_chunk(
-            index.offsets,
-            read_only(index.targets),
-            rules,
-            self._criteria(shard, rules),
-            shard_number,
-            labels,
-            kept,
-            verdicts,
-            self._totals,
-            self._drops,
-            self._long_to_split,
-        )
-        return kept[:count], verdicts
+        self, shard: Shard, index: Index, rules: Array, shard_number: int, chunks: Iterable[Labels]
+    ) -> Iterator[tuple[Labels, Array, Array]]:
+        """Filter a shard. For each chunk, yield its labels, its kept records as slices, and every verdict.
 
-    def count_ingest_drops(self, shard: Shard) -> None:
-        """A record that ingest dropped is empty in the index. Move its count from EMPTY to its own rule."""
+        The next chunk overwrites both arrays. An audit may give only some chunks, and the totals then mean
+        nothing.
+        """
+        criteria = self._criteria(shard, rules)
+        target_ranges = read_only(index.targets)
+        kept = np.empty(min(BLOCK_RECORDS, shard.records), SLICE)
+        all_verdicts = np.empty(len(kept), np.int8)
+        for labels in chunks:
+            verdicts = all_verdicts[: labels.end - labels.start]
+            count = _filter_chunk(
+                index.offsets[labels.start : labels.end + 1],
+                target_ranges,
+                rules,
+                criteria,
+                shard_number,
+                labels,
+                kept,
+                verdicts,
+                self._totals,
+                self._drops,
+                self._long_to_split,
+            )
+            yield labels, kept[:count], verdicts
+        # A record that ingest dropped is empty in the index, so the kernel counted it under EMPTY.
         for rule, note in INGEST_NOTES.items():
             self._drops[-1, rule, RECORDS] += shard.notes.get(note, 0)
             self._drops[-1, EMPTY, RECORDS] -= shard.notes.get(note, 0)
@@ -212,12 +220,14 @@ def _filter_chunk(
 ) -> int:
     """Fill `kept` and `verdicts`, and add to the last three arrays. Returns the count of kept records."""
     held = criteria.held_head + criteria.held_tail
+    is_masked = rules[0]["masked"]
+    is_split = rules[0]["too_long"] == SPLIT
     classes = labels.classes
     value_hashes = labels.value_hashes
     count = 0
     for i in range(len(verdicts)):
         record = labels.start + i
-        tokens = offsets[record + 1] - offsets[record]
+        tokens = offsets[i + 1] - offsets[i]
         value_hash = value_hashes[i] if len(value_hashes) else NO_VALUE
         # The rules, in the order of DROP_RULES. In a helper of their own they take twice the time.
         if tokens == 0:
@@ -230,7 +240,7 @@ def _filter_chunk(
             verdict = MIN_TOKENS
         elif tokens == held or not _is_in_part(criteria, record, value_hash):
             verdict = HOLDOUT
-        elif rules[0]["masked"] and count_targets(target_ranges, rules[0], offsets[record], tokens) == 0:
+        elif is_masked and count_targets(target_ranges, rules[0], offsets[i], tokens) == 0:
             verdict = NO_TARGETS
         else:
             verdict = KEPT
@@ -244,17 +254,20 @@ def _filter_chunk(
         entry["record"] = record
         entry["start"] = criteria.held_head
         entry["end"] = tokens - criteria.held_tail
-        entry["position"] = offsets[record] + criteria.held_head
+        entry["position"] = offsets[i] + criteria.held_head
         count += 1
         total = totals[number]
         total["records"] += 1
         total["tokens"] += tokens - held
-        total["shortest"] = min(total["shortest"], tokens - held)
-        total["longest"] = max(total["longest"], tokens)
-        if rules[0]["too_long"] == SPLIT:
-            total["longest_to_split"] = max(total["longest_to_split"], tokens)
-            if tokens > LONG_RECORD:
-                long_to_split[number, _bit_length(tokens)] += 1
+        # Storing only a new extreme is quicker than `min` and `max`.
+        if tokens - held < total["shortest"]:
+            total["shortest"] = tokens - held
+        if tokens > total["longest"]:
+            total["longest"] = tokens
+        if is_split and tokens > total["longest_to_split"]:
+            total["longest_to_split"] = tokens
+        if is_split and tokens > LONG_RECORD:
+            long_to_split[number, _bit_length(tokens)] += 1
         if held:
             drops[number, HOLDOUT, TOKENS] += held
     return count

@@ -159,8 +159,10 @@ class _ShardReplay:
         verdicts = []
         classes = []
         cataloged = [np.zeros(0, SLICE)]
-        for labels in self._labels(range(int(records[0]), int(records[-1]) + 1)):
-            kept, chunk_verdicts = self._filter.apply(self._shard, self._index, self._rules, 0, labels)
+        chunks = self._labels(range(int(records[0]), int(records[-1]) + 1))
+        for labels, kept, chunk_verdicts in self._filter.apply(
+            self._shard, self._index, self._rules, 0, chunks
+        ):
             wanted = records[slice(*np.searchsorted(records, [labels.start, labels.end]))]
             verdicts.append(chunk_verdicts[wanted - labels.start])
             classes.append(labels.classes[wanted - labels.start])
