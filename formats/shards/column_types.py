@@ -1,6 +1,7 @@
 """The types of stored columns: which one some values have in common, and conversion to it."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -114,6 +115,8 @@ def convert(values: pa.Array, to: ColumnType) -> pa.Array:
     if values.null_count == len(values):
         return pa.nulls(len(values), target)
     if values.type == pa.string():
+        with suppress(pa.ArrowInvalid):  # This is several times as fast, where the cells are tidy.
+            return values.cast(target)
         return _words(values).cast(target)
     if values.type == pa.float32():  # By way of its digits, so that 0.7 stays 0.7 and passes `>= 0.7`.
         return values.cast(pa.string()).cast(target)

@@ -23,6 +23,7 @@ from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.corpus import Corpus
 from planfeed.planner.corpus.holdout import part_of
 from planfeed.planner.drop_reasons import AFTER_SELECTION, RECORDS, TOKENS, no_drops
+from planfeed.planner.ingest.columns.of_input import naming_stray_cells
 from planfeed.planner.ingest.ingested_file import IngestedFile, files_by_input
 from planfeed.planner.layouts import LAYOUTS, RowLayout
 from planfeed.planner.selection.inputs import InputSelection, Labels, selections_of
@@ -92,7 +93,8 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
         _check_single_record_inputs(config, files, records_of_input)
     selections = selections_of(config)
     for key, input_files in files_by_input(files).items():
-        selections[key].check(input_files[0].columns)
+        with naming_stray_cells(input_files):
+            selections[key].check(input_files[0].columns)
 
     def open_shard(file: IngestedFile) -> tuple[Index, Iterable[Labels]]:
         index = read_index(file.folder, file.shard)

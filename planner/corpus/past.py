@@ -109,7 +109,8 @@ def _may_be_corrected(asked: Input, old: PastInput) -> bool:
     if not asked.dataset or url_scheme(asked.dataset) in ("http", "https"):  # A split at a URL is one file.
         return False
     before = as_json(Input()) | dict(old.settings)
-    changes = changed_settings(before, as_json(_filled_in(asked, old)), ignored=["files", *NOT_IN_SHARDS])
+    ignored = ["files", "attributes", *NOT_IN_SHARDS]
+    changes = changed_settings(before, as_json(_filled_in(asked, old)), ignored)
     return old.listing_version < VERSIONS["listing"] and not any(changes)
 
 

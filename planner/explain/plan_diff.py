@@ -19,6 +19,7 @@ from planfeed.planner.corpus.setting_changes import changed_settings, is_same_se
 
 # Settings that change no step's digest, or whose effect shows in another setting or in a file's content.
 _HARMLESS = {
+    "columns",
     "mesh",
     "micro_batch_size",
     "name",
@@ -224,6 +225,7 @@ def _source_changes(old: Outline, new: Outline, sources: list[str]) -> Iterator[
             continue
         yield from _changes(f"sources.{name}", old.settings["sources"][name], new.settings["sources"][name])
         yield from _file_changes(name, old_files[name], new_files[name])
+        yield from _column_changes(name, old_files[name], new_files[name])
 
 
 def doubts(old_lines: Iterable[ShardLine], lines: Iterable[ShardLine]) -> Iterator[str]:
@@ -287,6 +289,20 @@ def _file_changes(source: str, was: list[ShardLine], now: list[ShardLine]) -> It
         yield f"sources.{source}: {file} is gone. Keep it listed, and `exclude` it in a new stage"
     if old_contents == new_contents:
         yield f"sources.{source}: its files come in another order or number. List them as they were"
+
+
+def _column_changes(source: str, was: list[ShardLine], now: list[ShardLine]) -> Iterator[str]:
+    """The stored columns that differ beside the same tokens, each with the first file where it does."""
+    first_files: dict[str, str] = {}
+    for old, new in zip(was, now, strict=False):
+        for name in sorted(old.columns.keys() & new.columns.keys()):
+            if old.content == new.content and old.columns[name].digest != new.columns[name].digest:
+                first_files.setdefault(name, new.file)
+    for name, file in first_files.items():
+        yield (
+            f"sources.{source}: the column {name!r} has other values for {file}. Put back that file or its "
+            "attributes, and give new values a new name"
+        )
 
 
 def _identity(line: ShardLine) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """The columns of one file: their keys, and the reading that stores those which the store lacks."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -108,14 +108,14 @@ def split_off_stored(records: Records) -> tuple[Records, Records]:
 
 def _attribute_values(found: list[Column]) -> Column:
     """Each record's value at the first path that it has. A tag of a whole Dolma document gives its score."""
-    first = found[0]
-    if isinstance(first, list):
-        return [_score_of(_first_present(values)) for values in zip(*found, strict=True)]
-    return list(map(_score_of, first.to_pylist())) if pa.types.is_nested(first.type) else first
-
-
-def _first_present(values: Iterable[Any]) -> Any:
-    return next((value for value in values if value is not ABSENT), ABSENT)
+    values = found[0]
+    if isinstance(values, list):
+        values = [second if first is ABSENT else first for first, second in zip(*found, strict=True)]
+    elif pa.types.is_nested(values.type):
+        values = values.to_pylist()
+    else:
+        return values
+    return [_score_of(value) if type(value) is list else value for value in values]
 
 
 def _score_of(value: Any) -> Any:

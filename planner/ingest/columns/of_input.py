@@ -1,7 +1,11 @@
 """The columns of a whole input: each must be in some file, and gets one type for all of them."""
 
 import dataclasses
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import msgspec
 
 from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.formats.plan.ingest_notes import UNREADABLE_VALUES
@@ -51,7 +55,10 @@ def _check_readable(file: IngestedFile, settings: Input) -> IngestedFile:
             )
         already_counted = 0 if column.attribute_file else file.shard.notes.get("bad_records", 0)
         most = max(most, column.info.unreadable - already_counted)
-    return file.with_notes({UNREADABLE_VALUES: most}) if most else file
+    # A lock has the count for the columns that it was written with, which may be others.
+    notes = {note: count for note, count in file.shard.notes.items() if note != UNREADABLE_VALUES}
+    notes |= {UNREADABLE_VALUES: most} if most else {}
+    return dataclasses.replace(file, shard=msgspec.structs.replace(file.shard, notes=notes))
 
 
 def _type_in_input(name: str, files: Sequence[IngestedFile]) -> ColumnType:
@@ -70,6 +77,29 @@ def _type_in_input(name: str, files: Sequence[IngestedFile]) -> ColumnType:
     if kind is None:
         raise mixed_types_error(name, list(firsts.values()))
     return kind
+
+
+@contextmanager
+def naming_stray_cells(files: Sequence[IngestedFile]) -> Iterator[None]:
+    """To an error about an input's column, add the CSV cell that keeps it from being a column of numbers."""
+    try:
+        yield
+    except PlanfeedError as error:
+        for name in filter(str(error).__contains__, files[0].found_columns):
+            examples = [
+                (column.attribute_file or file.path, example)
+                for file in files
+                if (column := file.found_columns[name]).info.is_untyped
+                for example in column.info.examples
+            ]
+            texts = [(path, example) for path, example in examples if example.kind == "text"]
+            if texts and any(re.search(r"\d", example.value) for _, example in examples):
+                path, example = texts[0]
+                raise PlanfeedError(
+                    f"{error}\nThe column {name!r} is text, since {path}, record {example.record} has "
+                    f"{example.value}. A number is written like -1234.5, and a missing one as an empty cell."
+                ) from error
+        raise
 
 
 def _unknown_name_error(

@@ -101,6 +101,16 @@ def test_a_bad_line_of_attributes_is_an_error_or_a_note():
     assert notes_of("plan") == {"unreadable_values_of_a_column_taken_as_null": 1}
 
 
+def test_keep_names_the_column_whose_values_changed():
+    data()
+    config = {"sources": {"data": SOURCE | {"where": "rank > 1"}}, **SHAPE}
+    jsonl("scores/a.jsonl.gz", [{"rank": rank} for rank in (1, 2, 3)])
+    build_plan(config, "plan")
+    jsonl("scores/a.jsonl.gz", [{"rank": rank} for rank in (3, 2, 1)])
+    with pytest.raises(PlanfeedError, match="the column 'rank' has other values for a.jsonl"):
+        build_plan(config, None, keep=("plan", 1))
+
+
 def test_new_scores_on_an_executor_and_from_a_lock():
     for name in "abc":
         data(name)

@@ -265,3 +265,14 @@ def test_a_changed_byte_is_found():
     path.write_bytes(path.read_bytes()[:-1] + b"\1")
     with pytest.raises(PlanfeedError, match="the column 'x', is missing or damaged. Delete"):
         values_of()
+
+
+@pytest.mark.parametrize("values", [["", ""], ["", None]])
+def test_empty_text_is_not_null(values):
+    assert stored(jsonl("a.jsonl", records_with(x=values)), "x") == {"x": values}
+
+
+def test_a_stray_cell_is_named_when_its_column_is_compared_with_a_number():
+    files = [save("a.csv", "text,score\na,1\n"), save("b.csv", 'text,score\na,2\na,"3,5"\n')]
+    with pytest.raises(PlanfeedError, match="'score' is text, since .*b.csv, record 1 has '3,5'"):
+        stored({"files": files, "where": "score >= 2"})
