@@ -25,6 +25,11 @@ def short_lengths(records, rng):
     return np.clip(rng.lognormal(5.5, 0.8, records), 1, 2048).astype(np.int32)
 
 
+def long_lengths(records, rng):
+    """Record lengths for a long context: a median of 1,808 tokens, and up to a million."""
+    return np.clip(rng.lognormal(7.5, 1.7, records), 8, 1_000_000).astype(np.int32)
+
+
 def write_index(path, lengths):
     with open(path, "wb") as file:
         file.write(struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, len(lengths), len(lengths) + 1))
@@ -77,6 +82,10 @@ def corpus_w100():
 
 def corpus_s():
     return corpus("S", 400_000, sparse=True, make_lengths=short_lengths)
+
+
+def corpus_l():
+    return corpus("L", 400_000, sparse=True, make_lengths=long_lengths)
 
 
 def corpus_wikipedia():

@@ -108,6 +108,7 @@ def test_chunks_whose_lines_cannot_be_told_are_not_guessed():
         ({"preprocess": "shout:upper"}, "neither `preprocess`"),
         ({"stages": {"epochs": 1, "stop_after": 1}}, "The order file decides the steps"),
         ({"holdout": {"valid": 0.5}}, "The order file decides the steps"),
+        ({"balance": {"group": 1}}, "balance.group: the order file decides the steps"),
     ],
 )
 def test_a_key_that_the_import_would_not_follow_is_refused(config, message):

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from planfeed.formats.plan.ingest_notes import remedy_suffix
 from planfeed.formats.plan.manifest import Account, Manifest, StageSummary
 from planfeed.formats.shards.shard import bad_records
 from planfeed.formats.storage.client import RefusedError, UnreachableError
+from planfeed.formats.topology import DATA_DIMS
 from planfeed.tools.audit.padding import narrow_windows
 from planfeed.tools.text import counted, printable
 
@@ -44,6 +46,15 @@ def info(manifest: Manifest) -> dict[str, Any]:
 
 def mesh_text(mesh: dict[str, int]) -> str:
     return " x ".join(f"{name} {count}" for name, count in mesh.items())
+
+
+def cost_text(manifest: Manifest) -> str:
+    """The cost of a slice of L tokens in the figures of imbalance. It may differ between stages."""
+    costs = (
+        f"6hL + L^2 with hidden_size {size:,}" if size else "attention alone (L^2, with no hidden_size)"
+        for size in dict.fromkeys(stage.hidden_size for stage in manifest.stages)
+    )
+    return ", then by ".join(costs)
 
 
 def stage_cells(stage: StageSummary) -> list[str]:
@@ -87,6 +98,7 @@ def notes(manifest: Manifest) -> list[tuple[str, str]]:
     found = [(name, note) for name, account in manifest.sources.items() for note in _source_notes(account)]
     found += narrow_windows(manifest)
     found += _unevaluated(manifest)
+    found += _groups_that_miss_the_mesh(manifest)
     if manifest.imported:
         fates = (f"{count:,} {fate.replace('_', ' ')}" for fate, count in manifest.imported.items())
         found.append(("imported", ", ".join(fates)))
@@ -106,6 +118,13 @@ def _source_notes(account: Account) -> Iterator[str]:
         yield f"{counted(account.rows_cut_off, 'row')} did not fill a last step, and went unread"
     for reason, count in account.notes.items():
         yield f"ingest noted {count:,} {reason.replace('_', ' ')}{remedy_suffix(reason)}"
+
+
+def _groups_that_miss_the_mesh(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    ranks = math.prod(size for name, size in (manifest.mesh or {}).items() if name in DATA_DIMS)
+    for size in dict.fromkeys(stage.group_size for stage in manifest.stages):
+        if size and size % ranks:
+            yield "balance.group", f"{ranks:,} data ranks do not divide {size:,}, so they are not balanced"
 
 
 def _unevaluated(manifest: Manifest) -> Iterator[tuple[str, str]]:

@@ -12,6 +12,7 @@ from planfeed.tools.audit.info import (
     SOURCE_HEADER,
     STAGE_HEADER,
     bad_record_lines,
+    cost_text,
     info,
     mesh_text,
     notes,
@@ -31,9 +32,15 @@ def print_summary(manifest: Manifest, plan: Plan | None, *, as_json: bool) -> No
         click.echo("\n".join([_summary(manifest), *(bad_record_lines(plan) if plan else [])]))
 
 
+def _imbalance_lines(manifest: Manifest) -> list[str]:
+    if not (imbalance := manifest.imbalance):
+        return []
+    figures = f"{imbalance.after:.3f} ({imbalance.before:.3f} before balancing)"
+    return [f"imbalance    {figures}, by {cost_text(manifest)}"]
+
+
 def _summary(manifest: Manifest) -> str:
     empty = f" ({manifest.empty_rows:,} empty)" if manifest.empty_rows else ""
-    imbalance = manifest.imbalance
     lines = [
         f"fingerprint  {manifest.fingerprint}",
         f"steps        {manifest.steps:,}, with {manifest.records / manifest.steps:,.1f} records a step",
@@ -45,11 +52,7 @@ def _summary(manifest: Manifest) -> str:
         if manifest.baked
         else f"cache        {size(manifest.cache_bytes)} a node, if it is read from a bucket",
         *([f"mesh         {printable(mesh_text(manifest.mesh))}"] if manifest.mesh else []),
-        *(
-            [f"imbalance    {imbalance.after:.3f} ({imbalance.before:.3f} before balancing)"]
-            if imbalance
-            else []
-        ),
+        *_imbalance_lines(manifest),
         "",
         *table(STAGE_HEADER, [stage_cells(stage) for stage in manifest.stages]),
         "",

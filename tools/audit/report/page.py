@@ -234,7 +234,8 @@ def _imbalance(view: PlanView, timeline: Timeline) -> Iterator[Element]:
     mesh = info.mesh_text(view.mesh)
     planned = manifest.imbalance if view.mesh == manifest.mesh else None
     before = f" Before balancing it was {planned.before:.3f}." if planned else ""
-    yield tag("p", f"The attention cost of the costliest rank over that of the mean one, on {mesh}.{before}")
+    cost = info.cost_text(manifest)
+    yield tag("p", f"The cost of the costliest rank over that of the mean one, on {mesh}, by {cost}.{before}")
     means = ratio(timeline.max_cost, timeline.mean_cost)
     yield from _trend(manifest, timeline, "Imbalance", 1, means, timeline.worst_imbalance, "{:.4g}".format)
 

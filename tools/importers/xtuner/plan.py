@@ -66,6 +66,8 @@ def _check_config(config: Config, packs: int) -> None:
             "The order file decides the steps. Give the config sources, a tokenizer, one seq_len and one "
             "global_batch_size, and no stages, align, holdout, skip_steps, fields or layout."
         )
+    if stage.group_size:
+        raise PlanfeedError("balance.group: the order file decides the steps. Leave `group` out.")
     for name, source in config.sources.items():
         if source.where or any(each.where or each.upsample or each.subsample for each in source.inputs):
             raise PlanfeedError(

@@ -1,0 +1,55 @@
+"""The cost of `balance.hidden_size` in the summary, the report and the checks, and groups in the commands."""
+
+from pathlib import Path
+
+import pytest
+from support import numbered, plan_records, steps_of, write_tokens
+from support.commands import ask, call
+
+from planfeed.formats import PlanfeedError
+from planfeed.planner import build_plan
+
+TWO_ROWS = {"seq_len": 4, "global_batch_size": 2, "packing": "none", "mesh": {"dp": 2}}
+
+
+@pytest.mark.parametrize(
+    ("balance", "figure", "cost"),
+    [
+        (True, 16 / 10, "by attention alone"),
+        ({"hidden_size": 3}, 88 / 64, "by 6hL + L^2 with hidden_size 3"),
+    ],
+)
+def test_every_figure_of_imbalance_has_one_cost_and_names_it(balance, figure, cost):
+    config = {"balance": balance, **TWO_ROWS}
+    plan_records(numbered([4, 2]), checks={"max_imbalance": figure + 0.001}, **config)
+    assert f"{figure:.3f} ({figure:.3f} before balancing), {cost}" in call("info", "plan").out
+    assert call("report", "plan", "-o", "report.html").code == 0
+    page = Path("report.html").read_text()
+    assert f">{figure:.3f}<" in page
+    assert cost in page
+    with pytest.raises(PlanfeedError, match=f"the imbalance is {figure}"):
+        plan_records(numbered([4, 2]), checks={"max_imbalance": figure - 0.001}, **config)
+
+
+@pytest.mark.parametrize("group", [1, 2])
+def test_the_summary_says_when_groups_do_not_suit_the_mesh(group):
+    plan_records(numbered([4, 4]), balance={"group": group}, **TWO_ROWS)
+    assert ("2 data ranks do not divide" in call("info", "plan").out) == (group == 1)
+
+
+def test_a_grouped_plan_is_verified_rebuilt_baked_and_evaluated():
+    config = {
+        "sources": {"data": write_tokens("data.jsonl", numbered([1, 4, 2, 4, 3] * 21))},
+        "balance": {"group": 2, "hidden_size": 3},
+        "holdout": {"val": 0.2},
+        **TWO_ROWS,
+        "global_batch_size": 6,
+        "drop_last": False,
+    }
+    fingerprint = build_plan(config, "plan").fingerprint
+    ask("verify", "plan", "--deep")
+    assert build_plan("plan", "rebuilt").fingerprint == fingerprint
+    assert call("bake", "plan", "-o", "baked").code == 0
+    assert steps_of("baked") == steps_of("plan")
+    (stage,) = build_plan(config, None, holdout="val").stages
+    assert (stage.hidden_size, stage.group_size) == (3, None)
