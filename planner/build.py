@@ -16,6 +16,7 @@ from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.arguments import check_arguments, check_keep, check_work, progress_or_silence
 from planfeed.planner.catalog.build import make_catalog
+from planfeed.planner.catalog.stage_filter import stage_filters
 from planfeed.planner.config.run import storage_of
 from planfeed.planner.corpus.corpus import Corpus, ingest_corpus, load_config, locked_corpus, store_of
 from planfeed.planner.corpus.from_plan import read_old_plan, recall_files
@@ -155,7 +156,8 @@ def _plan_corpus(
         # Steps
         guard = KeepGuard(kept, corpus, plan.table.lines) if kept else None
         sink = _Sink(plan, guard, progress, total_steps(config))
-        run = plan_run(config, catalog, shards, corpus.exclusions, corpus.layout, sink, holdout)
+        filters = stage_filters(corpus, shards["source"], draft.folder)
+        run = plan_run(config, catalog, shards, filters, corpus.layout, sink, holdout)
         if guard:
             guard.finish()
 

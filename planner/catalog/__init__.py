@@ -4,5 +4,6 @@
 - record_filter.py decides which records go in.
 - selection_notes.py says when a selection keeps nothing, or a holdout may leak.
 - shard_rules.py holds what later phases must know of each shard: `too_long`, and where its targets are.
+- stage_filter.py says what each stage leaves out of the catalog, by `exclude` and by `where`.
 - scratch_array.py keeps the catalog's arrays on disk.
 """

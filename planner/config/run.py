@@ -4,13 +4,14 @@ import math
 from collections.abc import Container, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 from msgspec.structs import replace
 
 from planfeed.formats.common.decode import ConfigValue, build, fields, plain
 from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.formats.storage.settings import Storage, storage_from
 from planfeed.formats.topology import DATA_DIMS
+from planfeed.planner.config.condition import parse_condition
 from planfeed.planner.config.inputs import Field, Input, InputOptions, Limits, SharedInputOptions
 from planfeed.planner.config.schema import (
     ConditionText,
@@ -78,8 +79,28 @@ class Ramp(Settings, frozen=True, kw_only=True):
 
 
 class Exclusion(Settings, frozen=True, kw_only=True):
-    file: Uri
+    """A file or some of its records, a condition, a column and a list of its values, or a table."""
+
+    file: Uri | None = None
     records: Annotated[list[Number], Meta(min_length=1)] | None = None
+    where: ConditionText | None = None
+    column: Name | None = None
+    from_: Uri | None = field(default=None, name="from")
+
+    def __post_init__(self) -> None:
+        kinds = [self.file, self.where, self.from_]
+        if sum(map(bool, kinds)) != 1 or (self.records and not self.file) or (self.column and not self.from_):
+            raise ValueError(
+                "expected one of these: a path, {file: PATH, records: [...]}, {where: CONDITION}, "
+                "{column: NAME, from: FILE} or {from: TABLE}."
+            )
+
+    @property
+    def columns(self) -> list[str]:
+        """The stored columns that it reads."""
+        if self.where:
+            return parse_condition(self.where).columns
+        return [self.column] if self.column else []
 
     @staticmethod
     def expand(given: ConfigValue) -> dict[str, ConfigValue]:
@@ -130,6 +151,7 @@ class Stage(StageOptions, frozen=True, kw_only=True):
     epochs: Count | None = None
     stop_after: Count | None = None
     exclude: list[Exclusion] = []
+    where: dict[str, ConditionText] | None = None  # by source or group
 
     def __post_init__(self) -> None:
         self._at_most_one("steps", "tokens", "epochs")
@@ -185,6 +207,17 @@ class Config(Settings, frozen=True, kw_only=True):
     def stage_names(self) -> list[str]:
         return [stage.name or f"stage{number}" for number, stage in enumerate(self.stages)]
 
+    def stage_conditions(self, stage: int, source: str) -> dict[str, str]:
+        """The conditions that a source's records must pass in a stage, by their key paths."""
+        where = self.stages[stage].where or {}
+        names = [*self.groups_of(source), source]
+        return {f"stages[{stage}].where.{name}": where[name] for name in names if name in where}
+
+    def groups_of(self, source: str) -> list[str]:
+        """The groups that a source is in, the widest first. A name that a source has is no group."""
+        prefixes = (source[:at] for at, character in enumerate(source) if character == "/")
+        return [prefix for prefix in prefixes if prefix not in self.sources]
+
 
 def _refuse_input_keys(entries: dict[str, ConfigValue], allowed: Container[str]) -> None:
     """Refuse keys such as `files` and `text` above an input, where they cannot be defaults."""
@@ -218,6 +251,7 @@ def parse_config(raw: Any, overrides: Mapping[str, Any]) -> Config:
         if name in names[:number]:
             raise PlanfeedError(f"stages[{number}].name: an earlier stage is named {name!r} too. Rename one.")
         _check_mix(config, stage, f"stages[{number}].mix" if "stages" in given else "mix")
+        _check_where(config, stage, f"stages[{number}].where")
         _check_batch(config, stage, name)
         _check_grouping(config, stage, name)
         layout_for(config.layout, config.fields).check_stage(config, stage, name)
@@ -280,6 +314,17 @@ def _check_grouping(config: Config, stage: Stage, name: str) -> None:
             raise PlanfeedError(
                 f"{subject} moves rows to later steps, and source {source} has `shuffle: false`. "
                 "Leave one of the two out."
+            )
+
+
+def _check_where(config: Config, stage: Stage, key_path: str) -> None:
+    if not stage.where:
+        return
+    known = dict.fromkeys(name for source in config.sources for name in (*config.groups_of(source), source))
+    for name in stage.where:
+        if name not in known:
+            raise PlanfeedError(
+                f"{key_path}.{name}: there is no such source or group. {choices(name, known)}"
             )
 
 

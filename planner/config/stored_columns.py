@@ -26,4 +26,8 @@ def columns_to_store(config: Config, source: str, settings: Input) -> ColumnsToS
     if settings.holdout_by:
         required[settings.holdout_by] = "holdout_by"
     optional: list[str] = []
+    for number, stage in enumerate(config.stages):
+        for key_path, text in config.stage_conditions(number, source).items():
+            required = dict.fromkeys(parse_condition(text).columns, key_path) | required
+        optional += [name for entry in stage.exclude if not entry.file for name in entry.columns]
     return ColumnsToStore(required, optional)

@@ -154,6 +154,8 @@ class Excluded:
 
     def covers(self, slices: Array) -> Array:
         """For each slice, whether its record or its whole file is excluded."""
+        if not self.count:
+            return np.zeros(len(slices), bool)
         shards = slices["shard"].astype(np.int64)
         return np.asarray(self._has(_keys(shards, WHOLE_FILE)) | self._has(_keys(shards, slices["record"])))
 

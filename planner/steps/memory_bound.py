@@ -10,6 +10,7 @@ from planfeed.planner.steps.source_stream import window_records
 
 # Bytes for each slice.
 _QUEUED = 32  # in a stream's queue, even with a row to itself
+_REDRAWN = 24  # in the open window of a source that a stage's `where` filters, kept to look at it again
 _PACKING = 200  # in all the arrays of the one window that is being packed
 # In the mixer's chunk as it doubles, is balanced and is finalized; and in each earlier chunk that waits.
 _OUTPUT = 120 + 48 * CHUNKS_BEHIND
@@ -45,6 +46,7 @@ def check_planning_memory(config: Config, catalog: Catalog) -> int:
     per_output_slice = _OUTPUT + (bands.BYTES_PER_SLICE if is_grouped else 0)
     bound = (
         _QUEUED * (sum(window_slices) + (sum(step_slices) if queues_whole_steps else 0))
+        + _REDRAWN * sum(window_slices) * any(stage.where for stage in config.stages)
         + _PACKING * max(window_slices)
         + per_output_slice * (SLICES_AT_ONCE + max(step_slices) + max(ROWS_AT_ONCE, step_rows))
         + _PER_POSITION * longest_row

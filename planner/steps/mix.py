@@ -258,7 +258,7 @@ class _StageMixer:
         step = self.steps + self._rows_ready_before_last() // self._batch_size
         raise PlanfeedError(
             f"sources.{stream.name}: it passes its max_epochs of {stream.max_epochs} at step {step:,} of "
-            f"stage {self._name}; an epoch has about {stream.source.size:,} tokens. Lower its weight, "
+            f"stage {self._name}; an epoch has about {stream.epoch_tokens():,} tokens. Lower its weight, "
             "shorten the stage, or raise max_epochs."
         )
 

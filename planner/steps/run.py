@@ -5,7 +5,7 @@ each chunk of steps.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,8 +16,8 @@ from planfeed.formats.common.parallel import SerialWorker
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.manifest import Account, Imbalance, Layout, StageSummary, StepRun
 from planfeed.planner.catalog.build import Catalog
+from planfeed.planner.catalog.stage_filter import StageFilter
 from planfeed.planner.config.run import Config, Stage, data_parallel_size
-from planfeed.planner.corpus.exclude import excluded_by_source
 from planfeed.planner.slices import Rows
 from planfeed.planner.steps.balance.bands import Bands
 from planfeed.planner.steps.balance.within_steps import Balancer
@@ -58,32 +58,31 @@ def plan_run(
     config: Config,
     catalog: Catalog,
     table: Array,
-    exclusions: Array,
+    filters: Iterable[Mapping[str, StageFilter]],
     layout: Layout,
     sink: StepSink,
     holdout: str | None = None,
 ) -> Run:
     """Make every step, and hand them to `sink` a few at a time.
 
-    `holdout` names the part that the run evaluates, if it is an evaluation.
+    `filters` has those of each stage, by source. `holdout` names the part that the run evaluates, if any.
     """
     streams = [SourceStream(config, name, catalog) for name in config.sources]
     mixer = Mixer(streams, [each.source for each in catalog.shards])
     skipper = Skipper(config, table["source"])
     balancer = Balancer(data_parallel_size(config))
     finalizer = Finalizer(catalog, table)
-    excluded = excluded_by_source(config, exclusions, table["source"])
 
     def finish(rows: Rows, batch_size: int, stage: Stage, reorder: bool, as_mixed: Array | None) -> None:
         balanced = balancer.balance(rows, batch_size, stage, reorder=reorder, costs_as_mixed=as_mixed)
         sink.add_steps(finalizer.finalize(balanced, batch_size, layout.shape_key(stage.seq_len, stage.align)))
 
     summaries = []
-    for name, stage in zip(config.stage_names, config.stages, strict=True):
+    for name, stage, stage_filters in zip(config.stage_names, config.stages, filters, strict=True):
         sink.begin_stage()
         shape = RowShape(stage.seq_len, stage.packing, stage.align)
-        for stream, excluded_by_stage in zip(streams, excluded, strict=True):
-            stream.reshape(shape, next(excluded_by_stage))
+        for stream in streams:
+            stream.reshape(shape, stage_filters[stream.name])
         weights = whole_weights(stage, catalog.sources)
         if holdout is not None:
             weights = _weights_of_sources_with_rows(weights, streams, holdout)

@@ -8,7 +8,7 @@ Rows are made before they are taken, and the mixer may give its latest rows back
 taken must leave no trace, neither in a later stage's rows nor in the token account. So the stream keeps a
 `Cursor` after each window, and can go back to the cursor of the open window: the window that holds the last
 row taken. Later windows are forgotten, and drawn again. This is enough because a cursor holds its own totals
-of drops, and a window depends only on the cursor before it and on the stage's row shape and exclusions.
+of drops, and a window depends only on the cursor before it and on the stage's row shape and filter.
 
 Say that three windows have made 3, 2 and 4 rows, and that 4 rows are taken:
 
@@ -18,6 +18,9 @@ Say that three windows have made 3, 2 and 4 rows, and that 4 rows are taken:
 
 The second window is open. If the next stage has another `seq_len`, the slices of row 4 are packed again as a
 window of their own, whose first row is number 4. Then the third window's records are drawn and packed anew.
+
+A stage's `where` passes over some of a window's records, and they count as dropped. On going back to the open
+window, the stream draws it again to find them, and adds them to its unused slices for the new stage to judge.
 
 Invariants:
 
@@ -37,11 +40,11 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import key_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.catalog.build import Catalog
+from planfeed.planner.catalog.stage_filter import NO_FILTER, StageFilter, epoch_tokens
 from planfeed.planner.config.run import Config, WindowShuffle
-from planfeed.planner.corpus.exclude import Excluded
-from planfeed.planner.drop_reasons import DROP_RULES, EXCLUDE, NOT_DRAWN, RECORDS, no_drops
+from planfeed.planner.drop_reasons import DROP_RULES, EXCLUDE, NOT_DRAWN, RECORDS, WHERE, no_drops
 from planfeed.planner.slices import SLICE, Rows, join, lengths
-from planfeed.planner.steps.order import EpochOrder, draw, shuffle_code
+from planfeed.planner.steps.order import Drawn, EpochOrder, draw, shuffle_code
 from planfeed.planner.steps.pack import RowShape, RowShuffle, pack, slices_of_records
 
 # If an epoch draws only a sample of the records, it may by chance draw only ones that are dropped.
@@ -65,6 +68,7 @@ class Cursor:
     carried: Array
     repack: bool  # whether those slices are the whole next window
     drops: Array  # since the start of the run
+    before: "Cursor | None" = None  # what its window was made from, if this stage's filter made that window
 
 
 def window_records(config: Config, name: str) -> int:
@@ -93,7 +97,7 @@ class SourceStream:
 
         # How rows are made in this stage.
         self._shape = RowShape(0, "", 1)
-        self._excluded = Excluded(np.zeros(0), np.zeros(0))
+        self._filter = NO_FILTER
 
         self.taken = 0  # the rows that the mixer has taken, and so the number of the next
         self.queue = Rows.none()
@@ -116,25 +120,49 @@ class SourceStream:
         # `round_end`, the token account reports the rows between them as `rows_cut_off`.
         self.round_epoch = -1  # the epoch that the round finishes
         self.round_end = 0  # the number of the row after the round's last, among the rows made so far
+        self._reopened_epoch = -1  # of the latest round to which records came back after it had ended
 
     @property
     def rows_made(self) -> int:
         return self._cursors[-1].rows
 
-    def reshape(self, shape: RowShape, excluded: Excluded | None) -> None:
-        """Begin a stage. If it has another row shape or new exclusions, go back to the open window.
+    @property
+    def rows_cut_off(self) -> int:
+        """The rows that the latest round left over, unless they were packed with records that came back."""
+        return 0 if self.round_epoch == self._reopened_epoch else max(0, self.round_end - self.taken)
+
+    def epoch_tokens(self) -> int:
+        """The tokens to expect in an epoch, after this stage's `where` and exclusions."""
+        return epoch_tokens(self._catalog, self.name, self._filter)
+
+    def reshape(self, shape: RowShape, stage_filter: StageFilter) -> None:
+        """Begin a stage. If it has another row shape, `where` or exclusions, go back to the open window.
 
         That window's unused slices are packed again as they are: a record that was split or truncated for the
-        old `seq_len` is not made whole again. If `excluded` is None, the exclusions stay as they were.
+        old `seq_len` is not made whole again.
         """
-        excluded = excluded or self._excluded
-        if shape == self._shape and len(excluded) == len(self._excluded):  # Exclusions only ever grow.
-            return
+        if shape != self._shape or not stage_filter.keeps_same_records(self._filter):
+            self._reopen_window()
         self._shape = shape
-        self._excluded = excluded
+        self._filter = stage_filter
+
+    def _reopen_window(self) -> None:
+        """Forget the rows that are not taken, and carry what the open window has left into a new one."""
         cursor = self._open_cursor()
         unused = self.unused_slices(cursor)  # This also empties `_unqueued`.
-        self._cursors = [replace(cursor, rows=self.taken, carried=unused, repack=len(unused) > 0)]
+        drops = cursor.drops.copy()
+        if cursor.before and self._filter.conditions:
+            window_drops = no_drops()
+            _, passed_over, _ = self._draw_window(cursor.before, window_drops)
+            drops[WHERE] -= window_drops[WHERE]
+            if len(passed_over):
+                unused = join([unused, passed_over])
+                if not self._shuffle:  # Keep the files' order.
+                    unused = unused[np.lexsort((unused["record"], unused["shard"]))]
+                self._reopened_epoch = self.round_epoch
+        self._cursors = [
+            replace(cursor, rows=self.taken, carried=unused, repack=len(unused) > 0, drops=drops, before=None)
+        ]
         self.queue = Rows.none()
         self.queue_start = self.taken
 
@@ -149,9 +177,8 @@ class SourceStream:
             if self._ends_epoch(cursor):
                 if last_epoch is not None and cursor.epoch >= last_epoch:
                     return
-                is_sampled = cursor.drops[NOT_DRAWN, RECORDS] > 0
-                if epochs_without_rows >= (_MOST_EMPTY_SAMPLES if is_sampled else 1):
-                    raise self._no_rows_error(cursor)
+                if epochs_without_rows:
+                    self._check_rows_may_come(cursor, epochs_without_rows)
                 epochs_without_rows += 1
                 cursor = replace(cursor, epoch=cursor.epoch + 1, windows=0, position=0, visited_tokens=0)
             rows, cursor = self._next_window(cursor)
@@ -162,9 +189,15 @@ class SourceStream:
                 self.fill_queue()
             if cursor.epoch <= self.round_epoch:  # Repacking a round's leftover rows changes their number.
                 self.round_end = cursor.rows
-            # Forget the cursors that the stream can never go back to.
-            del self._cursors[: self._first_cursor_with(self.taken - returnable)]
-            self._cursors.append(cursor)
+            self._add_cursor(cursor, returnable)
+
+    def _add_cursor(self, cursor: Cursor, returnable: int) -> None:
+        """Add the latest window's cursor, and forget those that the stream can never go back to."""
+        del self._cursors[: self._first_cursor_with(self.taken - returnable)]
+        # A selective filter makes many windows without rows. Of several in a row, only the last is needed.
+        if [(each.rows, each.epoch) for each in self._cursors[-2:]] == 2 * [(cursor.rows, cursor.epoch)]:
+            self._cursors.pop()
+        self._cursors.append(cursor)
 
     def has_rows_in_first_epoch(self) -> bool:
         self.make_rows(1, last_epoch=0)
@@ -231,23 +264,10 @@ class SourceStream:
 
     def _next_window(self, cursor: Cursor) -> tuple[Rows, Cursor]:
         """Draw and pack the window after a cursor. Returns its rows and its cursor, and changes nothing."""
-        source = self.source
         drops = cursor.drops.copy()
-        order = EpochOrder(source.slots, self._shuffle, self._order_key, cursor.epoch)
-        records = 0 if cursor.repack else self._window_records
-        drawn = draw(self._catalog.entries, source.inputs, order, cursor.position, records, drops)
-        slices = slices_of_records(drawn.records, self._catalog)
-        if len(cursor.carried):
-            slices = join([cursor.carried, slices])
-        if len(self._excluded):
-            is_out = self._excluded.covers(slices)
-            drops[EXCLUDE] += (
-                lengths(slices[is_out]).sum(),
-                len(np.unique(slices[is_out][["shard", "record"]])),
-            )
-            slices = slices[~is_out]
+        slices, _, drawn = self._draw_window(cursor, drops)
         shuffle = RowShuffle(self._rows_key, cursor.epoch, cursor.windows) if self._shuffle else None
-        is_last = drawn.next_position == source.slots
+        is_last = drawn.next_position == self.source.slots
         rows, carried = pack(slices, self._catalog, self._shape, shuffle, drops, is_last=is_last)
         return rows, Cursor(
             rows=cursor.rows + len(rows),
@@ -258,13 +278,59 @@ class SourceStream:
             carried=carried,
             repack=False,
             drops=drops,
+            before=replace(cursor, before=None) if self._filter.conditions else None,
         )
 
-    def _no_rows_error(self, cursor: Cursor) -> PlanfeedError:
+    def _draw_window(self, cursor: Cursor, drops: Array) -> tuple[Array, Array, Drawn]:
+        """The slices of the window after a cursor: those to pack, and those that `where` passes over."""
+        order = EpochOrder(self.source.slots, self._shuffle, self._order_key, cursor.epoch)
+        records = 0 if cursor.repack else self._window_records
+        drawn = draw(self._catalog.entries, self.source.inputs, order, cursor.position, records, drops)
+        slices = slices_of_records(drawn.records, self._catalog)
+        if len(cursor.carried):
+            slices = join([cursor.carried, slices])
+        passed_over = slices[:0]
+        if len(self._filter.excluded):
+            slices, excluded = _divide(slices, self._filter.excluded.covers(slices))
+            drops[EXCLUDE] += lengths(excluded).sum(), _count_records(excluded)
+        if self._filter.conditions:
+            slices, passed_over = _divide(slices, self._filter.fails(slices))
+            drops[WHERE] += lengths(passed_over).sum(), _count_records(passed_over)
+        return slices, passed_over, drawn
+
+    def _check_rows_may_come(self, cursor: Cursor, epochs_without_rows: int) -> None:
+        """After whole epochs without a row, refuse to go on, unless another sample may have one."""
+        conditions = self._filter.conditions
+        if conditions and epochs_without_rows == 1 and self.source.size and not self.epoch_tokens():
+            raise PlanfeedError(
+                f"{' and '.join(conditions)}: no record that {self.name} can train on passes "
+                f"{' and '.join(f'`{text}`' for text in conditions.values())}. Change the condition, or take "
+                "the source out of the stage's mix."
+            )
+        if cursor.drops[NOT_DRAWN, RECORDS] and epochs_without_rows < _MOST_EMPTY_SAMPLES:
+            return
         dropped = (self.source.drops + cursor.drops)[:, RECORDS]
         reasons = ", ".join(rule.name for rule, records in zip(DROP_RULES, dropped, strict=True) if records)
         cause = f"all its records are left out ({reasons})" if reasons else "its files hold no records"
-        return PlanfeedError(
+        raise PlanfeedError(
             f"sources.{self.name}: an epoch has no rows at seq_len {self._shape.seq_len:,}: {cause}. "
             "Check its files and options, or take it out of the mix."
         )
+
+
+def _divide(slices: Array, is_out: Array) -> tuple[Array, Array]:
+    """The slices that stay, and those that are out. For this type, `compress` is faster than indexing."""
+    return slices.compress(~is_out), slices.compress(is_out)
+
+
+def _count_records(slices: Array) -> int:
+    """The number of records that some slices are of. One that `repeat` drew twice counts twice."""
+    starts = slices["start"]
+    if not starts.any():
+        return len(slices)
+    order = np.lexsort((starts, slices["record"], slices["shard"]))
+    in_order = slices[order]
+    is_first = np.ones(len(slices), bool)
+    is_first[1:] = (np.diff(in_order["shard"]) != 0) | (np.diff(in_order["record"]) != 0)
+    first_starts = in_order["start"][is_first][np.cumsum(is_first) - 1]
+    return int((in_order["start"] == first_starts).sum())  # Each copy of a record has its first slice.

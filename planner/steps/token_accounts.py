@@ -23,7 +23,7 @@ from planfeed.planner.slices import lengths
 from planfeed.planner.steps.source_stream import Cursor, SourceStream
 
 _UNASKED = [number for number, rule in enumerate(DROP_RULES) if rule.is_unasked]
-_BEFORE_PACKING = rules_of(Phase.DRAW, Phase.EXCLUDE)
+_BEFORE_PACKING = [*rules_of(Phase.DRAW, Phase.EXCLUDE), WHERE]  # In a cursor, WHERE is a stage's.
 
 
 def close_account(stream: SourceStream, shards: Sequence[Shard], tally: Any, skipped: Array) -> Account:
@@ -58,7 +58,7 @@ def close_account(stream: SourceStream, shards: Sequence[Shard], tally: Any, ski
         targets=int(tally["targets"]),
         truncated_records=int(drops[TRUNCATED, RECORDS]),
         dropped_records={reason: records for reason, (_, records) in dropped.items() if records},
-        rows_cut_off=max(0, stream.round_end - stream.taken),
+        rows_cut_off=stream.rows_cut_off,
         notes=dict(notes),
         epoch_records=int(source.inputs["draws"].sum()),
         epoch_tokens=source.size,

@@ -1,0 +1,133 @@
+"""What each stage leaves out of the catalog: its exclusions, and the records that fail its `where`.
+
+A stage's conditions are computed when it begins, into one bit a record in a scratch file.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.hashing import digest_of
+from planfeed.formats.shards.shard import read_index
+from planfeed.formats.shards.store import Store
+from planfeed.planner.catalog.build import Catalog
+from planfeed.planner.catalog.scratch_array import Scratch
+from planfeed.planner.config.condition import parse_condition
+from planfeed.planner.config.run import Config
+from planfeed.planner.corpus.corpus import Corpus
+from planfeed.planner.corpus.exclude import Excluded, excluded_by_source
+from planfeed.planner.ingest.ingested_file import IngestedFile, files_by_input
+from planfeed.planner.selection.chunks import check_condition, chunks_of, passing_in_chunk
+from planfeed.planner.slices import lengths
+
+_RECORDS_AT_ONCE = 1 << 16
+
+
+@dataclass(frozen=True)
+class _Passing:
+    """For each record of the sources that have conditions in a stage, whether it passes them."""
+
+    first_bytes: Array  # by shard: where its records' bits start
+    bits: Array
+
+
+@dataclass(frozen=True)
+class StageFilter:
+    """What one stage leaves out of one source."""
+
+    excluded: Excluded
+    conditions: Mapping[str, str]  # by their key paths. A record must pass all.
+    passing: _Passing | None  # set if there are conditions
+
+    def fails(self, slices: Array) -> Array:
+        """For each slice, whether its record fails a condition."""
+        if self.passing is None:
+            return np.zeros(len(slices), bool)
+        records = slices["record"]
+        their_bytes = self.passing.bits[self.passing.first_bytes[slices["shard"]] + (records >> 3)]
+        return np.asarray((their_bytes >> (records & 7)) & 1 == 0)
+
+    def keeps_same_records(self, earlier: "StageFilter") -> bool:
+        has_same_conditions = set(self.conditions.values()) == set(earlier.conditions.values())
+        return has_same_conditions and len(self.excluded) == len(earlier.excluded)  # Exclusions only grow.
+
+
+NO_FILTER = StageFilter(Excluded(np.zeros(0), np.zeros(0)), {}, None)
+
+
+def epoch_tokens(catalog: Catalog, name: str, stage_filter: StageFilter) -> int:
+    """The tokens to expect in an epoch of a source, after a stage's `where` and exclusions.
+
+    Like `SourceCatalog.size`, it is after selection, the holdout and `repeat`, and before `too_long`.
+    """
+    source = catalog.sources[name]
+    if stage_filter.keeps_same_records(NO_FILTER):
+        return source.size
+    size = 0
+    for first, count, draws in source.inputs[["first_entry", "records", "draws"]].tolist():
+        tokens = 0
+        for start in range(first, first + count, _RECORDS_AT_ONCE):
+            entries = catalog.entries[start : min(start + _RECORDS_AT_ONCE, first + count)]
+            is_out = stage_filter.fails(entries) | stage_filter.excluded.covers(entries)
+            tokens += int(lengths(entries)[~is_out].sum())
+        size += tokens * draws // count
+    return size
+
+
+def stage_filters(corpus: Corpus, source_of_shard: Array, scratch: Path) -> Iterator[dict[str, StageFilter]]:
+    """For one stage after another, the filter of each source. All conditions are checked before the first."""
+    config = corpus.config
+    _check_conditions(config, corpus.ingested_files)
+    excluded = excluded_by_source(config, corpus.exclusions, source_of_shard)
+    passing = None
+    for number, stage in enumerate(config.stages):
+        conditions = {name: config.stage_conditions(number, name) for name in config.sources}
+        if stage.where and not (number and stage.where == config.stages[number - 1].where):
+            passing = _find_passing(corpus, conditions, scratch)
+        yield {
+            name: StageFilter(next(by_stage), conditions[name], passing if conditions[name] else None)
+            for name, by_stage in zip(config.sources, excluded, strict=True)
+        }
+
+
+def _check_conditions(config: Config, files: Sequence[IngestedFile]) -> None:
+    for (source, _), (file, *_) in files_by_input(files).items():
+        for number in range(len(config.stages)):
+            for key_path, text in config.stage_conditions(number, source).items():
+                check_condition(text, key_path, file.columns)
+
+
+def _find_passing(corpus: Corpus, by_source: Mapping[str, Mapping[str, str]], scratch: Path) -> _Passing:
+    first_bytes = np.zeros(len(corpus.ingested_files), np.int64)
+    known: dict[str, int] = {}  # Several sources may read one file, which then needs its bits only once.
+    with Scratch(scratch, np.uint8) as bits:
+        for number, file in enumerate(corpus.ingested_files):
+            if not (conditions := by_source[file.source]):
+                continue
+            columns = {name: [column.key, column.type] for name, column in file.columns.items()}
+            question = digest_of(file.key, columns, conditions)
+            if question not in known:
+                known[question] = bits.count
+                for packed in _as_bits(_passing_in_file(corpus.store, file, conditions)):
+                    bits.append(packed)
+            first_bytes[number] = known[question]
+        return _Passing(first_bytes, bits.finish())
+
+
+def _passing_in_file(store: Store, file: IngestedFile, conditions: Mapping[str, str]) -> Iterator[Array]:
+    names = [name for text in conditions.values() for name in parse_condition(text).names]
+    for chunk in chunks_of(store, file.columns, read_index(file.folder, file.shard).offsets, names):
+        yield np.all([passing_in_chunk(text, key_path, chunk) for key_path, text in conditions.items()], 0)
+
+
+def _as_bits(chunks: Iterator[Array]) -> Iterator[Array]:
+    """Pack chunks of Booleans end to end. A chunk may end within a byte."""
+    rest = np.zeros(0, bool)
+    for chunk in chunks:
+        flags = np.concatenate([rest, chunk])
+        in_whole_bytes, rest = np.split(flags, [len(flags) // 8 * 8])
+        yield np.packbits(in_whole_bytes, bitorder="little")
+    yield np.packbits(rest, bitorder="little")
