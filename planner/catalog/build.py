@@ -17,7 +17,12 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.shard import Index, read_index
 from planfeed.planner.catalog.record_filter import KEPT, LONG_RECORD, ClassTotals, RecordFilter
 from planfeed.planner.catalog.scratch_array import GroupedScratch, Scratch
-from planfeed.planner.catalog.selection_notes import file_identity, holdout_notes, input_notes
+from planfeed.planner.catalog.selection_notes import (
+    file_identity,
+    holdout_notes,
+    input_notes,
+    uneven_holdout_notes,
+)
 from planfeed.planner.catalog.shard_rules import SHARD_RULES, rules_for
 from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.corpus import Corpus
@@ -135,6 +140,7 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
             _append_by_class(entries, chunks, len(selection.repeats), scratch)
             classes = record_filter.class_totals()
             notes[source] += input_notes(selection, classes)
+            notes[source] += uneven_holdout_notes(selection, classes, part)
             for totals in classes:
                 classes_of_source[source].append((first_entry, totals))
                 first_entry += totals.records

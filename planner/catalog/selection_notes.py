@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 
 from planfeed.planner.catalog.record_filter import ClassTotals
 from planfeed.planner.config.run import Config
-from planfeed.planner.drop_reasons import AFTER_SELECTION, RECORDS, SUBSAMPLE, WHERE
+from planfeed.planner.drop_reasons import AFTER_SELECTION, HOLDOUT, NO_TARGETS, RECORDS, SUBSAMPLE, WHERE
 from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.selection.inputs import InputSelection
+
+_FEWEST_TO_JUDGE = 20  # With fewer records to expect in the holdout, chance alone may halve or double it.
 
 
 def input_notes(selection: InputSelection, classes: Sequence[ClassTotals]) -> Iterator[str]:
@@ -23,6 +26,22 @@ def input_notes(selection: InputSelection, classes: Sequence[ClassTotals]) -> It
         if not classes[number].records:
             rule = ". A record belongs to the first condition that it passes" if number else ""
             yield f"`upsample` finds no record to train on in {selection.key_path} for `{text}`{rule}"
+
+
+def uneven_holdout_notes(
+    selection: InputSelection, classes: Sequence[ClassTotals], part: tuple[Fraction, Fraction]
+) -> Iterator[str]:
+    """In a training plan, say if `holdout_by` holds out under half of the share asked, or over twice it."""
+    share, end = part
+    held = sum(int(each.drops[HOLDOUT, RECORDS]) for each in classes)
+    records = held + sum(each.records + int(each.drops[NO_TARGETS, RECORDS]) for each in classes)
+    expected = share * records
+    is_uneven = expected >= _FEWEST_TO_JUDGE and not expected / 2 <= held <= expected * 2
+    if selection.options.holdout_by and end == 1 and is_uneven:
+        yield (
+            f"`holdout_by` holds out {held / records:.1%} of the records of {selection.key_path}, for a "
+            f"`holdout` of {float(share):.1%}, since many records share a value"
+        )
 
 
 def holdout_notes(config: Config, files: Sequence[IngestedFile]) -> dict[str, list[str]]:

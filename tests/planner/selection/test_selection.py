@@ -278,6 +278,13 @@ def test_a_file_that_is_held_out_in_two_ways_is_noted():
     assert "also read by a under another `holdout_by`" in account()["selection"]["notes"][0]
 
 
+@pytest.mark.parametrize(("values", "notes"), [(2, 1), (500, 0)])
+def test_a_holdout_that_few_values_make_uneven_is_noted(values, notes):
+    file = write_jsonl("a.jsonl", records_with({"g": n % values} for n in range(500)))
+    planned(file, holdout={"val": 0.1}, holdout_by="g")
+    assert sum("for a `holdout` of 10.0%" in each for each in account()["selection"]["notes"]) == notes
+
+
 def test_a_record_that_where_drops_does_not_count_as_too_short():
     planned({"files": scored(), "where": "num_tokens >= 4", "min_tokens": 4}, checks={"max_dropped": 0})
     assert account()["dropped_records"] == {"where": 16}
