@@ -8,6 +8,7 @@ A sample is a u32 size for each column that has no fixed one, and then each colu
 import math
 import struct
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -141,9 +142,7 @@ def _start(file: DataFile) -> tuple[Iterator[RawRecord], Codec]:
             raise file.damaged(f"the columns of record {number} do not add up to its size")
         return values
 
-    return samples(), Codec(
-        open_sample, lambda value, kind: _decode(file, *value, kind), _open_nested, _arrays
-    )
+    return samples(), Codec(open_sample, partial(_decode, file), _open_nested, _arrays)
 
 
 def _open_nested(value: _Value) -> dict[str, _Value] | None:
@@ -151,7 +150,8 @@ def _open_nested(value: _Value) -> dict[str, _Value] | None:
     return {name: ("json", bytes(raw)) for name, raw in inner.items()} if inner else None
 
 
-def _decode(file: DataFile, encoding: str, data: bytes, kind: Kind) -> Any:
+def _decode(file: DataFile, value: _Value, kind: Kind) -> Any:
+    encoding, data = value
     try:
         match encoding.partition(":")[0]:
             case "str":

@@ -121,7 +121,7 @@ def _locked_file(file: IngestedFile, base: Path, top: Path | None) -> LockedFile
         name: LockedColumn(
             found.key,
             found.info.digest,
-            found.attribute_file and uri_in_lock(found.attribute_file, base, top),
+            uri_in_lock(found.attribute_file, base, top) if found.attribute_file else None,
         )
         for name, found in file.found_columns.items()
     }

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 
 from planfeed.formats.errors import PlanfeedError
@@ -76,7 +76,8 @@ def copy_records(
     job.data.hold("a record's fields", _COPIES_OF_FIELDS * (recipe.width or 0))
     data = dataclasses.replace(job.data, note=lambda name: writer.notes.update([name]))
     wanted = _ALL_COLUMNS if recipe.preprocess else recipe.columns
-    with stored.storing() if stored else nullcontext({}) as also_wanted:
+    with ExitStack() as drafts:
+        also_wanted = drafts.enter_context(stored.storing()) if stored else {}
         for encoded, stored_values in job.map_chunks(encode_chunk, read(data, {**wanted, **also_wanted})):
             _write_chunk(job, recipe, writer, encoded, stored_values.lines)
             if stored:
