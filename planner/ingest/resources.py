@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.shards.store import Store
+from planfeed.formats.shards.store import Store, memo_name, tokenizer_name
 from planfeed.formats.storage.locations import Location, is_file, location
 from planfeed.formats.storage.remote import Remote
 from planfeed.planner.chat.chat_tokenizer import ChatTokenizer
@@ -79,6 +79,7 @@ def _load_or_recall_tokenizer(name: str, config: Config, base: Path) -> Tokenize
     store = Store(location(config.store, base, config.storage))
     with explaining("read", path):
         question = ["tokenizer", list(map(stamp_of, tokenizer_paths(path).values()))]
+    store.use([memo_name(question)])
     try:
         tokenizer = load_tokenizer(name, base, config.storage)
     except PlanfeedError as error:
@@ -98,7 +99,7 @@ def _recall_tokenizer(store: Store, question: object, error: PlanfeedError) -> T
 
     memo: tuple[str, dict[str, str]] = store.recall(question, give_up)
     digest, others = memo
-    main = store.root / "tokenizers" / digest / MAIN
+    main = store.root / tokenizer_name(digest) / MAIN
     if not main.is_file():
         raise error
     contents = {key: text.encode("latin-1") for key, text in others.items()}

@@ -1,5 +1,6 @@
 """`planfeed gc`: what it removes, and all that it must not."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -118,6 +119,17 @@ def test_what_a_planner_only_found_in_the_store_is_spared(use):
     assert (count("shards"), count("columns")) == (2, 2)
     assert ask("verify", "b", "--deep")["ok"]
     assert bool(count("memos")) == (use in ("ingest", "executor"))
+
+
+@pytest.mark.slow
+def test_workers_on_dask_record_what_they_use(scheduler):
+    for name in "abc":
+        make(name)
+    Path("b.json").write_text(json.dumps(config("b")))
+    let_pass(2 * DAY)
+    assert call("plan", "b.json", "--dry-run", "--scheduler", scheduler).code == 0
+    clean("a", older_than="1d")
+    assert (count("shards"), count("columns"), ask("verify", "b")["ok"]) == (2, 2, True)
 
 
 @pytest.mark.parametrize("is_on_this_host", [True, False])

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import threading
@@ -357,6 +358,22 @@ def test_a_url_s_split_file_is_fetched_again_when_it_changes(server, has_etags):
         server.files["/my set/train.jsonl"] = record(text)
         assert read(f"{server.url}/my set/") == [text]
     assert len(list(Path(".planfeed/downloads").iterdir())) == 2
+
+
+def test_a_plan_of_public_data_is_made_again_from_the_recorded_commits(server):
+    for commit, family in (OLD, "qwen"), (NEW, "mistral"):
+        write_tokenizer(family)
+        server.commits[commit] = {file.name: file.read_bytes() for file in Path(family).glob("tokenizer*")}
+        server.commits[commit]["train.jsonl"] = record(f"the weather in {family}")
+    server.files["/web/train.jsonl"] = record("fine")
+    sources = {"hub": {"dataset": "org/set", "revision": "v1"}, "web": {"dataset": f"{server.url}/web"}}
+    shape = {"seq_len": 16, "global_batch_size": 1, "tokenizer": "org/set", "tokenizer_revision": "v1"}
+    build_plan(shape | {"sources": sources, "store": "lab"}, "old")
+    steps = steps_of("old")
+    for folder in "lab", "hub":
+        shutil.rmtree(folder)
+    build_plan("old", "new", data=".")
+    assert steps_of("new") == steps
 
 
 def test_a_url_s_signature_is_sent_and_not_recorded(server):
