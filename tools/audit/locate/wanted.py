@@ -101,7 +101,10 @@ class ListedRecords:
         return numbers
 
     def near(self, keys: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
-        return np.searchsorted(self._keys, keys), np.searchsorted(self._keys, keys, side="right")
+        order = np.argsort(keys)  # In order, the searches go through the file once.
+        first = np.empty_like(keys)
+        first[order] = np.searchsorted(self._keys, keys[order])
+        return first, first + (self._keys.take(first, mode="clip") == keys)
 
 
 def _whole(keys: Array) -> Ranges:
