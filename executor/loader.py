@@ -1,7 +1,8 @@
 """The loader: one rank's batches, and its position among them."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from numpy.typing import DTypeLike
@@ -9,11 +10,9 @@ from numpy.typing import DTypeLike
 from planfeed.executor.batch import Batch
 from planfeed.executor.cache.reader import CachedReader, cache_settings, warn_if_short
 from planfeed.executor.checkpoint import load_state, save_state
+from planfeed.executor.collate.builder import BatchBuilder
 from planfeed.executor.collate.context_parallel import find_context_split
-from planfeed.executor.collate.encoder_decoder import EncoderDecoderCollator
-from planfeed.executor.collate.fields import FieldCollator
-from planfeed.executor.collate.options import BatchOptions, Collator, integer_dtype
-from planfeed.executor.collate.packed import PackedCollator
+from planfeed.executor.collate.options import BatchOptions, integer_dtype
 from planfeed.executor.pickling import PicklesAsArguments, mesh_arguments, refuse_if_replaced
 from planfeed.executor.prefetch import Prefetcher
 from planfeed.executor.ranks import check_still_alone, find_topology, is_taken_as_alone, warn_if_among_workers
@@ -24,20 +23,14 @@ from planfeed.executor.read.reader import Reader
 from planfeed.executor.schedule import Schedule
 from planfeed.executor.trace import Tracer, describe_attempt
 from planfeed.formats.common.hashing import digest_of
-from planfeed.formats.common.values import one_of, read_number, whole_number
+from planfeed.formats.common.values import names_in, one_of, read_number, whole_number
 from planfeed.formats.errors import PlanfeedError, brief
 from planfeed.formats.plan.directory import PathLike, Plan, read_manifest
-from planfeed.formats.plan.manifest import Layout, StageSummary
+from planfeed.formats.plan.manifest import StageSummary
 from planfeed.formats.storage.locations import check_path, first_present, local_folder
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage
 from planfeed.formats.trace import content_hash
-
-_COLLATORS: dict[str, Callable[[Layout, Iterable[str] | None, BatchOptions], Collator]] = {
-    "decoder_only": PackedCollator,
-    "encoder_decoder": EncoderDecoderCollator,
-    "fields": FieldCollator,
-}
 
 
 class Loader(PicklesAsArguments):
@@ -54,7 +47,9 @@ class Loader(PicklesAsArguments):
         data_rank: With `data_parallel_size`, names this rank's share of each step, in place of a mesh.
         micro_batch_size: The rows in a batch. It must divide this rank's share of every step.
         uneven: "pad" adds empty rows where the data ranks do not divide a step.
-        outputs: The arrays that a batch holds. The default is `input_ids`, `labels` and `position_ids`.
+        outputs: The arrays that a batch holds. The default is `input_ids`, `labels`, `position_ids` and the
+            plan's `batch_columns`.
+        extra_outputs: More arrays, beside those.
         dtype: int64 or int32.
         ignore_index: The label of a token that is no target.
         padding_side: "left" puts a row's padding before its tokens.
@@ -76,7 +71,7 @@ class Loader(PicklesAsArguments):
 
     _OWN_ATTRIBUTES = frozenset(
         {"topology", "context_size", "_arguments", "_plan", "_is_taken_as_alone", "_schedule", "_options"}
-        | {"_collator", "_prefetch", "_use_maps", "_max_open_shards", "_cache", "_checks_tokens", "_readers"}
+        | {"_builder", "_prefetch", "_use_maps", "_max_open_shards", "_cache", "_checks_tokens", "_readers"}
         | {"_start", "_position", "_seeks", "_tracer"}
     )
 
@@ -92,6 +87,7 @@ class Loader(PicklesAsArguments):
         micro_batch_size: int | None = None,
         uneven: Literal["error", "pad"] = "error",
         outputs: Iterable[str] | None = None,
+        extra_outputs: Iterable[str] | None = None,
         dtype: DTypeLike = "int64",
         ignore_index: int = -100,
         padding_side: Literal["right", "left"] = "right",
@@ -151,7 +147,8 @@ class Loader(PicklesAsArguments):
             ),
         )
         self.context_size = options.context_split.size if options.context_split else 1
-        self._collator = _COLLATORS[manifest.layout.kind](manifest.layout, outputs, options)
+        extra_outputs = () if extra_outputs is None else names_in("extra_outputs", extra_outputs)
+        self._builder = BatchBuilder(manifest, outputs, extra_outputs, options, self._schedule.ranks)
         self._prefetch = whole_number("prefetch", prefetch, least=0)
         self._use_maps = io == "mmap"
         self._max_open_shards = _optional_count("max_open_shards", max_open_shards)
@@ -169,7 +166,7 @@ class Loader(PicklesAsArguments):
         self._tracer = None
         if trace is not None:
             attempt = describe_attempt(
-                manifest, self.topology, micro_batch_size, self._collator.names, options
+                manifest, self.topology, micro_batch_size, self._builder.names, options
             )
             self._tracer = Tracer(local_folder(trace, "The trace"), attempt)
         # The arguments for a copy, which may be made in another folder and under another launcher.
@@ -177,7 +174,8 @@ class Loader(PicklesAsArguments):
             "plan": str(self._plan.path),
             "micro_batch_size": micro_batch_size,
             "uneven": uneven,
-            "outputs": self._collator.names,
+            "outputs": self._builder.names,
+            "extra_outputs": extra_outputs,
             **options.as_arguments(),
             "prefetch": prefetch,
             "io": io,
@@ -204,7 +202,12 @@ class Loader(PicklesAsArguments):
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return self._collator.names
+        return self._builder.names
+
+    @cached_property  # Unlike a property, it lets a subclass keep an attribute of this name.
+    def sources(self) -> list[str]:
+        """The sources' names, which `source_id` and `slice_source` index."""
+        return list(self._plan.manifest.settings["sources"])
 
     def micro_steps(self, step: int) -> int:
         """The number of batches that each rank gets in a step."""
@@ -332,20 +335,9 @@ class Loader(PicklesAsArguments):
         return Prefetcher(build, len(self), self._prefetch, read_ahead.close)
 
     def _build(self, number: int) -> Batch:
-        scheduled = self._schedule.batch(number)
-        reader = self._reader()
-        arrays = self._collator.arrays(reader, scheduled)
-        batch = Batch()
-        for name in self._collator.names:
-            batch[name] = arrays[name]
-        batch.step = scheduled.step
-        batch.micro_step = scheduled.micro_step
-        batch.ends_step = scheduled.ends_step
-        batch.stage = scheduled.stage.name
-        batch.loss_tokens = reader.rows.loss_tokens(scheduled)
-        batch.loss_scale = self._schedule.ranks / (batch.loss_tokens or 1)
+        batch = self._builder.build(self._reader(), self._schedule.batch(number))
         if self._tracer:  # Hash here, off the trainer's thread, and before any copy to a device.
-            batch.content_hash = content_hash(batch)
+            batch.content_hash = content_hash(batch, self._plan.manifest.layout)
         return batch
 
     def _reader(self) -> Reader:

@@ -1,5 +1,6 @@
 """A Hugging Face `Trainer` that reads a plan."""
 
+import inspect
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -12,9 +13,11 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from planfeed.executor.batch import Batch
+from planfeed.executor.collate.outputs import ENCODER_DECODER_OUTPUTS, default_outputs
 from planfeed.executor.torch import TorchLoader
 from planfeed.executor.torch.conventions import IGNORED
 from planfeed.executor.torch.device import Transfer
+from planfeed.formats.common.values import names_in
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import PathLike, read_manifest
 from planfeed.formats.plan.manifest import Manifest, micro_batch_size_for
@@ -30,7 +33,8 @@ class PlanTrainer(Trainer):  # type: ignore[misc]
     Args:
         plan: The plan's folder, in place of `train_dataset`.
         eval_plan: An evaluation plan's folder, in place of `eval_dataset`.
-        loader_options: More arguments for both plans' loaders, such as `store` or `io`.
+        loader_options: More arguments for both plans' loaders, such as `store` or `io`. The keys in
+            `extra_outputs` reach `compute_loss`, and the model only if its `forward` names them.
     """
 
     loss_is_scaled_for_ga = True
@@ -54,10 +58,11 @@ class PlanTrainer(Trainer):  # type: ignore[misc]
             raise PlanfeedError("PlanTrainer reads plan=, and would ignore train_dataset=. Leave that out.")
         self._plan = plan
         self._loader_options = dict(loader_options or {})
+        self._hidden_from_model = _not_taken_by(self.model, self._loader_options.get("extra_outputs") or ())
         self._ranks = self.args.world_size // self.get_tp_size()
         self.add_callback(PlanPosition)
         # Wrapped and not overridden, so that a subclass's own loss is weighted too.
-        self.compute_loss: Callable[..., Any] = partial(_weighted, self.compute_loss)
+        self.compute_loss = partial(_weighted, self.compute_loss)  # type: ignore[method-assign]
         self.args.average_tokens_across_devices = False  # Our weights do it, with no collective.
         self.get_train_dataloader()  # Refuse wrong settings now, and not after more set-up.
 
@@ -92,6 +97,10 @@ class PlanTrainer(Trainer):  # type: ignore[misc]
         dataloader.seek(batch=num_batches)
         return dataloader
 
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        taken = {name: value for name, value in inputs.items() if name not in self._hidden_from_model}
+        return super().compute_loss(model, taken, *arguments, **options)
+
     def num_examples(self, dataloader: Any) -> int:
         if isinstance(dataloader, _TrainingLoader):
             return dataloader.rows
@@ -104,15 +113,18 @@ class PlanTrainer(Trainer):  # type: ignore[misc]
         layout = self._manifest(plan).layout
         if layout.fields:
             raise PlanfeedError(f"{plan} is a plan of fields, and PlanTrainer takes tokens. Use TorchLoader.")
+        # Either form leaves out the plan's `batch_columns`, unless `extra_outputs` asks for them.
+        form: dict[str, Any] = {"trainer": "transformers"}
+        if not layout.is_packed:
+            form = {"outputs": default_outputs(ENCODER_DECODER_OUTPUTS)}
         return kind(
             plan,
-            trainer="transformers" if layout.is_packed else None,
             device=self.args.device,
             data_rank=self.args.process_index // self.get_tp_size(),
             data_parallel_size=self._ranks,
             micro_batch_size=rows,
             uneven="pad" if kind is _EvaluationLoader else "error",
-            **self._loader_options,
+            **form | self._loader_options,
         )
 
 
@@ -181,6 +193,12 @@ def _weighted(
     mean = result[0] if return_outputs else result
     loss = (mean if targets else mean.nan_to_num()) * weight
     return (loss, result[1]) if return_outputs else loss
+
+
+def _not_taken_by(model: Any, extra_outputs: object) -> set[str]:
+    """The extra outputs that a model's `forward` does not name. Its `**kwargs` would pass them to layers."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside a PEFT model
+    return set(names_in("extra_outputs", extra_outputs)) - inspect.signature(base.forward).parameters.keys()
 
 
 def _batch_sizes(manifest: Manifest) -> list[int]:

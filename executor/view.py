@@ -13,6 +13,7 @@ import numpy as np
 
 from planfeed.executor import Loader
 from planfeed.executor.cache.warming import CacheFullError, warm_cache
+from planfeed.executor.collate.outputs import offered_outputs
 from planfeed.executor.read.kernel_helpers import BAD_ROW, BAD_STEP, FINE, check_row
 from planfeed.executor.read.rows import RowReader
 from planfeed.executor.schedule import Schedule, ScheduledBatch, StepSplit
@@ -45,6 +46,7 @@ __all__ = [
     "as_dicts",
     "loader_of",
     "mesh_of",
+    "offered_outputs",
     "shared_steps",
     "warm_cache",
 ]
@@ -148,13 +150,14 @@ class PlanView:
             raise PlanfeedError(f"{plan.path / 'plan.json'} does not describe the arrays beside it.")
 
         def check(extent: ScheduledBatch) -> None:
+            stage = extent.stage
             steps = _StepsToCheck(
                 first_step=extent.step,
                 first_row=extent.first_row,
                 last_row=extent.last_row,
                 batch_size=self.split(extent.step).global_batch_size,
-                shape_key=manifest.layout.shape_key(extent.stage.seq_len, extent.stage.align),
-                most_tokens=manifest.layout.row_positions(extent.stage.seq_len),
+                shape_key=manifest.layout.shape_key(stage.seq_len, stage.align, stage.batch_columns),
+                most_tokens=manifest.layout.row_positions(stage.seq_len),
             )
             status, number = _check_digests(arrays, steps)
             if status == BAD_ROW:

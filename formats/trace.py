@@ -15,6 +15,9 @@ import msgspec
 import numpy as np
 import xxhash
 
+from planfeed.formats.plan.checksums import RECORD
+from planfeed.formats.plan.manifest import Layout
+
 FORMAT_VERSION = 1
 SUFFIX = ".trace"
 
@@ -41,10 +44,16 @@ class Attempt(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     context_size: int | None
 
 
-def content_hash(arrays: Mapping[str, Any]) -> str:
-    """Hash a batch's arrays, for its line in a trace."""
+def content_hash(arrays: Mapping[str, Any], layout: Layout) -> str:
+    """Hash a batch's arrays, for its line in a trace.
+
+    The numbers of sources and shards are left out, since a later plan of the same run may list others first.
+    """
+    fields = [field.name for field in layout.fields]  # A field may have the name of an output.
     state = xxhash.xxh3_64()
     for name, value in arrays.items():
-        if name != "source_id":  # It changes when a later plan of the same run lists a new source first.
-            state.update(np.ascontiguousarray(value).view(np.uint8).data)
+        if name == "source_id" or (name == "slice_source" and name not in fields):
+            continue
+        hashed = value[:, RECORD] if name == "record_ids" and name not in fields else value
+        state.update(np.ascontiguousarray(hashed).view(np.uint8).data)
     return state.hexdigest()

@@ -29,6 +29,7 @@ from planfeed.planner.explain.keep import KeepGuard, KeptSteps
 from planfeed.planner.ingest.run import Progress
 from planfeed.planner.output.draft import Draft, PlanOutput, drafting_plan
 from planfeed.planner.output.room import shortage_after_catalog, shortage_before_ingest
+from planfeed.planner.steps.batch_columns import BatchColumnLookup
 from planfeed.planner.steps.finalize import FinalSteps
 from planfeed.planner.steps.memory_bound import check_planning_memory
 from planfeed.planner.steps.run import plan_run
@@ -157,7 +158,8 @@ def _plan_corpus(
         guard = KeepGuard(kept, corpus, plan.table.lines) if kept else None
         sink = _Sink(plan, guard, progress, total_steps(config))
         filters = stage_filters(corpus, shards["source"], draft.folder)
-        run = plan_run(config, catalog, shards, filters, corpus.layout, sink, holdout)
+        with BatchColumnLookup(config, corpus.store, corpus.ingested_files, draft.folder) as columns:
+            run = plan_run(config, catalog, shards, filters, columns, corpus.layout, sink, holdout)
         if guard:
             guard.finish()
 

@@ -1,12 +1,11 @@
 """Batches for encoder-decoder models. A row is two slices of one record: a context and a target."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from planfeed.executor.collate.options import TRIM_MULTIPLE, BatchOptions, round_up
-from planfeed.executor.collate.outputs import ENCODER_DECODER_OUTPUTS, choose_outputs
 from planfeed.executor.read.kernel_helpers import (
     BAD_SLICE,
     FINE,
@@ -31,10 +30,10 @@ _PADDING = -1
 
 
 class EncoderDecoderCollator:
-    def __init__(self, layout: Layout, outputs: Iterable[str] | None, options: BatchOptions) -> None:
-        self.names = choose_outputs(outputs, ENCODER_DECODER_OUTPUTS)
+    def __init__(self, layout: Layout, names: Collection[str], options: BatchOptions) -> None:
         options.refuse("encoder-decoder pairs", "flatten", "context_split")
         self._layout = layout
+        self._names = names
         self._options = options
 
     def arrays(self, reader: Reader, scheduled: ScheduledBatch) -> dict[str, Any]:
@@ -61,7 +60,10 @@ class EncoderDecoderCollator:
             "decoder_attention_mask": target >= 0,
             "source_id": source_id,
         }
-        return {name: arrays[name].astype(options.dtype, copy=False) for name in self.names}
+        if "slice_id" in self._names:  # It has the shape of `input_ids`, so it numbers the contexts.
+            context_slices = 2 * (np.cumsum(source_id >= 0) - 1)
+            arrays["slice_id"] = np.where(context >= 0, context_slices[:, None], -1)
+        return {name: arrays[name].astype(options.dtype, copy=False) for name in self._names}
 
 
 @lean_kernel

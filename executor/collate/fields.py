@@ -1,12 +1,11 @@
 """Batches of fixed-shape fields, for models of any kind."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from planfeed.executor.collate.options import BatchOptions
-from planfeed.executor.collate.outputs import choose_outputs, field_outputs
 from planfeed.executor.read.kernel_helpers import (
     BAD_READ,
     BAD_SLICE,
@@ -29,11 +28,11 @@ from planfeed.formats.shards.shard import FIELD_DTYPES
 
 
 class FieldCollator:
-    def __init__(self, layout: Layout, outputs: Iterable[str] | None, options: BatchOptions) -> None:
-        self.names = choose_outputs(outputs, field_outputs(layout))
+    def __init__(self, layout: Layout, names: Collection[str], options: BatchOptions) -> None:
         options.refuse("fields", "padding_side", "trim", "flatten", "context_split")
         self._fields = layout.fields
         self._dtype = options.dtype
+        self._needs_slice_id = "slice_id" in names
         self._sizes = np.array([field.size for field in layout.fields])
 
     def arrays(self, reader: Reader, scheduled: ScheduledBatch) -> dict[str, Any]:
@@ -43,8 +42,11 @@ class FieldCollator:
         source_id = np.full(scheduled.rows, -1)
         addresses = np.array([array.ctypes.data for array in values])
         reader.run(_copy_fields, scheduled, self._sizes, addresses, source_id)
-        arrays = {field.name: array for field, array in zip(self._fields, values, strict=True)}
-        return {"source_id": source_id.astype(self._dtype), "row_mask": source_id >= 0, **arrays}
+        row_mask = source_id >= 0
+        arrays = {"source_id": source_id.astype(self._dtype), "row_mask": row_mask}
+        if self._needs_slice_id:
+            arrays["slice_id"] = np.where(row_mask, np.cumsum(row_mask) - 1, -1).astype(self._dtype)
+        return arrays | {field.name: array for field, array in zip(self._fields, values, strict=True)}
 
 
 @lean_kernel

@@ -17,12 +17,10 @@ TRIM_MULTIPLE = 8  # `trim` rounds a batch's width up to a multiple of this.
 
 
 class Collator(Protocol):
-    """Makes the arrays of a batch, for plans of one layout."""
-
-    names: tuple[str, ...]  # the outputs that were chosen
+    """Makes the arrays of a batch, for plans of one layout. It is given the names of those to make."""
 
     def arrays(self, reader: Reader, scheduled: ScheduledBatch) -> dict[str, Any]:
-        """Build a batch's outputs. The result has all of `names`, and may have more."""
+        """Build a batch's outputs. The result has all that were named, and may have more."""
 
 
 @dataclass(frozen=True, kw_only=True)

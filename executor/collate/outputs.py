@@ -1,26 +1,36 @@
 """The table of a batch's outputs. docs/api.md says what each one holds.
 
 To add an output, give it a line here, and compute it in the collator of each layout that lists it.
+builder.py makes those that have a value for each slice or step, in every layout.
 """
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from planfeed.executor.collate.options import BatchOptions
 from planfeed.formats.common.values import names_in, one_of
-from planfeed.formats.plan.manifest import Layout
+from planfeed.formats.plan.manifest import Manifest
 
 
 @dataclass(frozen=True)
 class Output:
     # What the output has one value for. A context split cuts those that have one for each position.
-    per: Literal["position", "segment", "row", "batch"]
+    per: Literal["position", "segment", "slice", "row", "batch", "step"]
     is_default: bool = False
     alias_of: str | None = None  # transformers' name for another output, offered only under `flatten`
 
 
 _OF_EVERY_LAYOUT = {
     "source_id": Output("row"),
+    "slice_id": Output("position"),
+    "slice_source": Output("slice"),
+    "record_ids": Output("slice"),
+    # The batch's attributes of these names.
+    "step": Output("step"),
+    "ends_step": Output("step"),
+    "loss_tokens": Output("step"),
+    "loss_scale": Output("step"),
 }
 
 PACKED_OUTPUTS = {
@@ -51,20 +61,35 @@ ENCODER_DECODER_OUTPUTS = {
 }
 
 
-def field_outputs(layout: Layout) -> dict[str, Output]:
-    """The outputs of a plan of fields. A field hides a common output of the same name."""
-    names = [*(field.name for field in layout.fields), "row_mask"]
-    outputs = dict.fromkeys(names, Output("row", is_default=True))
-    return outputs | {name: output for name, output in _OF_EVERY_LAYOUT.items() if name not in outputs}
+def offered_outputs(manifest: Manifest) -> dict[str, Output]:
+    """The outputs of a plan. A field hides a common output of the same name."""
+    layout = manifest.layout
+    if layout.fields:
+        names = [*(field.name for field in layout.fields), "row_mask"]
+        own = dict.fromkeys(names, Output("row", is_default=True))
+    else:
+        own = PACKED_OUTPUTS if layout.is_packed else ENCODER_DECODER_OUTPUTS
+    columns = (name for stage in manifest.stages for name in stage.batch_columns)
+    own = own | dict.fromkeys(columns, Output("slice", is_default=True))
+    return own | {name: output for name, output in _OF_EVERY_LAYOUT.items() if name not in own}
 
 
 def default_outputs(offered: Mapping[str, Output]) -> tuple[str, ...]:
     return tuple(name for name, output in offered.items() if output.is_default)
 
 
-def choose_outputs(asked: Iterable[str] | None, offered: Mapping[str, Output]) -> tuple[str, ...]:
-    """Check the loader's `outputs=`, and return its names without repeats. None gives the defaults."""
-    names = default_outputs(offered) if asked is None else names_in("outputs", asked)
+def choose_outputs(
+    asked: Iterable[str] | None, extra: Iterable[str], offered: Mapping[str, Output], options: BatchOptions
+) -> tuple[str, ...]:
+    """Check the loader's `outputs=` and `extra_outputs=`, and return their names without repeats."""
+    offered = {name: output for name, output in offered.items() if options.flatten or not output.alias_of}
+    if asked is None:
+        asked = default_outputs(offered)
+        if options.context_split and "shift_labels" in offered:
+            asked = ["shift_labels" if name == "labels" else name for name in asked]
+    names = names_in("outputs", asked)
     for name in names or [""]:  # An empty list is refused too.
         one_of("outputs", name, offered)
-    return tuple(dict.fromkeys(names))
+    for name in extra:
+        one_of("extra_outputs", name, offered)
+    return tuple(dict.fromkeys([*names, *extra]))

@@ -1,13 +1,13 @@
 """Batches of packed tokens, for decoder-only models."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from planfeed.executor.collate.options import TRIM_MULTIPLE, BatchOptions, round_up
-from planfeed.executor.collate.outputs import PACKED_OUTPUTS, choose_outputs, default_outputs
+from planfeed.executor.collate.outputs import PACKED_OUTPUTS
 from planfeed.executor.collate.packed_kernel import PLANES, FillOptions, fill
 from planfeed.executor.read.reader import Reader
 from planfeed.executor.schedule import ScheduledBatch
@@ -18,8 +18,12 @@ from planfeed.formats.plan.manifest import Layout
 class PackedCollator:
     """Allocates the chosen outputs, and has one kernel call fill them."""
 
-    def __init__(self, layout: Layout, outputs: Iterable[str] | None, options: BatchOptions) -> None:
-        self.names = _choose_outputs(outputs, options)
+    def __init__(self, layout: Layout, names: Collection[str], options: BatchOptions) -> None:
+        if options.context_split and "labels" in names:
+            raise PlanfeedError(
+                "A model that shifts `labels` after a context split gets wrong targets at each cut. "
+                "Ask for `shift_labels` instead."
+            )
         if options.flatten:
             options.refuse("flattened batches, which have no padding", "padding_side", "trim")
         self._options = options
@@ -31,9 +35,9 @@ class PackedCollator:
             ignore_index=int(options.ignore_index),
         )
         self._fill_options = tuple(fill_options)
-        self._aliases = {name: source for name in self.names if (source := PACKED_OUTPUTS[name].alias_of)}
+        self._aliases = {name: source for name in names if (source := PACKED_OUTPUTS[name].alias_of)}
 
-        needed = {"input_ids", *self.names, *self._aliases.values()}
+        needed = {"input_ids", *names, *self._aliases.values()}
         self._plane_names = [name for name in PLANES if name in needed]
         self._plane_kinds = np.array([PLANES.index(name) for name in self._plane_names])
         self._needs_loss_mask = "loss_mask" in needed
@@ -97,16 +101,3 @@ class PackedCollator:
             return 1, round_up(max(1, int(lengths.sum())), multiple)
         longest = round_up(int(lengths.max(initial=1)), math.lcm(multiple, TRIM_MULTIPLE))
         return scheduled.rows, min(longest, scheduled.stage.seq_len)
-
-
-def _choose_outputs(asked: Iterable[str] | None, options: BatchOptions) -> tuple[str, ...]:
-    offered = {name: each for name, each in PACKED_OUTPUTS.items() if options.flatten or not each.alias_of}
-    if asked is None and options.context_split:
-        asked = ["shift_labels" if name == "labels" else name for name in default_outputs(offered)]
-    names = choose_outputs(asked, offered)
-    if options.context_split and "labels" in names:
-        raise PlanfeedError(
-            "A model that shifts `labels` after a context split gets wrong targets at each cut. "
-            "Ask for `shift_labels` instead."
-        )
-    return names

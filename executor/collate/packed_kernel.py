@@ -28,8 +28,8 @@ from planfeed.formats.plan.row_block import RowBlock
 
 # The outputs with an integer for each position are the planes of one array. A plane's kind is its index
 # here. The ids are always needed, and are the first plane.
-PLANES = ("input_ids", "labels", "position_ids", "shift_labels", "attention_mask", "sequence_id")
-_IDS, _LABELS, _POSITIONS, _SHIFT_LABELS, _ATTENTION_MASK, _SEQUENCE_ID = range(len(PLANES))
+PLANES = ("input_ids", "labels", "position_ids", "shift_labels", "attention_mask", "sequence_id", "slice_id")
+_IDS, _LABELS, _POSITIONS, _SHIFT_LABELS, _ATTENTION_MASK, _SEQUENCE_ID, _SLICE_ID = range(len(PLANES))
 
 
 class FillOptions(NamedTuple):
@@ -40,7 +40,9 @@ class FillOptions(NamedTuple):
 
 
 @inlined_helper
-def _fill_plane(kind: int, ids: Array, tokens: int, sequence_id: int, ignore_index: int, out: Array) -> None:
+def _fill_plane(
+    kind: int, ids: Array, tokens: int, sequence_id: int, slice_id: int, ignore_index: int, out: Array
+) -> None:
     """Write one plane of a segment whose first `tokens` ids are real tokens."""
     if kind == _POSITIONS:
         for i in range(len(out)):
@@ -50,6 +52,8 @@ def _fill_plane(kind: int, ids: Array, tokens: int, sequence_id: int, ignore_ind
             out[i] = i < tokens
     elif kind == _SEQUENCE_ID:
         _fill_with(out, sequence_id)
+    elif kind == _SLICE_ID:
+        _fill_with(out, slice_id)
     else:
         shift = int64(kind == _SHIFT_LABELS)
         for i in range(len(out) - shift):
@@ -105,6 +109,7 @@ def fill(
 
     samples = block.samples
     width = planes.shape[2]
+    first_slice = block.boundaries[request.first_row]
     last_slice = block.boundaries[request.last_row]
     segments = end = int64(0)  # With a literal here, helpers would be compiled twice.
     for row in range(rows):
@@ -142,12 +147,13 @@ def fill(
 
             pads = ids[tokens:]
             _fill_with(pads, ~options.pad_id)
-            sequence_id = int64(-1)
+            sequence_id = slice_id = int64(-1)
             if is_slice:
                 sequence_id = segments if options.flattens else i - first
+                slice_id = i - first_slice
             for plane in range(1, len(kinds)):
                 out = planes[plane, out_row, start:end]
-                _fill_plane(kinds[plane], ids, tokens, sequence_id, options.ignore_index, out)
+                _fill_plane(kinds[plane], ids, tokens, sequence_id, slice_id, options.ignore_index, out)
             if len(loss_mask):
                 _fill_loss_mask(ids, loss_mask[out_row, start:end])
             has_non_targets = is_slice and block.shards[samples[i, SHARD]]["masked"]

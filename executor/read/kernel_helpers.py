@@ -85,7 +85,7 @@ def check_row(block: RowBlock, row: int, max_row_tokens: int) -> tuple[bool, int
         if samples[i, SHARD] >= len(shards) or slice_length(samples, i) <= 0:
             return False, 0
         tokens += slice_length(samples, i)
-    content_hash, location_hash = hash_row(samples, block.positions, shards, first, last)
+    content_hash, location_hash = hash_row(samples, block.positions, block.cells, shards, first, last)
     checksum = row_checksum(block.first_row + row, content_hash, location_hash)
     return tokens <= max_row_tokens and checksum ^ block.key == block.checksums[row], content_hash
 

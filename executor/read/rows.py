@@ -60,6 +60,13 @@ class RowReader:
         block = self._block_with(scheduled)
         return int(block.steps.item(scheduled.step - block.first_step, TARGETS))
 
+    def slices_of(self, scheduled: ScheduledBatch) -> tuple[RowBlock, slice]:
+        """A block with a batch's rows, and where their slices lie in it. Call this after `Reader.run`."""
+        block = self._block_with(scheduled)
+        first = block.boundaries.item(scheduled.first_row - block.first_row)
+        last = block.boundaries.item(scheduled.last_row - block.first_row)
+        return block, slice(first, last)
+
     def hash_rows(self, scheduled: ScheduledBatch) -> int:
         """Check a batch's rows, and return a hash of their content and order."""
         block = self._block_with(scheduled)

@@ -1,11 +1,12 @@
 """Batches under the names and in the shapes that each trainer takes. Nothing here imports torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from planfeed.executor.collate.outputs import PACKED_OUTPUTS
 from planfeed.formats.errors import PlanfeedError, brief, choices
 from planfeed.formats.plan.directory import PathLike, read_manifest
 
@@ -22,6 +23,24 @@ class Convention:
 
     options: Mapping[str, Any] = field(default_factory=dict)
     arrange: Callable[[_Arrays], _Arrays] = dict
+    own_keys: tuple[str, ...] = ()  # those that `arrange` makes, with the trainer's meaning
+    ravels: bool = False  # whether the trainer takes a batch's positions in one dimension
+
+    def check_extra(self, extra_outputs: Iterable[str]) -> None:
+        for name in extra_outputs:
+            if name in self.own_keys:
+                raise PlanfeedError(
+                    f"extra_outputs: this trainer= has a `{name}` of its own. Leave out one of the two."
+                )
+
+    def apply(self, batch: _Arrays, extra_outputs: Iterable[str]) -> _Arrays:
+        """Arrange a batch for the trainer, and keep those of the extra outputs that its stage has."""
+        arranged = dict(self.arrange(batch))
+        for name in extra_outputs:
+            if name in batch:
+                is_raveled = self.ravels and name in PACKED_OUTPUTS and PACKED_OUTPUTS[name].per == "position"
+                arranged[name] = batch[name].ravel() if is_raveled else batch[name]
+        return arranged
 
 
 def _for_transformers(batch: _Arrays) -> _Arrays:
@@ -67,14 +86,26 @@ CONVENTIONS = {
     "transformers": Convention(
         {"outputs": ("input_ids", "labels", "position_ids", "seq_idx", *_FLASH_INPUTS), "flatten": True},
         _for_transformers,
+        own_keys=("use_cache",),
     ),
     "megatron": Convention(
         # Megatron's labels must all be token ids. Only `loss_mask` says which of them count.
         {"outputs": ("input_ids", "shift_labels", "loss_mask", "position_ids"), "ignore_index": 0},
         _for_megatron,
+        own_keys=("tokens", "labels", "cu_seqlens", "max_seqlen"),
     ),
     "torchtitan": Convention(
-        {"outputs": ("input_ids", "shift_labels", "position_ids", "attention_mask")}, _for_torchtitan
+        {"outputs": ("input_ids", "shift_labels", "position_ids", "attention_mask")},
+        _for_torchtitan,
+        own_keys=(
+            "input",
+            "labels",
+            "positions",
+            "padding_mask",
+            "loss_token_counts",
+            "routing_token_counts",
+        ),
+        ravels=True,
     ),
     "llm_foundry": Convention({"outputs": ("input_ids", "labels", "attention_mask", "sequence_id")}),
 }

@@ -24,7 +24,7 @@ class TorchLoader(WorkerLoader):
         device: Copy each batch there while the one before it is in use. Scalars stay on the host.
         pin_memory: Give pinned tensors, to a trainer that makes the copies itself.
         broadcast: In loops, one rank of each model-parallel group reads, and sends to the others.
-        trainer: Give batches the names and shapes that this trainer takes.
+        trainer: Give batches the names and shapes that this trainer takes. `extra_outputs` adds to them.
         options: The arguments of `Loader`.
     """
 
@@ -50,6 +50,7 @@ class TorchLoader(WorkerLoader):
         self._trainer = trainer
         self._convention = convention_of(trainer, plan, options)
         super().__init__(plan, **options, **self._convention.options)
+        self._convention.check_extra(self._arguments["extra_outputs"])
         self._mover = Mover(device, pin_memory=pin_memory)
         self._pin_memory = pin_memory
         self._broadcast = None
@@ -100,10 +101,11 @@ class TorchLoader(WorkerLoader):
         def start(number: int) -> Transfer:
             batch = broadcast.share(arrays.get, number) if broadcast else arrays.get(number)
             if broadcast and self._tracer and not broadcast.is_sender:  # The sender may not be tracing.
-                batch.content_hash = content_hash(batch)
+                batch.content_hash = content_hash(batch, self._plan.manifest.layout)
             return self._transfer(batch)
 
         return TransferPipeline(start, arrays.close, 0 if self._mover.device is None else len(self))
 
     def _transfer(self, batch: Batch) -> Transfer:
-        return self._mover.start(with_values(batch, self._convention.arrange(batch)))
+        arranged = self._convention.apply(batch, self._arguments["extra_outputs"])
+        return self._mover.start(with_values(batch, arranged))

@@ -5,6 +5,7 @@ directory.py        `Plan`, which opens a plan and finds the shards that it need
 manifest.py         what plan.json holds; ingest_notes.py names the notes in it
 checksums.py        the hashes of rows and steps
 shard_table.py      shards.npy and shards.jsonl
+batch_columns.py    batch_columns.npy
 exclusions.py       excluded.list
 row_block.py        some rows' arrays, as kernels take them
 payloads.py         checked reads of a shard's tokens, by range

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from planfeed.formats.plan.batch_columns import CELL
 from planfeed.formats.plan.checksums import CHECKSUM
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.plan.shard_table import SHARD_ENTRY, SHARD_LINES
@@ -24,6 +25,8 @@ class PlanArray:
     dtype: np.dtype[Any]
     length: Callable[[Manifest], int]
     item_shape: tuple[int, ...] = ()
+    # For an array whose items are wider in some plans than in others. `item_bytes` is then of one value.
+    width: Callable[[Manifest], int] | None = None
     is_optional: bool = False
     # Training never opens such an array. It has no checksums, so it is checked whole when it is first used.
     is_for_audits: bool = False
@@ -40,7 +43,7 @@ class PlanArray:
         return math.prod(self.item_shape) * self.dtype.itemsize
 
     def shape(self, manifest: Manifest) -> tuple[int, ...]:
-        return (self.length(manifest), *self.item_shape)
+        return (self.length(manifest), *([self.width(manifest)] if self.width else self.item_shape))
 
 
 _INT64 = np.dtype("<i8")
@@ -66,6 +69,13 @@ ARRAYS = {
             is_for_audits=True,
             suffix=".list",
         ),
+        PlanArray(
+            "batch_columns",
+            CELL,
+            lambda plan: plan.slices,
+            width=lambda plan: plan.cells_per_slice,
+            is_optional=True,
+        ),
         PlanArray("baked", _INT64, lambda plan: plan.rows, (3,), is_optional=True),
     )
 }
@@ -88,4 +98,4 @@ def item_bytes(*names: str) -> int:
 def array_bytes(manifest: Manifest) -> int:
     """The size of the arrays that training reads."""
     arrays = [array for array in arrays_of(manifest) if not array.is_for_audits]
-    return sum(array.length(manifest) * array.item_bytes for array in arrays)
+    return sum(math.prod(array.shape(manifest)) * array.dtype.itemsize for array in arrays)

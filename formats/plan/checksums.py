@@ -16,17 +16,24 @@ FIRST_ROW, TARGETS, DIGEST, CHECKSUM = range(4)
 
 
 @helper
-def hash_row(samples: Array, positions: Array, shards: Array, first: int, last: int) -> tuple[int, int]:
+def hash_row(
+    samples: Array, positions: Array, cells: Array, shards: Array, first: int, last: int
+) -> tuple[int, int]:
     """Hash the row made of slices `first:last`, and return `(what, where)`.
 
-    `what` covers the row's content: its source's name, and each slice's shard content, record and range.
+    `what` covers the row's content: its source's name, and each slice's shard content, record, range and
+    `cells` of batch_columns.npy.
     `where` covers this plan's shard numbers and positions. Checksums include it, but digests must not.
     """
     what = shards[samples[first, SHARD]]["source_key"] if last > first else 0
     where = 0
     for i in range(first, last):
         start = int64(samples[i, RECORD]) << 32 | int64(samples[i, START])
-        what = fold(what, fold(fold(shards[samples[i, SHARD]]["content"], start), samples[i, END]))
+        content = fold(fold(shards[samples[i, SHARD]]["content"], start), samples[i, END])
+        for cell in range(cells.shape[1]):
+            if cells[i, cell]:  # So the cells that only other stages need change nothing.
+                content = fold(fold(content, cell), cells[i, cell])
+        what = fold(what, content)
         where = fold(where, positions[i] ^ int64(samples[i, SHARD]) << 40)
     return what, where
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from planfeed.formats.common.hashing import digest_of, key_of
+from planfeed.formats.plan.batch_columns import BatchColumns, BatchColumnType
 from planfeed.formats.shards.shard import FIELD_DTYPES
 
 FORMAT_VERSION = 2
@@ -31,6 +32,7 @@ class StageSummary(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     tokens: dict[str, int]  # by source
     hidden_size: int | None = None  # of `balance`. Without it, a slice's cost is that of attention alone.
     group_size: int | None = None  # `balance.group`
+    batch_columns: dict[str, BatchColumnType] = {}
 
 
 class Selection(msgspec.Struct, frozen=True, kw_only=True):
@@ -102,11 +104,14 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     decoder_start_id: int = 0
     fields: list[FieldShape] = []
 
-    def shape_key(self, seq_len: int, align: int) -> int:
+    def shape_key(self, seq_len: int, align: int, batch_columns: BatchColumns | None = None) -> int:
         """A hash of the settings that shape a stage's batches. It omits defaults, so more can be added."""
-        return key_of(
-            {"seq_len": seq_len, **msgspec.to_builtins(self), **({"align": align} if align > 1 else {})}
-        )
+        settings = {"seq_len": seq_len, **msgspec.to_builtins(self)}
+        if align > 1:
+            settings["align"] = align
+        if batch_columns:
+            settings["batch_columns"] = batch_columns
+        return key_of(settings)
 
     @property
     def is_packed(self) -> bool:
@@ -198,6 +203,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         arrays = [self.files["boundaries.npy"], self.files["samples.npy"], self.row_order_digest]
         assignment = digest_of(arrays, self.mesh, msgspec.to_builtins(self.stages))
         return f"plan {self.fingerprint}, dealt as {assignment}"
+
+    @property
+    def cells_per_slice(self) -> int:
+        """The width of batch_columns.npy, which a plan has if this is above 0."""
+        return max(len(stage.batch_columns) for stage in self.stages)
 
     @property
     def unhashed_files(self) -> int:

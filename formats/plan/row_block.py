@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.arrays import Array, read_only
 
 NOT_GATHERED = np.zeros(0, np.int64)
+NO_CELLS = read_only(np.zeros((0, 0), np.int64))
 
 
 class RowBlock(NamedTuple):
@@ -21,4 +22,5 @@ class RowBlock(NamedTuple):
     key: int  # the plan's, which every checksum includes
     first_row: int = 0  # Checksums cover a row's and a step's number in the whole plan.
     first_step: int = 0
+    cells: Array = NO_CELLS  # the slices' items of batch_columns.npy, if the plan has it
     addresses: Array = NOT_GATHERED  # of each slice's bytes, if they were brought into memory beforehand

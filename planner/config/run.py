@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from planfeed.formats.common.decode import ConfigValue, build, fields, plain
 from planfeed.formats.errors import PlanfeedError, choices
+from planfeed.formats.plan.batch_columns import OUTPUT_NAMES
 from planfeed.formats.storage.settings import Storage, storage_from
 from planfeed.formats.topology import DATA_DIMS
 from planfeed.planner.config.condition import parse_condition
@@ -152,6 +153,7 @@ class Stage(StageOptions, frozen=True, kw_only=True):
     stop_after: Count | None = None
     exclude: list[Exclusion] = []
     where: dict[str, ConditionText] | None = None  # by source or group
+    batch_columns: list[Name] | None = None  # `parse_config` fills in those that hold from before.
 
     def __post_init__(self) -> None:
         self._at_most_one("steps", "tokens", "epochs")
@@ -182,6 +184,7 @@ class Config(Settings, frozen=True, kw_only=True):
     pack_window: Size = 65_536
     holdout: dict[str, Annotated[float, Meta(gt=0, le=1)]] = {}
     skip_steps: list[tuple[Number, Number]] = []
+    batch_columns: list[Name] | None = None  # `parse_config` moves them to the stages.
     store: Uri = ".planfeed"
     storage: Storage = Storage()
     limits: Limits = Limits()
@@ -206,6 +209,10 @@ class Config(Settings, frozen=True, kw_only=True):
     @property
     def stage_names(self) -> list[str]:
         return [stage.name or f"stage{number}" for number, stage in enumerate(self.stages)]
+
+    @property
+    def most_batch_columns(self) -> int:
+        return max(len(stage.batch_columns or []) for stage in self.stages)
 
     def stage_conditions(self, stage: int, source: str) -> dict[str, str]:
         """The conditions that a source's records must pass in a stage, by their key paths."""
@@ -255,7 +262,25 @@ def parse_config(raw: Any, overrides: Mapping[str, Any]) -> Config:
         _check_batch(config, stage, name)
         _check_grouping(config, stage, name)
         layout_for(config.layout, config.fields).check_stage(config, stage, name)
-    return config
+    return _with_batch_columns_on_stages(config)
+
+
+def _with_batch_columns_on_stages(config: Config) -> Config:
+    """Give each stage its `batch_columns`, sorted: its own, or else those of the stage before."""
+    outputs = OUTPUT_NAMES | {each.name for each in config.fields or []}
+    names = config.batch_columns or []
+    stages: list[Stage] = []
+    for stage in config.stages:
+        names = sorted(set(names if stage.batch_columns is None else stage.batch_columns))
+        if clash := min(outputs.intersection(names), default=None):
+            raise PlanfeedError(
+                f"batch_columns: {clash!r} is the name of an output of batches. Give the column another "
+                "name, in its files or in `attributes`."
+            )
+        # An empty list is kept only where it ends the columns, so that other plans' settings stay equal.
+        ends_them = bool(stages and stages[-1].batch_columns)
+        stages.append(replace(stage, batch_columns=names if names or ends_them else None))
+    return replace(config, batch_columns=None, stages=stages)
 
 
 def storage_of(*layers: Mapping[str, Any]) -> Storage:

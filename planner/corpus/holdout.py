@@ -36,6 +36,7 @@ def evaluation_config(config: Config, name: str) -> Config:
         micro_batch_size=first.micro_batch_size,
         packing=first.packing,
         align=first.align,
+        batch_columns=first.batch_columns,
         balance=Balance(hidden_size=first.hidden_size) if first.hidden_size else True,
     )
     each_once = dict.fromkeys(["repeat", "choose", "upsample", "subsample"])

@@ -109,7 +109,10 @@ def _bytes(config: Config, stages: list[_Length]) -> int:
     rows = max(0, sum(stage.rows for stage in stages) - skipped_steps * largest_step)
     slices = sum(stage.slices for stage in stages)
     # With `skip_steps`, any slice may end up in skipped.npy, where it takes less room.
-    slice_bytes = item_bytes("skipped") if skipped_steps else item_bytes("samples", "positions")
+    planned_bytes = item_bytes("samples", "positions") + config.most_batch_columns * item_bytes(
+        "batch_columns"
+    )
+    slice_bytes = item_bytes("skipped") if skipped_steps else planned_bytes
     row_bytes = item_bytes("boundaries", "checksums")
     return slices * slice_bytes + rows * row_bytes + rows // largest_step * item_bytes("steps")
 

@@ -53,7 +53,9 @@ class PlanWriter:
 
     def add_steps(self, steps: FinalSteps) -> None:
         for field in fields(steps):
-            self.append(field.name, getattr(steps, field.name))
+            items = getattr(steps, field.name)
+            if 0 not in items.shape[1:]:
+                self.append(field.name, items)
         if self._unsynced_bytes >= _BYTES_PER_SYNC:
             self._unsynced_bytes = 0
             self._syncer.call(_sync, self._unkeyed_paths())  # The keyed arrays will be rewritten.
@@ -80,7 +82,8 @@ class PlanWriter:
         """Add items to the array of this name in `ARRAYS`."""
         array = ARRAYS[name]
         if array not in self._writers:
-            self._writers[array] = NpyWriter(self._draft / array.file, array.dtype, *array.item_shape)
+            item_shape = items.shape[1:] if array.width else array.item_shape
+            self._writers[array] = NpyWriter(self._draft / array.file, array.dtype, *item_shape)
         self._writers[array].append(items)
         self._unsynced_bytes += items.nbytes
 

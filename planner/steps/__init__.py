@@ -9,6 +9,7 @@ mix             the streams' rows become the steps of a stage
 stages          a stage's weights and batch sizes
 skip            takes the steps of `skip_steps` out of the run
 balance         orders a step's rows so that ranks take equal time
+batch_columns   the values of the columns that batches carry, for each slice
 finalize        steps become the plan's arrays, with digests and checksums
 token_accounts  where each source's tokens went
 memory_bound    the most memory that all this can take

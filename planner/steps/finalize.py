@@ -22,6 +22,7 @@ from planfeed.formats.plan.checksums import (
     step_checksum,
     with_row,
 )
+from planfeed.formats.plan.row_block import NO_CELLS
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.shard_rules import count_targets
 from planfeed.planner.slices import Rows, length
@@ -39,6 +40,7 @@ class FinalSteps:
     positions: Array
     checksums: Array
     steps: Array
+    batch_columns: Array  # of width 0 in a plan without that array
 
 
 class _Chunk(NamedTuple):
@@ -61,18 +63,24 @@ class Finalizer:
         self._catalog = catalog
         self._table = table
 
-    def finalize(self, rows: Rows, batch_size: int, shape_key: int) -> FinalSteps:
-        """Finalize the next steps. `shape_key` is a hash of the settings that shape their batches."""
+    def finalize(self, rows: Rows, batch_size: int, shape_key: int, cells: Array = NO_CELLS) -> FinalSteps:
+        """Finalize the next steps.
+
+        `shape_key` is a hash of the settings that shape their batches, and `cells` are their slices' items of
+        batch_columns.npy.
+        """
         final = FinalSteps(
             boundaries=rows.boundaries[1:] + self.slices,
             samples=np.empty((len(rows.slices), 4), np.uint32),
             positions=np.empty(len(rows.slices), np.int64),
             checksums=np.empty(len(rows), np.int64),
             steps=np.empty((len(rows) // batch_size, 4), np.int64),
+            batch_columns=cells,
         )
         self.digest = _finalize(
             rows.boundaries,
             rows.slices,
+            cells,
             _Chunk(self.steps, self.rows, self.digest, batch_size, shape_key),
             self._table,
             self._catalog.rules,
@@ -93,6 +101,7 @@ class Finalizer:
 def _finalize(
     boundaries: Array,
     slices: Array,
+    cells: Array,
     chunk: _Chunk,
     table: Array,
     rules: Array,
@@ -134,7 +143,7 @@ def _finalize(
             first, end = boundaries[row], boundaries[row + 1]
             if first < end:
                 tally[table[slices[first]["shard"]]["source"]]["rows"] += 1
-            content_hash, position_hash = hash_row(samples, positions, table, first, end)
+            content_hash, position_hash = hash_row(samples, positions, cells, table, first, end)
             checksums[row] = row_checksum(chunk.first_row + row, content_hash, position_hash)
             rows_hash = with_row(rows_hash, content_hash, chunk.shape_key)
 

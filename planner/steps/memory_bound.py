@@ -14,6 +14,7 @@ _REDRAWN = 24  # in the open window of a source that a stage's `where` filters, 
 _PACKING = 200  # in all the arrays of the one window that is being packed
 # In the mixer's chunk as it doubles, is balanced and is finalized; and in each earlier chunk that waits.
 _OUTPUT = 120 + 48 * CHUNKS_BEHIND
+_PER_CELL = 8 * 3  # of `batch_columns`: as it is looked up, and then as it is finalized and written
 # Other bytes.
 _PER_SHARD = _PER_SOURCE = 8192  # Python's objects
 _PER_POSITION = 16  # of a row, in the tables of best fit
@@ -44,6 +45,7 @@ def check_planning_memory(config: Config, catalog: Catalog) -> int:
         step_slices.append(min(step_positions, in_step))
     is_grouped = any(stage.group_size for stage in config.stages)
     per_output_slice = _OUTPUT + (bands.BYTES_PER_SLICE if is_grouped else 0)
+    per_output_slice += _PER_CELL * config.most_batch_columns
     bound = (
         _QUEUED * (sum(window_slices) + (sum(step_slices) if queues_whole_steps else 0))
         + _REDRAWN * sum(window_slices) * any(stage.where for stage in config.stages)

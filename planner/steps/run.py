@@ -21,6 +21,7 @@ from planfeed.planner.config.run import Config, Stage, data_parallel_size
 from planfeed.planner.slices import Rows
 from planfeed.planner.steps.balance.bands import Bands
 from planfeed.planner.steps.balance.within_steps import Balancer
+from planfeed.planner.steps.batch_columns import BatchColumnLookup
 from planfeed.planner.steps.finalize import Finalizer, FinalSteps
 from planfeed.planner.steps.mix import Mixer
 from planfeed.planner.steps.pack import RowShape
@@ -59,6 +60,7 @@ def plan_run(
     catalog: Catalog,
     table: Array,
     filters: Iterable[Mapping[str, StageFilter]],
+    columns: BatchColumnLookup,
     layout: Layout,
     sink: StepSink,
     holdout: str | None = None,
@@ -75,7 +77,8 @@ def plan_run(
 
     def finish(rows: Rows, batch_size: int, stage: Stage, reorder: bool, as_mixed: Array | None) -> None:
         balanced = balancer.balance(rows, batch_size, stage, reorder=reorder, costs_as_mixed=as_mixed)
-        sink.add_steps(finalizer.finalize(balanced, batch_size, layout.shape_key(stage.seq_len, stage.align)))
+        shape_key = layout.shape_key(stage.seq_len, stage.align, columns.types)
+        sink.add_steps(finalizer.finalize(balanced, batch_size, shape_key, columns.cells_of(balanced.slices)))
 
     summaries = []
     for name, stage, stage_filters in zip(config.stage_names, config.stages, filters, strict=True):
@@ -86,6 +89,7 @@ def plan_run(
         weights = whole_weights(stage, catalog.sources)
         if holdout is not None:
             weights = _weights_of_sources_with_rows(weights, streams, holdout)
+        columns.begin_stage(stage, weights)
         bands = Bands(stage.group_size, stage, layout.sides, config.limits) if stage.group_size else None
         is_shuffled = all(config.sources[source].shuffle for source in weights)
         reorder = bool(stage.balance) and is_shuffled and bands is None
@@ -114,6 +118,7 @@ def plan_run(
                 micro_batch_size=stage.micro_batch_size,
                 hidden_size=stage.hidden_size,
                 group_size=stage.group_size,
+                batch_columns=columns.types,
                 spans=[StepRun(steps, size) for size, steps in steps_of_size.items()],
                 mix=weights,
                 tokens={source: tokens[source] for source in weights},

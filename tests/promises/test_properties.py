@@ -26,6 +26,7 @@ from planfeed.planner import build_plan
 OUTPUTS = [
     *("input_ids", "labels", "position_ids", "shift_labels", "loss_mask"),
     *("attention_mask", "sequence_id", "cu_seqlens", "max_seqlen", "source_id"),
+    *("slice_id", "slice_source", "record_ids"),
 ]
 ARRAYS = ["boundaries", "samples", "positions", "checksums", "steps"]
 RUNS = [*((random_run, seed) for seed in range(40)), *((random_selective_run, seed) for seed in range(10))]

@@ -46,8 +46,15 @@ def rebuild_row(row, shards, seq_len, pad_id, align=1, left=False):
     }
 
 
-def rebuild_batch(rows, *arguments, **options):
-    rebuilt = [rebuild_row(row, *arguments, **options) for row in rows]
+def rebuild_batch(rows, shards, *arguments, **options):
+    rebuilt = [rebuild_row(row, shards, *arguments, **options) for row in rows]
     batch = {name: [row[name] for row in rebuilt] for name in rebuilt[0]}
     lengths = [length for row in batch.pop("lengths") for length in row]
+    slices_before = [0, *itertools.accumulate(map(len, rows))]
+    batch["slice_id"] = [
+        [-1 if number < 0 else before + number for number in numbers]
+        for before, numbers in zip(slices_before, batch["sequence_id"], strict=False)
+    ]
+    batch["slice_source"] = [shards[shard][0] for row in rows for shard, *_ in row]
+    batch["record_ids"] = [[shard, record] for row in rows for shard, record, *_ in row]
     return batch | {"cu_seqlens": [0, *np.cumsum(lengths).tolist()], "max_seqlen": max(lengths)}

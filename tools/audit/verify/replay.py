@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from planfeed.executor import Loader
-from planfeed.executor.view import Schedule, loader_of, shared_steps
+from planfeed.executor.view import Schedule, loader_of, offered_outputs, shared_steps
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.storage.client import RefusedError, UnreachableError
@@ -74,6 +74,7 @@ def _replay_attempt(
     The `Trace` that is returned has only the steps that `used` shares with `plan`, the latest plan.
     """
     loader = _loader_for(attempt, used, keywords)
+    layout = used.manifest.layout
     schedule = Schedule(used.manifest, 0, attempt.data_parallel_size, attempt.micro_batch_size, pads=True)
     batch_matched = np.zeros(len(loader), bool)
     # One more entry than steps: the last stands for any step beyond the plan's end.
@@ -89,7 +90,7 @@ def _replay_attempt(
             last_time = int(match[4])
             first_time = first_time or last_time
             exists = step < loader.num_steps and micro_step < loader.micro_steps(step)
-            if exists and content_hash(loader.batch(step, micro_step)) == match[3].decode():
+            if exists and content_hash(loader.batch(step, micro_step), layout) == match[3].decode():
                 batch = schedule.number(step, micro_step)
                 step_repeated[step] |= batch_matched[batch]
                 batch_matched[batch] = step_matched[step] = True
@@ -128,4 +129,7 @@ def _loader_for(attempt: Attempt, plan: Plan, keywords: dict[str, Any]) -> Loade
     options = msgspec.structs.asdict(attempt)
     for name in ("format_version", "fingerprint", "deal", "rank", "ranks"):  # These are not arguments.
         del options[name]
+    # The traced plan may have had more columns, in stages that this plan has replaced.
+    offered = offered_outputs(plan.manifest)
+    options["outputs"] = [name for name in attempt.outputs if name in offered] or attempt.outputs
     return loader_of(plan, uneven="pad", **keywords, **options)

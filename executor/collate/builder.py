@@ -1,0 +1,90 @@
+"""Putting a batch together: its collator's arrays, the outputs that describe its slices, and its scalars."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from planfeed.executor.batch import Batch
+from planfeed.executor.collate.encoder_decoder import EncoderDecoderCollator
+from planfeed.executor.collate.fields import FieldCollator
+from planfeed.executor.collate.options import BatchOptions, Collator
+from planfeed.executor.collate.outputs import choose_outputs, offered_outputs
+from planfeed.executor.collate.packed import PackedCollator
+from planfeed.executor.read.reader import Reader
+from planfeed.executor.schedule import ScheduledBatch
+from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.plan.batch_columns import cells_dtype
+from planfeed.formats.plan.checksums import RECORD, SHARD
+from planfeed.formats.plan.manifest import Layout, Manifest
+
+_COLLATORS: dict[str, Callable[[Layout, Collection[str], BatchOptions], Collator]] = {
+    "decoder_only": PackedCollator,
+    "encoder_decoder": EncoderDecoderCollator,
+    "fields": FieldCollator,
+}
+
+
+class BatchBuilder:
+    """Builds batches with the chosen outputs, for one of `ranks` data ranks."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        outputs: Iterable[str] | None,
+        extra_outputs: Iterable[str],
+        options: BatchOptions,
+        ranks: int,
+    ) -> None:
+        offered = offered_outputs(manifest)
+        self.names = choose_outputs(outputs, extra_outputs, offered, options)
+        self._scalars = [name for name in self.names if offered[name].per == "step"]
+        self._per_slice = [name for name in self.names if offered[name].per == "slice"]
+        collated = [name for name in self.names if name not in (*self._scalars, *self._per_slice)]
+        self._collator = _COLLATORS[manifest.layout.kind](manifest.layout, collated, options)
+        self._dtype = options.dtype
+        self._ranks = ranks
+        # A batch lacks the columns that only other stages have.
+        columns = {name for stage in manifest.stages for name in stage.batch_columns}
+        self._names_in_stage = {
+            stage.name: [name for name in self.names if name in stage.batch_columns or name not in columns]
+            for stage in manifest.stages
+        }
+        self._cells_dtypes = {
+            stage.name: cells_dtype(stage.batch_columns, manifest.cells_per_slice)
+            for stage in manifest.stages
+            if stage.batch_columns
+        }
+
+    def build(self, reader: Reader, scheduled: ScheduledBatch) -> Batch:
+        arrays = self._collator.arrays(reader, scheduled)
+        if self._per_slice:
+            self._describe_slices(reader, scheduled, arrays)
+        batch = Batch()
+        batch.step = scheduled.step
+        batch.micro_step = scheduled.micro_step
+        batch.ends_step = scheduled.ends_step
+        batch.stage = scheduled.stage.name
+        batch.loss_tokens = reader.rows.loss_tokens(scheduled)
+        batch.loss_scale = self._ranks / (batch.loss_tokens or 1)
+        for name in self._scalars:
+            arrays[name] = np.asarray(getattr(batch, name))
+        for name in self._names_in_stage[batch.stage]:
+            batch[name] = arrays[name]
+        return batch
+
+    def _describe_slices(self, reader: Reader, scheduled: ScheduledBatch, arrays: dict[str, Any]) -> None:
+        """Add the outputs with a value for each slice. They are copied from rows that the kernel checked."""
+        block, slices = reader.rows.slices_of(scheduled)
+        stage = scheduled.stage
+        if stage.batch_columns:
+            cells = block.cells[slices].view(self._cells_dtypes[stage.name])
+        for name in self._per_slice:
+            if name in stage.batch_columns:
+                arrays[name] = cells[name].flatten()
+            elif name == "slice_source":
+                arrays[name] = block.shards["source"][block.samples[slices, SHARD]].astype(self._dtype)
+            elif name == "record_ids":
+                arrays[name] = ids = block.samples[slices, SHARD : RECORD + 1].astype(self._dtype)
+                if self._dtype == np.int32 and ids.min(initial=0) < 0:
+                    raise PlanfeedError(f"record_ids of step {scheduled.step:,} need dtype=int64.")
