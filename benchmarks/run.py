@@ -6,6 +6,7 @@ from pathlib import Path
 
 ALL = [
     "loading",
+    "batch_columns",
     "opening",
     "planning",
     "selection",

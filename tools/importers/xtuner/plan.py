@@ -66,6 +66,8 @@ def _check_config(config: Config, packs: int) -> None:
             "The order file decides the steps. Give the config sources, a tokenizer, one seq_len and one "
             "global_batch_size, and no stages, align, holdout, skip_steps, fields or layout."
         )
+    if stage.batch_columns:
+        raise PlanfeedError("batch_columns: an imported order cannot carry columns. Leave it out.")
     if stage.group_size:
         raise PlanfeedError("balance.group: the order file decides the steps. Leave `group` out.")
     for name, source in config.sources.items():
