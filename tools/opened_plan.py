@@ -135,7 +135,7 @@ class OpenedPlan:
             self._named,
             file=_path_text("file", file),
             record=_number("record", record),
-            texts=_texts(text),
+            texts=None if text is None else _texts(text),
             queries=None if queries is None else _local_path("queries", queries),
             column=column,
             ngram=_number("ngram", ngram, least=1),
@@ -205,8 +205,8 @@ def _step_ranges(steps: int | Iterable[int] | None) -> list[range] | None:
     return ranges
 
 
-def _texts(text: str | Iterable[str] | None) -> list[str]:
-    texts = [] if text is None else _one_or_several(text)
+def _texts(text: str | Iterable[str]) -> list[str]:
+    texts = _one_or_several(text)
     if not all(isinstance(each, str) for each in texts):
         raise PlanfeedError(
             f"text must be a string or a list of strings, not {brief(text)}. Give token ids in a file, "

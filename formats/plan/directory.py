@@ -199,6 +199,11 @@ class Plan:
     def shard_folder(self, line: ShardLine) -> Location:
         return first_present([Store(root).folder(line.key) for root in self.store_folders], SHARD_FILE)
 
+    def store_of(self, line: ShardLine) -> Store:
+        """The store that has a shard, and so its columns."""
+        stores = {Store(root).folder(line.key): Store(root) for root in self.store_folders}
+        return stores[self.shard_folder(line)]
+
     def described_shard(self, line: ShardLine) -> tuple[Location, Shard]:
         """Find a shard's folder, and check that its shard.json is as planned. The payload may be absent."""
         folder = self.shard_folder(line)

@@ -8,25 +8,18 @@ import pyarrow as pa
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.formats.shards.column_types import ARROW_TYPES
 from planfeed.formats.shards.shard import read_index
-from planfeed.formats.shards.store import Store
 from planfeed.planner.config.condition import NUM_TOKENS, ConditionError, parse_condition
 from planfeed.planner.selection.chunks import chunks_of
 from planfeed.planner.selection.evaluate import check_types, passing
-
-
-def store_of(plan: Plan, line: ShardLine) -> Store:
-    folder = plan.shard_folder(line)
-    return next(each for each in map(Store, plan.store_folders) if each.folder(line.key) == folder)
 
 
 def check_stored(names: Iterable[str], stored: Collection[str]) -> None:
     """Refuse the name of a column that is not stored."""
     for name in names:
         if name not in stored:
-            others = choices(name, stored) if stored else "None is."
+            others = choices(name, stored) if stored else "No column is."
             raise PlanfeedError(
                 f"The column {name!r} is not stored. {others} To store it, list it under the source's "
                 "`columns:` and plan again, which keeps the order and tokenizes nothing."
@@ -49,19 +42,19 @@ class RecordSearch:
         inputs = {(line.source, line.input): line.columns for line in map(plan.shard, shards)}
         check_stored(condition.columns, sorted({name for columns in inputs.values() for name in columns}))
         for name in condition.columns:
-            if sources := dict.fromkeys(
-                source for (source, _), columns in inputs.items() if name not in columns
-            ):
+            sources = [source for (source, _), columns in inputs.items() if name not in columns]
+            if sources:
                 self.notes.append(
-                    f"The column {name!r} is not stored for all of {', '.join(sources)}, and counts as null "
-                    "there. If the files have it, list it under `columns:` and plan again."
+                    f"The column {name!r} counts as null in the inputs that do not store it, of these "
+                    f"sources: {', '.join(dict.fromkeys(sources))}. "
+                    "If the files have it, list it under `columns:` and plan again."
                 )
+
+        defaults = dict.fromkeys(condition.columns, pa.null()) | {NUM_TOKENS: pa.int64()}
         for (source, number), columns in inputs.items():
             types = {name: ARROW_TYPES[column.type] for name, column in columns.items()}
             try:
-                check_types(
-                    condition, dict.fromkeys(condition.names, pa.null()) | types | {NUM_TOKENS: pa.int64()}
-                )
+                check_types(condition, defaults | types)
             except ConditionError as error:
                 self._unfit_inputs.add((source, number))
                 self.notes.append(f"Input {number} of {source} was not searched: {error.args[-1]}")
@@ -79,9 +72,8 @@ class RecordSearch:
             return
         absent = set(self._condition.columns) - line.columns.keys()
         offsets = read_index(*plan.described_shard(line)).offsets
-        for chunk in chunks_of(
-            store_of(plan, line), line.columns, offsets, set(self._condition.names) - absent
-        ):
+        present = set(self._condition.names) - absent
+        for chunk in chunks_of(plan.store_of(line), line.columns, offsets, present):
             count = chunk.end - chunk.start
             columns = chunk.columns | dict.fromkeys(absent, pa.nulls(count))
             yield chunk.start + np.flatnonzero(passing(self._condition, columns, count))

@@ -12,7 +12,6 @@ from planfeed.formats.common.arrays import Array, read_only
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.exclusions import RECORD, STAGE, WHOLE_FILE, of_shard
 from planfeed.formats.shards.shard import bad_records, read_index
-from planfeed.formats.shards.store import Store
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.record_filter import INGEST_NOTES, KEPT, RecordFilter
 from planfeed.planner.catalog.shard_rules import DROP, ERROR, SPLIT, rules_for
@@ -108,7 +107,7 @@ class _ShardReplay:
         selection = selections[line.source, line.input]
         options = selection.options
         self._where = list(selection.where.items())
-        store = next(each for each in map(Store, plan.store_folders) if each.folder(line.key) == folder)
+        store = plan.store_of(line)
         self._labels = partial(selection.labels, store, line.columns, self._index.offsets)
         part = part_of(config, manifest.settings["holdout_used"])
         is_single_record = records_of_input[line.source, line.input] == 1

@@ -85,6 +85,20 @@ def test_searches_traces_and_a_baked_plan_answer_alike_through_faults(bucket, lo
     assert set(bucket.faults()) == {"corrupt", "cut", "503"}
 
 
+def test_stored_columns_are_read_from_a_bucket_and_written_to_one(bucket, login):
+    records = [{"tokens": each, "id": f"doc {n}"} for n, each in enumerate(RECORDS)]
+    files = [write_jsonl(f"data/{n}.jsonl", records[n::3]) for n in range(3)]
+    plan(sources={"web": {"files": files, "columns": ["id"]}}, **SHAPE)
+    names = data_files()
+    where = ["--where", "id.endswith('2')"]
+    expected = answers("plan", names), ask("locate", "plan", *where)
+    url = move_into(bucket)
+    assert (answers(url, names, *login), ask("locate", url, *where, *login)) == expected
+    assert call("locate", url, *where, "-o", f"{bucket.url}/hits.parquet", *login).code == 0
+    Path("hits.parquet").write_bytes(bucket.get("hits.parquet"))
+    assert sorted(pq.read_table("hits.parquet")["id"].to_pylist()) == ["doc 12", "doc 2", "doc 22"]
+
+
 def test_a_local_plan_is_told_where_its_store_and_data_went(bucket, login):
     widths()
     names = data_files()

@@ -11,6 +11,7 @@ from support import numbered, plan, plan_records, steps_of, tokens_in, write_jso
 from support.commands import ask, call
 from support.conditions import VALUES, random_columns, random_condition
 
+from planfeed.formats import PlanfeedError
 from planfeed.tools import open_plan
 from planfeed.tools.audit.locate import locator, spill
 
@@ -81,7 +82,7 @@ def mixed():
 def test_a_condition_says_which_inputs_it_cannot_judge(mixed):
     found = ask("locate", "plan", "--where", "url == 'u'")
     assert named(found["places"]) == [("a.jsonl", 0)]
-    assert "'url' is not stored for all of b, c" in found["notes"][0]
+    assert "do not store it, of these sources: b, c." in found["notes"][0]
     assert named(written("--where", "url is None")) == [("b.jsonl", 0), ("c.jsonl", 0)]
     found = ask("locate", "plan", "--where", "id == 'one'")
     assert named(found["places"]) == [("b.jsonl", 0)]
@@ -104,6 +105,11 @@ def test_a_condition_says_which_inputs_it_cannot_judge(mixed):
 def test_a_bad_question_is_refused(mixed, flags, message):
     answer = call("locate", "plan", *flags)
     assert (answer.code, answer.out, message in answer.err) == (2, "", True), answer.err
+
+
+def test_no_texts_do_not_stand_for_all_records(mixed):
+    with pytest.raises(PlanfeedError, match="no query was given"):
+        open_plan("plan").locate(text=[], where="id == 1")
 
 
 def test_the_table_replaces_no_data_and_appears_whole_or_not_at_all(mixed):

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,6 @@ from planfeed.formats.shards.shard import ColumnType, StoredColumn
 from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.locations import first_present
 from planfeed.formats.storage.remote import Remote
-from planfeed.planner.explain.record_search import store_of
 
 _FIRST_BATCH = 1 << 12  # records. The size of their values decides how many are read at once after that.
 _BYTES_AT_ONCE = 1 << 26
@@ -55,11 +54,18 @@ def _shared_type(types: set[ColumnType]) -> ColumnType:
     return "float64" if types & {"float32", "float64"} and not types & {"bool", "text"} else "text"
 
 
+class _Copy(NamedTuple):
+    """A shard's columns in a temporary Arrow file."""
+
+    path: Path
+    starts: Array  # the first record of each chunk
+
+
 class RecordColumns:
     """Reads the named columns, or else all. Use it in a `with`, which removes its temporary files.
 
     The store is read by blocks of many records, and every part of a shuffled plan needs every block. So
-    once a shard's columns have been read a few times over, they are copied to a file that is read by value.
+    once a shard's columns have been read a few times over, they are copied to a file that can be mapped.
     """
 
     def __init__(self, plan: Plan, names: Collection[str] | None = None) -> None:
@@ -67,7 +73,7 @@ class RecordColumns:
         self._names = names
         self._batch = _FIRST_BATCH
         self._blocks_read = Counter[int]()  # by shard
-        self._copy_starts: dict[int, Array] = {}  # by shard: the first record of each chunk of its copy
+        self._copies: dict[int, _Copy] = {}  # by shard
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -131,13 +137,13 @@ class RecordColumns:
         }
         if not columns:
             return {}
-        if shard not in self._copy_starts:
-            store = store_of(self._plan, line)
+        if shard not in self._copies:
+            store = self._plan.store_of(line)
             self._blocks_read[shard] += len(np.unique(records // BLOCK_RECORDS))
             if self._blocks_read[shard] <= _READS_BEFORE_COPY * math.ceil(line.records / BLOCK_RECORDS):
                 return columns_at(store, columns, records)
-            self._copy_starts[shard] = _write_copy(self._scratch / str(shard), store, columns, line.records)
-        return _read_copy(self._scratch / str(shard), self._copy_starts[shard], records)
+            self._copies[shard] = _write_copy(self._scratch / str(shard), store, columns, line.records)
+        return _read_copy(self._copies[shard], records)
 
     @cached_property
     def _threads(self) -> int:
@@ -148,18 +154,18 @@ class RecordColumns:
         return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="planfeed-")))
 
 
-def _write_copy(path: Path, store: Store, columns: Mapping[str, StoredColumn], records: int) -> Array:
-    """Copy a shard's columns to an Arrow file, and return the first record of each of its chunks."""
+def _write_copy(path: Path, store: Store, columns: Mapping[str, StoredColumn], records: int) -> _Copy:
     schema = pa.schema({name: ARROW_TYPES[column.type] for name, column in columns.items()})
     starts = []
     with explaining("write to", path.parent), pa.ipc.new_file(str(path), schema) as writer:
         for chunk in column_chunks(store, columns, records):
             writer.write_batch(pa.record_batch(chunk.columns))
             starts.append(chunk.start)
-    return np.array(starts)
+    return _Copy(path, np.array(starts))
 
 
-def _read_copy(path: Path, starts: Array, records: Array) -> dict[str, pa.Array]:
+def _read_copy(copy: _Copy, records: Array) -> dict[str, pa.Array]:
+    path, starts = copy
     chunks, firsts = np.unique(np.searchsorted(starts, records, "right") - 1, return_index=True)
     with pa.memory_map(str(path)) as file:
         reader = pa.ipc.open_file(file)

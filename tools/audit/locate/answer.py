@@ -34,6 +34,7 @@ from planfeed.tools.outputs import outside_of, writing
 LISTED_STEPS = 10  # for each record
 
 _DESCRIBED_AT_ONCE = 1 << 14
+_AFTER_ALL_KEYS = 2**63
 _CACHED_SHARD_LINES = 1 << 14
 _BAKED_NOTE = (
     "A baked plan holds only the tokens that are trained, so a match that lies even partly in others is not "
@@ -51,7 +52,7 @@ def locate(
     *,
     file: str | None = None,
     record: int | None = None,
-    texts: Sequence[str] = (),
+    texts: Sequence[str] | None = None,
     queries: Path | None = None,
     column: str | None = None,
     ngram: int | None = None,
@@ -77,17 +78,18 @@ def locate(
         shards = np.arange(plan.manifest.shards) if in_file is None else in_file.shards
         search = None if where is None else RecordSearch(plan, where, shards.tolist())
 
+        is_search = texts is not None or queries is not None
+        parts = [file, None if record is None else f"record {record}", where]
+        asked: list[Query] = [", ".join(filter(None, parts))]
         wanted: Wanted
-        asked: list[Query]
-        is_search = in_file is None and (search is None or bool(texts or queries))
-        if is_search:
-            asked = [*texts, *(read_queries(queries, column) if queries else [])]
+        if search and not is_search:
+            wanted = records_passing(search, shards, record, Path(scratch, "keys"))
+        elif in_file is not None:
+            wanted = in_file
+        else:
+            asked = [*(texts or []), *(read_queries(queries, column) if queries else [])]
             matches = matches_of(plan, asked, ngram, tokenizer)
             wanted = matches_passing(search, matches) if search else matches
-        else:
-            asked = [", ".join(filter(None, [file, record is not None and f"record {record}", where]))]
-            passing = search and records_passing(search, shards, record, Path(scratch, "keys"))
-            wanted = next(each for each in (passing, in_file) if each is not None)
 
         notes = search.notes if search else []
         answer = Answer(view, wanted, asked, Path(scratch), notes, is_search=is_search)
@@ -155,7 +157,8 @@ class Answer:
 
     def _records(self) -> Iterator[dict[str, Any]]:
         gaps_by_record = itertools.groupby(self._by_record.gaps(), itemgetter("key"))
-        key_of_gaps, gaps = -1, iter(())
+        key_of_gaps = -1
+        gaps: Iterable[dict[str, Any]] = []
         for records in self._by_record.records(LISTED_STEPS + 1):
             places = as_dicts({name: records.places[name] for name in records.places.dtype.names or ()})
             counts = np.diff(records.boundaries).tolist()
@@ -163,7 +166,7 @@ class Answer:
                 records.keys.tolist(), records.queries.tolist(), counts, strict=True
             ):
                 if key_of_gaps < key:
-                    key_of_gaps, gaps = next(gaps_by_record, (2**63, iter(())))
+                    key_of_gaps, gaps = next(gaps_by_record, (_AFTER_ALL_KEYS, []))
                 yield {
                     "query": query,
                     "key": key,

@@ -84,7 +84,7 @@ def command(
         named,
         file=file,
         record=record,
-        texts=texts,
+        texts=texts or None,
         queries=queries,
         column=column,
         ngram=ngram,
