@@ -13,6 +13,7 @@ ALL = [
     "bucket",
     "balance",
     "ingest",
+    "columns",
     "conversations",
     "audit",
     "baking",
