@@ -4,14 +4,20 @@ PACKAGE := $(sort $(shell find formats planner executor tools -name '*.py'))
 PEERS := $(wildcard tests/peers/requirements*.txt)
 KERNEL_TESTS := tests/promises/test_properties.py tests/promises/test_golden.py tests/executor/test_meshes.py \
 	tests/planner/steps/test_packing.py tests/planner/steps/test_mixing.py
+# These tests import torch, Dask or botocore.
+NEED_EXTRAS := tests/pytorch tests/s3 tests/promises/test_docs.py tests/promises/test_public.py \
+	tests/planner/ingest/test_cluster.py
 EDITABLE := --quiet --config-settings editable_mode=strict -e
 
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test test-peers test-installed lint format bench clean
+.PHONY: demo test-quick test test-peers test-installed lint format bench clean
 
 demo: .venv/base
 	.venv/bin/python examples/demo.py
+
+test-quick: .venv/quick
+	.venv/bin/pytest -n auto --quiet -m "not slow" $(addprefix --ignore=,$(NEED_EXTRAS))
 
 test: .venv/dev
 	NUMBA_BOUNDSCHECK=1 .venv/bin/pytest -n auto --quiet $(KERNEL_TESTS)
@@ -52,6 +58,10 @@ $(FILES):
 .venv/base: pyproject.toml $(FILES)
 	test -d .venv || $(PYTHON) -m venv .venv
 	.venv/bin/pip install $(EDITABLE) .
+	touch $@
+
+.venv/quick: .venv/base
+	.venv/bin/pip install $(EDITABLE) '.[test]'
 	touch $@
 
 .venv/dev: .venv/base

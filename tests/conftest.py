@@ -1,9 +1,20 @@
 import os
+import signal
 from unittest import mock
 
 import pytest
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# A job that a shell starts in the background ignores Ctrl-C, and so would each process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+NEEDS_A_SERVER = {"s3", "scheduler"}  # fixtures
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if NEEDS_A_SERVER.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

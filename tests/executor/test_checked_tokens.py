@@ -184,6 +184,7 @@ def test_checking_changes_no_batch_of_any_layout(make, monkeypatch):
     assert batches(check_tokens=True) == batches()
 
 
+@pytest.mark.slow
 def test_check_tokens_holds_in_the_workers_of_a_torch_loader():
     from torch.utils.data import DataLoader
 

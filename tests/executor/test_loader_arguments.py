@@ -41,6 +41,7 @@ def test_true_is_no_folder_and_false_is_none(name):
     assert sorted(Path().iterdir()) == before
 
 
+@pytest.mark.slow
 def test_none_is_no_plan():
     from planfeed.executor.torch import TorchLoader
 

@@ -192,7 +192,7 @@ def test_8_cold_processes_share_one_compile_cache():
         for code in codes
     ]
     totals = [reader.communicate()[0] for reader in readers]
-    cached = {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*_fill*.nbc")}
+    cached = {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.fill_*.nbc")}
     totals += [run_python(code, cache) for code in codes[:2]]
     assert list(map(int, totals)) == [sum(tokens_in(RECORDS))] * 10
     assert len(cached) == 2

@@ -73,7 +73,7 @@ def test_each_recipe_changes_the_future_and_keeps_the_past(running, recipe):
 def test_the_audit_commands_run(running):
     build_plan("run.yaml", "plan2")
     list(Loader("plan", trace="trace"))
-    Path("test-set.txt").write_text("a lazy dog and the quick cat\n")
+    parquet("test-set.parquet", [{"question": "a lazy dog and the quick cat"}])
     run_commands("".join(blocks("docs/audit.md", "")))
 
 

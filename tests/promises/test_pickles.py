@@ -68,6 +68,7 @@ def test_a_released_pickle_reaches_its_bucket(bucket):
     assert_continues(loader, Loader("baked"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", [None, "transformers", "megatron", "torchtitan", "llm_foundry"])
 def test_a_released_torch_loader_continues(trainer):
     from planfeed.executor.torch import TorchLoader
@@ -120,6 +121,7 @@ def test_a_pickle_names_only_the_loaders_class(name):
     assert names_in_pickle(Loader(**ARGUMENTS[name])) == {"planfeed.executor.loader Loader"}
 
 
+@pytest.mark.slow
 def test_a_torch_pickle_names_only_the_loaders_class():
     from planfeed.executor.torch import TorchLoader
 

@@ -22,26 +22,36 @@ SHAPE = {"seq_len": 16, "global_batch_size": 2}
 
 
 @pytest.fixture(autouse=True)
-def as_in_a_terminal(monkeypatch, tmp_path):
+def with_short_waits(monkeypatch, tmp_path):
     monkeypatch.setattr(stopping, "_TIDYING_SECONDS", 0.01)
     monkeypatch.setattr(parallel, "_CLOSING_SECONDS", 0.01)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
 
 
 @contextmanager
 def interrupted():
-    """Gives what presses Ctrl-C, once however often it is called."""
-    once = threading.Lock()
+    """Gives a function that presses Ctrl-C. However often it is called, the block is interrupted once."""
+    handled = threading.Event()
+
+    def handle(*_):
+        if not handled.is_set():
+            handled.set()
+            raise KeyboardInterrupt
 
     def press():
-        if once.acquire(blocking=False):
+        # Python misses a signal that comes just before a blocking call. A server in this process often
+        # hits that moment, since it runs as soon as the main thread releases the GIL.
+        while not handled.is_set():
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            handled.wait(0.1)
 
-    with pytest.raises(KeyboardInterrupt):
-        yield press
+    before = signal.signal(signal.SIGINT, handle)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield press
+    finally:
+        handled.set()
+        signal.signal(signal.SIGINT, before)
 
 
 def drafts():
