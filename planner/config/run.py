@@ -14,6 +14,7 @@ from planfeed.formats.storage.settings import Storage, storage_from
 from planfeed.formats.topology import DATA_DIMS
 from planfeed.planner.config.condition import parse_condition
 from planfeed.planner.config.inputs import Field, Input, InputOptions, Limits, SharedInputOptions
+from planfeed.planner.config.mix import Mix, check_mix, groups_above, mixed_sources, sources_by_name
 from planfeed.planner.config.schema import (
     ConditionText,
     Count,
@@ -46,6 +47,7 @@ class Source(SourceOptions, frozen=True, kw_only=True):
 
     inputs: Annotated[list[Input], Meta(min_length=1)]
     where: ConditionText | None = None  # It holds beside each input's own, so it is not passed down.
+    since: Name | None = None  # a stage
 
     @staticmethod
     def expand(given: ConfigValue) -> dict[str, ConfigValue]:
@@ -58,7 +60,7 @@ class Source(SourceOptions, frozen=True, kw_only=True):
         for name, entry in entries.items():
             if name not in valid:
                 raise entry.error(f"unknown key. {choices(name, valid)}")
-        source_options = {name: entries.pop(name) for name in fields(SourceOptions) if name in entries}
+        source_options = {name: entries.pop(name) for name in list(entries) if name not in fields(Input)}
         return {
             **source_options,
             "inputs": ConfigValue({name: entry.value for name, entry in entries.items()}, given.path),
@@ -120,7 +122,7 @@ class StageOptions(Settings, frozen=True, kw_only=True):
     global_batch_size: Size | Ramp
     micro_batch_size: Size | None = None
     packing: Literal["best_fit", "concat", "none"] = "best_fit"
-    mix: dict[str, Annotated[float, Meta(ge=0)]] | None = None
+    mix: Mix | None = None
     mix_by: Literal["tokens", "rows"] = "tokens"
     batching: Literal["mixed", "per_source"] = "mixed"
     drop_last: bool = True
@@ -222,8 +224,7 @@ class Config(Settings, frozen=True, kw_only=True):
 
     def groups_of(self, source: str) -> list[str]:
         """The groups that a source is in, the widest first. A name that a source has is no group."""
-        prefixes = (source[:at] for at, character in enumerate(source) if character == "/")
-        return [prefix for prefix in prefixes if prefix not in self.sources]
+        return [group for group in groups_above(source) if group not in self.sources]
 
 
 def _refuse_input_keys(entries: dict[str, ConfigValue], allowed: Container[str]) -> None:
@@ -254,13 +255,18 @@ def parse_config(raw: Any, overrides: Mapping[str, Any]) -> Config:
                 f"so [{start}, {start + 1}] skips step {start}."
             )
     names = config.stage_names
+    for name, source in config.sources.items():
+        if source.since and source.since not in names:
+            raise PlanfeedError(
+                f"sources.{name}.since: there is no such stage. {choices(source.since, names)}"
+            )
     for number, (name, stage) in enumerate(zip(names, config.stages, strict=True)):
         if name in names[:number]:
             raise PlanfeedError(f"stages[{number}].name: an earlier stage is named {name!r} too. Rename one.")
-        _check_mix(config, stage, f"stages[{number}].mix" if "stages" in given else "mix")
+        _check_mix(config, number, f"stages[{number}].mix" if "stages" in given else "mix")
         _check_where(config, stage, f"stages[{number}].where")
         _check_batch(config, stage, name)
-        _check_grouping(config, stage, name)
+        _check_grouping(config, number, name)
         layout_for(config.layout, config.fields).check_stage(config, stage, name)
     return _with_batch_columns_on_stages(config)
 
@@ -305,24 +311,19 @@ def data_parallel_size(config: Config) -> int:
     return math.prod(size for name, size in (config.mesh or {}).items() if name in DATA_DIMS)
 
 
-def _check_mix(config: Config, stage: Stage, key_path: str) -> None:
-    if stage.mix is None:
-        if len(config.stages) > 1:
-            raise PlanfeedError(
-                f"{key_path}: each of several stages needs a mix, so that a source added later cannot "
-                "change it. `planfeed info --json` gives the weights that an existing plan used."
-            )
-        return
-    for name in stage.mix:
-        if name not in config.sources:
-            raise PlanfeedError(
-                f"{key_path}.{name}: there is no such source. {choices(name, config.sources)}"
-            )
-    if not any(stage.mix.values()):
-        raise PlanfeedError(f"{key_path}: no source has a weight above 0.")
+def _check_mix(config: Config, stage: int, key_path: str) -> None:
+    mix = config.stages[stage].mix
+    if mix is not None:
+        check_mix(config, stage, mix, key_path)
+    elif len(config.stages) > 1:
+        raise PlanfeedError(
+            f"{key_path}: each of several stages needs a mix, so that a source added later cannot "
+            "change it. `planfeed info --json` gives the weights that an existing plan used."
+        )
 
 
-def _check_grouping(config: Config, stage: Stage, name: str) -> None:
+def _check_grouping(config: Config, number: int, name: str) -> None:
+    stage = config.stages[number]
     if stage.group_size is None:
         return
     subject = f"Stage {name}: `balance.group`"
@@ -334,8 +335,8 @@ def _check_grouping(config: Config, stage: Stage, name: str) -> None:
             )
     if stage.batching == "per_source":
         raise PlanfeedError(f"{subject} joins rows of any sources, so it excludes `batching: per_source`.")
-    for source, options in config.sources.items():
-        if not options.shuffle and (stage.mix is None or stage.mix.get(source)):
+    for source in mixed_sources(config, number):
+        if not config.sources[source].shuffle:
             raise PlanfeedError(
                 f"{subject} moves rows to later steps, and source {source} has `shuffle: false`. "
                 "Leave one of the two out."
@@ -345,7 +346,7 @@ def _check_grouping(config: Config, stage: Stage, name: str) -> None:
 def _check_where(config: Config, stage: Stage, key_path: str) -> None:
     if not stage.where:
         return
-    known = dict.fromkeys(name for source in config.sources for name in (*config.groups_of(source), source))
+    known = sources_by_name(config.sources)
     for name in stage.where:
         if name not in known:
             raise PlanfeedError(

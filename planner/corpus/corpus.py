@@ -1,7 +1,6 @@
 """A corpus is all that planning starts from. This module makes one by ingest, or from a lock."""
 
 import dataclasses
-import itertools
 import os
 from collections.abc import Mapping
 from concurrent.futures import Executor
@@ -17,6 +16,7 @@ from planfeed.formats.plan.manifest import Layout
 from planfeed.formats.readers.base import DEFAULT_RECORD_LENGTH
 from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.locations import location
+from planfeed.planner.config.mix import mixed_sources
 from planfeed.planner.config.run import Config, parse_config
 from planfeed.planner.config.yaml_file import read_config_file
 from planfeed.planner.corpus.exclude import list_exclusions
@@ -143,9 +143,10 @@ def _assemble(
 
 def _check_record_lengths(config: Config, ingested_files: list[IngestedFile]) -> None:
     """Refuse rows that are longer than the records into which a flat token file is cut by default."""
-    for file, stage in itertools.product(ingested_files, config.stages):
-        is_mixed = stage.mix is None or stage.mix.get(file.source)
-        if CUT_BY_DEFAULT in file.shard.notes and is_mixed and stage.seq_len > DEFAULT_RECORD_LENGTH:
+    cut_files = {file.source: file for file in reversed(ingested_files) if CUT_BY_DEFAULT in file.shard.notes}
+    for number, stage in enumerate(config.stages if cut_files else []):
+        file = next((cut_files[name] for name in mixed_sources(config, number) if name in cut_files), None)
+        if file and stage.seq_len > DEFAULT_RECORD_LENGTH:
             raise PlanfeedError(
                 f"{file.path} is cut into records of {DEFAULT_RECORD_LENGTH:,} tokens, so one could not fill "
                 f"a row of {stage.seq_len:,}. Set `record_length`, or `separator`. A run in flight keeps "

@@ -41,7 +41,9 @@ def evaluation_config(config: Config, name: str) -> Config:
     )
     each_once = dict.fromkeys(["repeat", "choose", "upsample", "subsample"])
     sources = {
-        key: replace(source, shuffle=False, inputs=[replace(each, **each_once) for each in source.inputs])
+        key: replace(
+            source, shuffle=False, since=None, inputs=[replace(each, **each_once) for each in source.inputs]
+        )
         for key, source in config.sources.items()
     }
     return replace(config, sources=sources, stages=[stage], skip_steps=[], checks=Checks())

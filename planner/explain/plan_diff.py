@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,9 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.exclusions import RECORD, SHARD, STAGE, WHOLE_FILE
 from planfeed.formats.plan.shard_table import ShardLine
-from planfeed.planner.config.schema import exact
+from planfeed.planner.config.mix import entries_of, groups_above, mixed_sources
+from planfeed.planner.config.run import Config
+from planfeed.planner.corpus.recorded_settings import config_from
 from planfeed.planner.corpus.setting_changes import changed_settings, is_same_setting, shown
 
 # Settings that change no step's digest, or whose effect shows in another setting or in a file's content.
@@ -58,6 +61,10 @@ class Outline:
             plan.manifest.stages[0].mix,
         )
 
+    @cached_property
+    def config(self) -> Config:
+        return config_from(self.settings)
+
     def stage_at(self, step: int) -> int:
         return bisect.bisect_right(self.stage_starts, step) - 1
 
@@ -65,8 +72,8 @@ class Outline:
 def differences(old: Plan, new: Outline, step: int) -> list[str]:
     """The settings, exclusions and files that differ from the old plan's, and could change its `step`."""
     was = Outline.of(old)
-    stages = old.manifest.stages[: was.stage_at(step) + 1]
-    sources = list(dict.fromkeys(source for stage in stages for source in stage.mix))
+    stages = range(was.stage_at(step) + 1)
+    sources = list(dict.fromkeys(source for stage in stages for source in mixed_sources(was.config, stage)))
     has_ended = step in (was.steps, new.steps)
     last_shared = step - 1 if has_ended else step  # the last step to look at that both plans have
 
@@ -77,6 +84,7 @@ def differences(old: Plan, new: Outline, step: int) -> list[str]:
         *_stage_changes(was, new, last_shared),
         *_exclusion_changes(was, new, sources, last_shared),
         *_default_mix_changes(was, new),
+        *_joined_groups(was, new, last_shared),
         *_source_changes(was, new, sources),
     ]
     # Beside another cause, lengths would mislead: the same steps may only have been cut into other stages.
@@ -104,11 +112,28 @@ def _is_grouped(plan: Outline, step: int) -> bool:
     return isinstance(balance, dict) and balance["group"] is not None
 
 
-def _shares_of(plan: Outline, step: int) -> dict[str, Fraction]:
-    """Each source's share at a step. A plan of one stage may give no `mix`, and then mixes by size."""
-    weights = _step_settings(plan, step)["mix"] or plan.first_weights or {}
-    total = sum(map(exact, weights.values()))
-    return {source: exact(weight) / total for source, weight in weights.items() if weight}
+def _shares_of(plan: Outline, step: int) -> dict[str, tuple[Fraction, float | None]]:
+    """The share and temperature of each name in the mix at a step. Without a `mix`, a plan mixes by size."""
+    mix = plan.config.stages[plan.stage_at(step)].mix or plan.first_weights
+    entries = entries_of(mix, "mix") if mix else []
+    return {each.name: (each.share, each.temperature) for each in entries if each.share}
+
+
+def _joined_groups(old: Outline, new: Outline, last_step: int) -> Iterator[str]:
+    """The sources that are in a group of some step's mix only in the new plan."""
+    seen: set[str] = set()
+    for start in sorted({start for start in (*old.stage_starts, *new.stage_starts) if start <= last_step}):
+        stage = new.stage_at(start)
+        named = _shares_of(new, start)
+        groups = named.keys() & _shares_of(old, start).keys()
+        known = {*seen, *named, *mixed_sources(old.config, old.stage_at(start))}
+        for name in mixed_sources(new.config, stage):
+            if name not in known and groups.intersection(groups_above(name)):
+                seen.add(name)
+                yield (
+                    f"sources.{name} joins its group at step {start:,}, which changes the group's weights. "
+                    "Give it `since: STAGE`, with a stage that is still to come"
+                )
 
 
 def _stage_changes(old: Outline, new: Outline, last_step: int) -> Iterator[str]:

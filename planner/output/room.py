@@ -16,6 +16,7 @@ from planfeed.formats.common.machine import free_bytes
 from planfeed.formats.plan.arrays import item_bytes
 from planfeed.planner.catalog.build import Catalog, SourceCatalog
 from planfeed.planner.catalog.shard_rules import SPLIT, TRUNCATE
+from planfeed.planner.config.mix import mixed_sources
 from planfeed.planner.config.run import Config, Stage
 from planfeed.planner.corpus.exclude import Excluded, excluded_by_source
 from planfeed.planner.slices import lengths
@@ -121,8 +122,7 @@ def _lengths(config: Config, catalog: Catalog, epoch_of: Callable[[str, int], _E
     """The length of each stage. `epoch_of` gives an epoch, from a source's name and a `seq_len`."""
     found = []
     for number, stage in enumerate(config.stages):
-        names = [name for name in config.sources if stage.mix is None or stage.mix.get(name)]
-        epochs = {name: epoch_of(name, stage.seq_len) for name in names}
+        epochs = {name: epoch_of(name, stage.seq_len) for name in mixed_sources(config, number)}
         if stage.epochs:
             # A later stage's first epoch may only finish the one that an earlier stage began.
             found.append(_length_of_rounds(stage, stage.epochs - (number > 0), epochs.values()))

@@ -6,7 +6,8 @@ pack            a window of records becomes rows, with best_fit for that packing
 source_stream   order and pack, as one source's endless stream of rows
 fair_queue      which source gives the next row
 mix             the streams' rows become the steps of a stage
-stages          a stage's weights and batch sizes
+weights         a stage's mix becomes a weight for each source
+stages          a stage's batch sizes
 skip            takes the steps of `skip_steps` out of the run
 balance         orders a step's rows so that ranks take equal time
 batch_columns   the values of the columns that batches carry, for each slice

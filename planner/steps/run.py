@@ -27,8 +27,8 @@ from planfeed.planner.steps.mix import Mixer
 from planfeed.planner.steps.pack import RowShape
 from planfeed.planner.steps.skip import Skipper
 from planfeed.planner.steps.source_stream import SourceStream
-from planfeed.planner.steps.stages import whole_weights
 from planfeed.planner.steps.token_accounts import close_account
+from planfeed.planner.steps.weights import Weigher
 
 CHUNKS_BEHIND = 2  # mixed, and not yet finalized and written
 
@@ -71,6 +71,7 @@ def plan_run(
     """
     streams = [SourceStream(config, name, catalog) for name in config.sources]
     mixer = Mixer(streams, [each.source for each in catalog.shards])
+    weigher = Weigher(config, catalog)
     skipper = Skipper(config, table["source"])
     balancer = Balancer(data_parallel_size(config))
     finalizer = Finalizer(catalog, table)
@@ -81,12 +82,13 @@ def plan_run(
         sink.add_steps(finalizer.finalize(balanced, batch_size, shape_key, columns.cells_of(balanced.slices)))
 
     summaries = []
-    for name, stage, stage_filters in zip(config.stage_names, config.stages, filters, strict=True):
+    stages = zip(config.stage_names, config.stages, filters, strict=True)
+    for number, (name, stage, stage_filters) in enumerate(stages):
         sink.begin_stage()
         shape = RowShape(stage.seq_len, stage.packing, stage.align)
         for stream in streams:
             stream.reshape(shape, stage_filters[stream.name])
-        weights = whole_weights(stage, catalog.sources)
+        weights = weigher.whole_weights(number, stage_filters, stage.mix)
         if holdout is not None:
             weights = _weights_of_sources_with_rows(weights, streams, holdout)
         columns.begin_stage(stage, weights)

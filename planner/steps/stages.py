@@ -1,29 +1,13 @@
-"""The arithmetic of a stage: its weights, and the sizes of its steps."""
+"""The arithmetic of a stage: the sizes of its steps."""
 
 import itertools
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.manifest import StepRun
-from planfeed.planner.catalog.build import SourceCatalog
 from planfeed.planner.config.run import Config, Ramp, Stage
-from planfeed.planner.config.schema import exact
 
 _ENDLESS = 2**62
-_MOST_WEIGHT = 2**62
-
-
-def whole_weights(stage: Stage, sources: Mapping[str, SourceCatalog]) -> dict[str, int]:
-    """The stage's mix as integers in lowest terms, without the sources of weight 0."""
-    # With no mix, weights go by size. An empty source gets one too, so that it is reported and not ignored.
-    mix = stage.mix or {name: source.size or 1 for name, source in sources.items()}
-    shares = {name: exact(weight) for name, weight in mix.items() if weight}
-    total = sum(shares.values())
-    denominator = math.lcm(*((share / total).denominator for share in shares.values()))
-    # Rounding to 62 bits moves a share by less than one token in 10^18.
-    total_weight = min(denominator, _MOST_WEIGHT)
-    return {name: max(1, math.floor(share / total * total_weight)) for name, share in shares.items()}
 
 
 def step_runs(stage: Stage, ramp_steps: int) -> Iterator[StepRun]:
