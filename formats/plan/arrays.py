@@ -64,7 +64,7 @@ ARRAYS = {
             "excluded",
             _INT64,
             lambda plan: plan.exclusions,
-            (3,),
+            (4,),
             is_optional=True,
             is_for_audits=True,
             suffix=".list",

@@ -1,5 +1,6 @@
 """Why some tokens are in no step, found by putting their records through the planner's drop rules again."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array, read_only
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.plan.exclusions import RECORD, STAGE, WHOLE_FILE, of_shard
+from planfeed.formats.plan.exclusions import ENTRY, RECORD, STAGE, WHOLE_FILE, of_shard, recorded_entries
 from planfeed.formats.shards.shard import bad_records, read_index
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.record_filter import INGEST_NOTES, KEPT, RecordFilter
@@ -36,6 +37,7 @@ from planfeed.planner.drop_reasons import (
 )
 from planfeed.planner.explain.token_ranges import TokenRanges
 from planfeed.planner.layouts import LAYOUTS
+from planfeed.planner.selection.chunks import passing_at
 from planfeed.planner.selection.inputs import InputSelection, selections_of
 from planfeed.planner.slices import SLICE, join
 from planfeed.planner.steps.pack import RowShape, pack, slices_of_records
@@ -51,6 +53,7 @@ _OMITTED = _Reason("omitted", "the imported order leaves it out")
 _NOT_MIXED = _Reason("not_mixed", "no stage mixes its source")
 _UNREAD = _Reason("unread", "the run ends before its turn")
 
+_IF_DRAWN_THERE = ", if its turn came there; otherwise the run ends before its turn"
 _IF_PACKED_AT = ", if its window was packed at seq_len {:,}; otherwise the run ends before its turn"
 
 # Reasons to try in turn, each with the gaps that it applies to: a mask, or one answer for all.
@@ -122,6 +125,12 @@ class _ShardReplay:
 
         stages = [stage for stage in manifest.stages if line.source in stage.mix]
         self._is_mixed = bool(stages)
+        self._stage_conditions = {
+            stage.name: config.stage_conditions(at, line.source)
+            for at, stage in enumerate(manifest.stages)
+            if line.source in stage.mix
+        }
+        self._passing_at = partial(passing_at, store, line.columns, self._index.offsets)
         self._seq_lens = [stage.seq_len for stage in stages or manifest.stages]
 
     def reasons(self, gaps: Gaps) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -191,7 +200,7 @@ class _ShardReplay:
         yield not self._is_mixed, _NOT_MIXED
         by_phase = {
             Phase.DRAW: self._not_drawn(classes),
-            Phase.EXCLUDE: self._excluded(gaps),
+            Phase.EXCLUDE: itertools.chain(self._excluded(gaps), self._passed_over(gaps)),
             Phase.PACK: self._not_packed(cataloged, gaps),
             Phase.SKIP: self._skipped(gaps),
         }
@@ -207,10 +216,31 @@ class _ShardReplay:
 
     def _excluded(self, gaps: Gaps) -> _Candidates:
         rule = DROP_RULES[EXCLUDE]
-        for stage in np.unique(self._exclusions[:, STAGE]).tolist():
-            records = self._exclusions[self._exclusions[:, STAGE] == stage, RECORD]
+        applying = self._exclusions[np.isin(self._exclusions[:, RECORD], np.append(gaps.records, WHOLE_FILE))]
+        for stage, number in np.unique(applying[:, [STAGE, ENTRY]], axis=0).tolist():
+            records = applying[(applying[:, STAGE] == stage) & (applying[:, ENTRY] == number), RECORD]
             explanation = rule.explanation.format(stage=self._manifest.stages[stage].name)
+            if entry := recorded_entries(self._manifest.settings, stage).get(number):
+                explanation += f", by {entry} (stages[{stage}].exclude[{number}])"
             yield np.isin(gaps.records, records) | (WHOLE_FILE in records), _Reason(rule.name, explanation)
+
+    def _passed_over(self, gaps: Gaps) -> _Candidates:
+        """The stages' conditions that a record fails. If no stage would take it, that is certain."""
+        conditions = [
+            (stage, key_path, text)
+            for stage, of_stage in self._stage_conditions.items()
+            for key_path, text in of_stage.items()
+        ]
+        if not conditions:
+            return
+        passes = [self._passing_at(text, key_path, gaps.records) for _, key_path, text in conditions]
+        fails = ~np.stack(passes, axis=1)
+        for pattern in np.unique(fails[fails.any(axis=1)], axis=0):
+            failed = list(itertools.compress(conditions, pattern))
+            listed = "; ".join(f"{text} in stage {stage} ({key_path})" for stage, key_path, text in failed)
+            is_sure = {stage for stage, _, _ in failed} == self._stage_conditions.keys()
+            caveat = "" if is_sure else _IF_DRAWN_THERE
+            yield (fails == pattern).all(axis=1), _reason(WHERE, f": {listed}{caveat}")
 
     def _not_packed(self, cataloged: Array, gaps: Gaps) -> _Candidates:
         """What does not fit the longest row is surely dropped. What does not fit the shortest may be."""

@@ -2,4 +2,6 @@
 
 - chunks.py computes a config's condition over one file, and puts the key's path in errors.
 - inputs.py applies an input's `where`, `upsample` and `holdout_by`, with the hash in value_hash.py.
+- exclusion_matches.py finds the records that an entry of `exclude` matches, and exclusion_files.py reads its
+  `from` file.
 """

@@ -12,7 +12,7 @@ import pyarrow as pa
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.decode import naming_key
 from planfeed.formats.shards.column_types import ARROW_TYPES
-from planfeed.formats.shards.columns import ColumnChunk, column_chunks
+from planfeed.formats.shards.columns import ColumnChunk, column_chunks, columns_at
 from planfeed.formats.shards.shard import StoredColumn
 from planfeed.formats.shards.store import Store
 from planfeed.planner.config.condition import NUM_TOKENS, parse_condition
@@ -47,6 +47,22 @@ def passing_in_chunk(text: str, key_path: str, chunk: ColumnChunk) -> Array:
     """Whether each record of a chunk passes a condition."""
     with naming_key(key_path):
         return passing(parse_condition(text), chunk.columns, chunk.end - chunk.start)
+
+
+def passing_at(
+    store: Store,
+    columns: Mapping[str, StoredColumn],
+    offsets: Array,
+    text: str,
+    key_path: str,
+    records: Array,
+) -> Array:
+    """Whether each of some records of a file passes a condition."""
+    condition = parse_condition(text)
+    values = columns_at(store, {name: columns[name] for name in condition.columns}, records)
+    values[NUM_TOKENS] = pa.array(offsets[records + 1] - offsets[records])
+    with naming_key(key_path):
+        return passing(condition, values, len(records))
 
 
 def passing_in_file(

@@ -25,7 +25,7 @@ def to_version_1(folder):
 
     lines = [json.loads(line) for line in (folder / "shards.jsonl").read_text().splitlines()]
     if manifest.pop("exclusions"):
-        for stage, shard, record in sorted(np.load(folder / "excluded.list").tolist()):
+        for stage, shard, record, _ in sorted(np.load(folder / "excluded.list").tolist()):
             lines[shard].setdefault("excluded", []).append([stage, record])
         (folder / "excluded.list").unlink()
     entries, text = np.load(folder / "shards.npy", mmap_mode="r+"), b""

@@ -9,7 +9,9 @@ from typing import Any
 import msgspec
 
 from planfeed.formats.common.parallel import in_parallel
+from planfeed.formats.errors import brief
 from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.exclusions import recorded_entries
 from planfeed.formats.plan.ingest_notes import remedy_suffix
 from planfeed.formats.plan.manifest import Account, Manifest, StageSummary
 from planfeed.formats.shards.shard import bad_records
@@ -96,6 +98,7 @@ def selection_lines(manifest: Manifest) -> list[list[str]]:
 def notes(manifest: Manifest) -> list[tuple[str, str]]:
     """(subject, note) pairs on what was truncated, dropped or padded. A subject is usually a source."""
     found = [(name, note) for name, account in manifest.sources.items() for note in _source_notes(account)]
+    found += _exclusion_notes(manifest)
     found += narrow_windows(manifest)
     found += _unevaluated(manifest)
     found += _groups_that_miss_the_mesh(manifest)
@@ -125,6 +128,22 @@ def _groups_that_miss_the_mesh(manifest: Manifest) -> Iterator[tuple[str, str]]:
     for size in dict.fromkeys(stage.group_size for stage in manifest.stages):
         if size and size % ranks:
             yield "balance.group", f"{ranks:,} data ranks do not divide {size:,}, so they are not balanced"
+
+
+def _exclusion_notes(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    """What each entry of `exclude` matched, if it has a condition or a `from` file."""
+    for stage in range(len(manifest.settings["stages"])):
+        for number, entry in recorded_entries(manifest.settings, stage).items():
+            note = f"{entry} matches {counted(entry.records, 'record')}"
+            if entry.file:
+                item, place = ("value", "line") if entry.column else ("row", "row")
+                note += f"; {entry.unmatched:,} of its {counted(entry.listed, item)} matched nothing"
+                note += f", the first at {place} {entry.first_unmatched:,}" if entry.unmatched else ""
+            if entry.skipped:
+                note += (
+                    f"; it skips the inputs without its columns, in {brief(', '.join(entry.skipped), 200)}"
+                )
+            yield f"stages[{stage}].exclude[{number}]", note
 
 
 def _unevaluated(manifest: Manifest) -> Iterator[tuple[str, str]]:

@@ -61,7 +61,7 @@ def _check_config(config: Config, packs: int) -> None:
     is_one_pass = stage.epochs == 1 and not (later_stages or stage.stop_after or config.skip_steps)
     has_one_shape = len(stage.batch_sizes) == 1 and stage.align == 1
     holds_tokens = isinstance(layout_for(config.layout, config.fields), DecoderOnly)
-    if not (is_one_pass and has_one_shape and holds_tokens) or stage.exclude or config.holdout:
+    if not (is_one_pass and has_one_shape and holds_tokens) or stage.exclude or stage.where or config.holdout:
         raise PlanfeedError(
             "The order file decides the steps. Give the config sources, a tokenizer, one seq_len and one "
             "global_batch_size, and no stages, align, holdout, skip_steps, fields or layout."
