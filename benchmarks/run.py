@@ -10,6 +10,7 @@ ALL = [
     "opening",
     "planning",
     "selection",
+    "stages",
     "bucket",
     "balance",
     "ingest",

@@ -135,10 +135,11 @@ def _assemble(
     if holdout is not None:
         config = evaluation_config(config, holdout)
     _check_record_lengths(config, ingested_files)
-    exclusions = list_exclusions(config, base, ingested_files)
+    store = store_of(config, base)
+    exclusions, entries = list_exclusions(config, base, store, ingested_files)
     layout = find_layout(config, tokenizer, ingested_files)
-    settings = recorded_settings(config, tokenizer, layout, holdout, ingested_files, exclusions)
-    return Corpus(config, settings, layout, store_of(config, base), ingested_files, exclusions)
+    settings = recorded_settings(config, tokenizer, layout, holdout, ingested_files, exclusions, entries)
+    return Corpus(config, settings, layout, store, ingested_files, exclusions)
 
 
 def _check_record_lengths(config: Config, ingested_files: list[IngestedFile]) -> None:

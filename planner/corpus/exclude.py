@@ -17,35 +17,49 @@ from planfeed.formats.plan.exclusions import (
     SHARD,
     STAGE,
     WHOLE_FILE,
+    RecordedEntry,
     exclusions_of,
     joined_exclusions,
 )
+from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.locations import Location, location, relative
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.config.run import Config, Stage
 from planfeed.planner.discovery.paths import KnownFiles, without_secrets
 from planfeed.planner.ingest.ingested_file import IngestedFile, data_folder_of
+from planfeed.planner.selection.exclusion_matches import Matcher
 
 _HASHED_AT_ONCE = 1 << 14  # records
 _RECORD_BITS = 33  # of a key: room for any record's number, and for WHOLE_FILE
 
 
-def list_exclusions(config: Config, base: Path, shards: Sequence[IngestedFile]) -> Array:
-    """What the config's stages leave out, as `formats/plan/exclusions.py` describes it."""
+def list_exclusions(
+    config: Config, base: Path, store: Store, shards: Sequence[IngestedFile]
+) -> tuple[Array, list[list[RecordedEntry]]]:
+    """What the config's stages leave out, as `formats/plan/exclusions.py` describes it, and their entries."""
     files = _NamedFiles(shards, base, config.storage)
-    return joined_exclusions(
-        exclusions_of(number, shard, np.array(records))
-        for number, stage in enumerate(config.stages)
-        for shard, records in _records_by_shard(stage, number, files, shards).items()
-    )
+    matcher = Matcher(config, base, store, shards)
+    parts = []
+    recorded: list[list[RecordedEntry]] = [[] for _ in config.stages]
+    for stage_number, stage in enumerate(config.stages):
+        for shard, records in _records_of_named_files(stage, stage_number, files, shards).items():
+            parts.append(exclusions_of(stage_number, shard, np.array(records)))
+        for number, entry in enumerate(stage.exclude):
+            if not entry.file:
+                matches, described = matcher.match(entry, number, f"stages[{stage_number}].exclude[{number}]")
+                parts += [exclusions_of(stage_number, *match, number) for match in matches]
+                recorded[stage_number].append(described)
+    return joined_exclusions(parts), recorded
 
 
-def _records_by_shard(
+def _records_of_named_files(
     stage: Stage, stage_number: int, files: "_NamedFiles", shards: Sequence[IngestedFile]
 ) -> dict[int, list[int]]:
-    """The records that one stage's `exclude` names, by the number of their shard."""
+    """The records that one stage's entries with a `file` name, by the number of their shard."""
     found: dict[int, list[int]] = defaultdict(list)
     for entry_number, entry in enumerate(stage.exclude):
+        if not entry.file:
+            continue
         key_path = f"stages[{stage_number}].exclude[{entry_number}]"
         records = entry.records or [WHOLE_FILE]
         for shard in files.shards_of(entry.file, key_path):

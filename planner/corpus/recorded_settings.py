@@ -8,6 +8,7 @@ import msgspec
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.decode import fields
+from planfeed.formats.plan.exclusions import ENTRIES_KEY, RecordedEntry
 from planfeed.formats.plan.manifest import Layout
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.config.run import Config, parse_config
@@ -29,6 +30,7 @@ def recorded_settings(
     holdout: str | None,
     files: Sequence[IngestedFile],
     exclusions: Array,
+    entries: Sequence[Sequence[RecordedEntry]],
 ) -> dict[str, Any]:
     settings: dict[str, Any] = as_json(_without_files(config))
     del settings["store"], settings["storage"], settings["limits"]  # They change no batch.
@@ -55,7 +57,10 @@ def recorded_settings(
             recorded["listing_version"] = file.listing_version
     descriptions = describe_exclusions(exclusions, len(config.stages), files)
     for stage, name, excluded in zip(settings["stages"], config.stage_names, descriptions, strict=True):
-        stage |= {"name": name, "exclude": excluded}
+        stage |= {"name": name, "exclude": excluded, "where": stage["where"] or None}
+    for stage, of_stage in zip(settings["stages"], entries, strict=True):
+        if of_stage:
+            stage[ENTRIES_KEY] = as_json(of_stage)
     return settings
 
 
@@ -63,7 +68,10 @@ def config_from(settings: dict[str, Any]) -> Config:
     """The config that recorded settings stand for, as far as the steps after ingest read it."""
     raw = {key: value for key, value in settings.items() if key in fields(Config)}
     raw["holdout"] = dict(settings["holdout"])
-    raw["stages"] = [{**stage, "exclude": []} for stage in settings["stages"]]
+    raw["stages"] = [
+        {key: value for key, value in stage.items() if key not in ("exclude", ENTRIES_KEY)}
+        for stage in settings["stages"]
+    ]
     raw["sources"] = {
         name: {**source, "inputs": list(map(_input_from, source["inputs"]))}
         for name, source in settings["sources"].items()

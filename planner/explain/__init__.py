@@ -9,7 +9,7 @@ The audits in tools/ use nothing of the planner but the names below.
 """
 
 from planfeed.planner.config.inputs import Limits
-from planfeed.planner.explain.plan_diff import Outline, differences, doubts
+from planfeed.planner.explain.plan_diff import Outline, changed_exclusion_files, differences, doubts
 from planfeed.planner.explain.record_search import RecordSearch, check_stored
 from planfeed.planner.explain.token_ranges import TokenRanges
 from planfeed.planner.explain.why_not_trained import Absence, Gaps
@@ -24,6 +24,7 @@ __all__ = [
     "RecordSearch",
     "TokenRanges",
     "Tokenizer",
+    "changed_exclusion_files",
     "check_stored",
     "differences",
     "doubts",

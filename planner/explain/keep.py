@@ -15,7 +15,7 @@ from planfeed.formats.plan.directory import PathLike, Plan
 from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.corpus.corpus import Corpus
-from planfeed.planner.explain.plan_diff import Outline, differences, doubts
+from planfeed.planner.explain.plan_diff import Outline, changed_exclusion_files, differences, doubts
 
 _MOST_CAUSES = 12
 
@@ -67,6 +67,9 @@ class KeepGuard:
         if self._until and self._old.manifest.unhashed_files:
             for doubt in doubts(self._old.lines(), self._lines):
                 warnings.warn(doubt, stacklevel=1)
+        stages = sum(stage.first_step < self._until for stage in self._old.manifest.stages)
+        for change in changed_exclusion_files(self._old.manifest.settings, self._corpus.settings, stages):
+            warnings.warn(f"{change}. The kept steps are the same this time.", stacklevel=1)
         self._warn_of_source_ids()
 
     def _refuse(self, step: int, *, has_ended: bool) -> NoReturn:

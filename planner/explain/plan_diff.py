@@ -13,7 +13,15 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.plan.exclusions import RECORD, SHARD, STAGE, WHOLE_FILE
+from planfeed.formats.plan.exclusions import (
+    ENTRIES_KEY,
+    ENTRY,
+    RECORD,
+    SHARD,
+    STAGE,
+    WHOLE_FILE,
+    recorded_entries,
+)
 from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.planner.config.mix import entries_of, groups_above, mixed_sources
 from planfeed.planner.config.run import Config
@@ -82,6 +90,7 @@ def differences(old: Plan, new: Outline, step: int) -> list[str]:
             "", _without(was.settings, "sources", "stages"), _without(new.settings, "sources", "stages")
         ),
         *_stage_changes(was, new, last_shared),
+        *changed_exclusion_files(was.settings, new.settings, was.stage_at(last_shared) + 1),
         *_exclusion_changes(was, new, sources, last_shared),
         *_default_mix_changes(was, new),
         *_joined_groups(was, new, last_shared),
@@ -104,7 +113,7 @@ def _length_of(plan: Outline, stage: int) -> dict[str, Any]:
 def _step_settings(plan: Outline, step: int) -> dict[str, Any]:
     """The settings of a step's stage that decide what each of its steps holds."""
     stage = plan.settings["stages"][plan.stage_at(step)]
-    return _without(stage, *_LENGTH_KEYS, *_HARMLESS, "exclude")
+    return _without(stage, *_LENGTH_KEYS, *_HARMLESS, "exclude", ENTRIES_KEY)
 
 
 def _is_grouped(plan: Outline, step: int) -> bool:
@@ -173,6 +182,22 @@ def _length_changes(old: Outline, new: Outline, step: int) -> Iterator[str]:
             yield from _changes(f"stages[{number}]", _length_of(old, number), _length_of(new, number))
 
 
+def changed_exclusion_files(old: dict[str, Any], new: dict[str, Any], stages: int) -> Iterator[str]:
+    """The `from` files of the first `stages` stages of one plan's settings that differ in another's."""
+    digests = {
+        entry.file: entry.digest
+        for stage in range(len(new["stages"]))
+        for entry in recorded_entries(new, stage).values()
+    }
+    for stage in range(stages):
+        for number, entry in recorded_entries(old, stage).items():
+            if digests.get(entry.file, entry.digest) != entry.digest:
+                yield (
+                    f"stages[{stage}].exclude[{number}]: {entry.file} has changed. Keep that file as it was, "
+                    "and put later exclusions in a new file and a new stage"
+                )
+
+
 def _exclusion_changes(old: Outline, new: Outline, sources: list[str], last_step: int) -> Iterator[str]:
     """The records that one plan excludes sooner than the other, grouped by stage and file."""
     file_numbers: dict[tuple[str, str, int], int] = {}
@@ -185,9 +210,13 @@ def _exclusion_changes(old: Outline, new: Outline, sources: list[str], last_step
             stage = int(group[0, STAGE])
             line = plan.lines[group[0, SHARD]]
             if line.source in sources:
+                entries = recorded_entries(plan.settings, stage)
+                by = "".join(
+                    f", by {entries[each]}" for each in np.unique(group[:, ENTRY]) if each in entries
+                )
                 yield (
                     f"stages[{stage}].exclude: from step {plan.stage_starts[stage]:,}, only the {name} plan "
-                    f"leaves out {_records_text(group[:, RECORD])} of {line.file}"
+                    f"leaves out {_records_text(group[:, RECORD])} of {line.file}{by}"
                 )
 
 
@@ -280,8 +309,8 @@ def _changes(key_path: str, was: Any, now: Any) -> Iterator[str]:
     if is_same_setting(was, now):
         return
     if isinstance(was, dict) and isinstance(now, dict):
-        # The keys of a mix are names of sources, which may be any word.
-        ignored = () if key_path.endswith(".mix") else _HARMLESS
+        # The keys of a mix and of a stage's `where` are names of sources, which may be any word.
+        ignored = () if key_path.endswith((".mix", ".where")) else _HARMLESS
         for key, before, after in changed_settings(was, now, ignored):
             yield from _changes(f"{key_path}.{key}".lstrip("."), before, after)
     elif key_path.endswith(".inputs") and len(was) == len(now):

@@ -122,7 +122,10 @@ def _lengths(config: Config, catalog: Catalog, epoch_of: Callable[[str, int], _E
     """The length of each stage. `epoch_of` gives an epoch, from a source's name and a `seq_len`."""
     found = []
     for number, stage in enumerate(config.stages):
-        epochs = {name: epoch_of(name, stage.seq_len) for name in mixed_sources(config, number)}
+        epochs = {  # A stage's `where` may leave next to nothing.
+            name: _Epoch(0, 0) if config.stage_conditions(number, name) else epoch_of(name, stage.seq_len)
+            for name in mixed_sources(config, number)
+        }
         if stage.epochs:
             # A later stage's first epoch may only finish the one that an earlier stage began.
             found.append(_length_of_rounds(stage, stage.epochs - (number > 0), epochs.values()))
@@ -180,8 +183,7 @@ def _least_epoch(catalog: Catalog, source: SourceCatalog, seq_len: int, excluded
             rules = catalog.rules[entries["shard"]]
             is_whole = (sizes <= seq_len) | (rules["too_long"] == SPLIT)
             is_kept = is_whole | ((rules["too_long"] == TRUNCATE) & (rules["masked"] == 0))
-            if excluded:
-                is_kept &= ~excluded.covers(entries)
+            is_kept &= ~excluded.covers(entries)
             kept_records += int(is_kept.sum())
             kept_tokens += int(np.where(is_whole, sizes, seq_len)[is_kept].sum())
         passes, remainder = divmod(draws, count)

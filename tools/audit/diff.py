@@ -4,7 +4,7 @@ from typing import Any
 
 from planfeed.executor.view import shared_steps
 from planfeed.formats.plan.directory import Plan
-from planfeed.planner.explain import Outline, differences, doubts
+from planfeed.planner.explain import Outline, changed_exclusion_files, differences, doubts
 
 
 def diff(a: Plan, b: Plan) -> dict[str, Any]:
@@ -17,13 +17,16 @@ def diff(a: Plan, b: Plan) -> dict[str, Any]:
         in_a = _planned_tokens(a, name)
         in_b = _planned_tokens(b, name)
         tokens[name] = {"a": in_a, "b": in_b, "change": in_b - in_a}
+    notes = list(doubts(a.lines(), b.lines())) if step and a.manifest.unhashed_files else []
+    if is_same:  # Otherwise these are among the causes.
+        notes += changed_exclusion_files(a.manifest.settings, b.manifest.settings, len(a.manifest.stages))
     return {
         "same": is_same,
         "first_different_step": None if is_same else step,
         "steps": steps,
         "causes": [] if is_same else differences(a, Outline.of(b), step),
         "tokens": tokens,
-        "notes": list(doubts(a.lines(), b.lines())) if step and a.manifest.unhashed_files else [],
+        "notes": notes,
     }
 
 
