@@ -81,6 +81,7 @@ def test_a_takedown_leads_to_a_clean_checkpoint_and_a_plan_without_the_document(
     assert verdict.strip() in run_commands(finding)
 
     before = Loader("plan", rank=0, mesh={"dp": 1})
+    kept = trained_text(before.batch(step) for step in range(300))
     before.seek(300)
     checkpoint = {"data": before.state_dict()}
     assert f"<{number}>" in trained_text(before)
@@ -94,7 +95,7 @@ def test_a_takedown_leads_to_a_clean_checkpoint_and_a_plan_without_the_document(
         exec(resuming, scope)
         assert scope["loader"].state_dict()["step"] == 300
         after += trained_text(scope["loader"])
-    assert set(map(int, re.findall(r"<(\d+)>", after))) == set(range(len(pages))) - {number}
+    assert set(map(int, re.findall(r"<(\d+)>", kept + after))) == set(range(len(pages))) - {number}
 
 
 @pytest.mark.parametrize("is_real", [False, True])
