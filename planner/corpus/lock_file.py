@@ -78,7 +78,7 @@ class Lock(msgspec.Struct, frozen=True):
     inputs: list[LockedInput]
 
 
-def load_lock(path: Path, remedy: str) -> Lock:
+def load_lock(path: Location, remedy: str) -> Lock:
     """Read a lock. `remedy` ends the message if it is damaged."""
     return read_checked_json(path, Lock, FORMAT_VERSION, remedy)
 
