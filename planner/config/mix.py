@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from msgspec import Meta
 
+from planfeed.formats.common.decode import ConfigValue
 from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.planner.config.schema import Settings, exact
 
@@ -27,6 +28,13 @@ class GroupWeight(Settings, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         self._at_most_one("temperature", "mix")
+
+    @staticmethod
+    def expand(given: ConfigValue) -> dict[str, ConfigValue]:
+        """The top level's `mix` is a default for stages, and must not become a group's inner one."""
+        if not given.is_mapping:
+            raise given.error(f"expected a number (at least 0), or {{weight: ...}}{given.instead}.")
+        return {"mix": ConfigValue(None, given.path)} | given.entries()
 
 
 Mix = dict[str, Weight | GroupWeight]

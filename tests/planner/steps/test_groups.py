@@ -40,7 +40,7 @@ def shares(manifest, stage=0):
     ],
 )
 def test_a_groups_weight_is_divided(sources, web, parts):
-    found = shares(plan(sources=sources, stages={"steps": 1, "mix": {"web": web, "math": 1}}, **SHAPE))
+    found = shares(plan(sources=sources, stages={"steps": 1}, mix={"web": web, "math": 1}, **SHAPE))
     expected = {
         name: Fraction(3 * part, 4 * sum(parts)) for name, part in zip(SIZES, parts, strict=False) if part
     }
