@@ -157,6 +157,7 @@ class PlanView:
                 last_row=extent.last_row,
                 batch_size=self.split(extent.step).global_batch_size,
                 shape_key=manifest.layout.shape_key(stage.seq_len, stage.align, stage.batch_columns),
+                is_grouped=stage.group_size is not None,
                 most_tokens=manifest.layout.row_positions(stage.seq_len),
             )
             status, number = _check_digests(arrays, steps)
@@ -215,6 +216,7 @@ class _StepsToCheck(NamedTuple):
     last_row: int
     batch_size: int
     shape_key: int
+    is_grouped: bool
     most_tokens: int  # in one row
 
 
@@ -232,7 +234,8 @@ def _check_digests(plan: RowBlock, steps: _StepsToCheck) -> tuple[int, int]:
             is_intact, content_hash = check_row(plan, row, steps.most_tokens)
             if not is_intact:
                 return BAD_ROW, row
-            rows_hash = with_row(rows_hash, content_hash, steps.shape_key)
+            place = row - first_row if steps.is_grouped else 0
+            rows_hash = with_row(rows_hash, content_hash, steps.shape_key, place)
         digest = fold(digest, rows_hash)
         stored = plan.steps[step]
         checksum = step_checksum(step, first_row, stored[TARGETS], digest) ^ plan.key

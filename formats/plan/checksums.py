@@ -39,9 +39,12 @@ def hash_row(
 
 
 @helper
-def with_row(rows: int, what: int, shape_key: int) -> int:
-    """Add a row to the hash of a step's rows. That is a sum, so the rows' order does not change it."""
-    return int64(np.uint64(rows) + np.uint64(fold(shape_key, what)))
+def with_row(rows: int, what: int, shape_key: int, place: int) -> int:
+    """Add a row to the hash of a step's rows. That is a sum, so only `place` lets their order change it.
+
+    Under `balance.group`, `place` is the row's index in its step. Otherwise a mesh may move it, so it is 0.
+    """
+    return int64(np.uint64(rows) + np.uint64(fold(shape_key ^ place, what)))
 
 
 @helper

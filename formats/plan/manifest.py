@@ -187,7 +187,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def row_order_digest(self) -> str:
-        """A digest of the rows and their order within steps, which the fingerprint ignores.
+        """A digest of the rows and their order within steps, which the fingerprint covers only in groups.
 
         It is the same in every format version. Traces record it as `deal`.
         """

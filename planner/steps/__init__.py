@@ -9,7 +9,7 @@ mix             the streams' rows become the steps of a stage
 weights         a stage's mix becomes a weight for each source
 stages          a stage's batch sizes
 skip            takes the steps of `skip_steps` out of the run
-balance         orders a step's rows so that ranks take equal time
+balance/        arranges rows so that ranks take equal time: within a step, or in groups of like cost
 batch_columns   the values of the columns that batches carry, for each slice
 finalize        steps become the plan's arrays, with digests and checksums
 token_accounts  where each source's tokens went

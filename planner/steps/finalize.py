@@ -51,6 +51,7 @@ class _Chunk(NamedTuple):
     digest_before: int
     batch_size: int
     shape_key: int
+    is_grouped: bool
 
 
 class Finalizer:
@@ -63,11 +64,13 @@ class Finalizer:
         self._catalog = catalog
         self._table = table
 
-    def finalize(self, rows: Rows, batch_size: int, shape_key: int, cells: Array = NO_CELLS) -> FinalSteps:
+    def finalize(
+        self, rows: Rows, batch_size: int, shape_key: int, cells: Array = NO_CELLS, is_grouped: bool = False
+    ) -> FinalSteps:
         """Finalize the next steps.
 
         `shape_key` is a hash of the settings that shape their batches, and `cells` are their slices' items of
-        batch_columns.npy.
+        batch_columns.npy. If the rows are grouped, the digests also cover their order within each step.
         """
         final = FinalSteps(
             boundaries=rows.boundaries[1:] + self.slices,
@@ -81,7 +84,7 @@ class Finalizer:
             rows.boundaries,
             rows.slices,
             cells,
-            _Chunk(self.steps, self.rows, self.digest, batch_size, shape_key),
+            _Chunk(self.steps, self.rows, self.digest, batch_size, shape_key, is_grouped),
             self._table,
             self._catalog.rules,
             self._catalog.target_ranges,
@@ -138,14 +141,15 @@ def _finalize(
             source_tally["tokens"] += tokens
             source_tally["targets"] += targets
 
-        rows_hash = 0  # It does not depend on the order of the step's rows.
+        rows_hash = 0
         for row in range(first_row, end_row):
             first, end = boundaries[row], boundaries[row + 1]
             if first < end:
                 tally[table[slices[first]["shard"]]["source"]]["rows"] += 1
             content_hash, position_hash = hash_row(samples, positions, cells, table, first, end)
             checksums[row] = row_checksum(chunk.first_row + row, content_hash, position_hash)
-            rows_hash = with_row(rows_hash, content_hash, chunk.shape_key)
+            place = row - first_row if chunk.is_grouped else 0
+            rows_hash = with_row(rows_hash, content_hash, chunk.shape_key, place)
 
         digest = fold(digest, rows_hash)
         row_in_run = chunk.first_row + first_row

@@ -79,7 +79,8 @@ def plan_run(
     def finish(rows: Rows, batch_size: int, stage: Stage, reorder: bool, as_mixed: Array | None) -> None:
         balanced = balancer.balance(rows, batch_size, stage, reorder=reorder, costs_as_mixed=as_mixed)
         shape_key = layout.shape_key(stage.seq_len, stage.align, columns.types)
-        sink.add_steps(finalizer.finalize(balanced, batch_size, shape_key, columns.cells_of(balanced.slices)))
+        cells = columns.cells_of(balanced.slices)
+        sink.add_steps(finalizer.finalize(balanced, batch_size, shape_key, cells, bool(stage.group_size)))
 
     summaries = []
     stages = zip(config.stage_names, config.stages, filters, strict=True)

@@ -77,6 +77,17 @@ GOLDEN = {
         "fea90c5dd69f77d2",
         "1b468963c080e880",
     ),
+    "grouped": ({"balance": {"group": 4}, "drop_last": False}, "227fd4678ee41dcb", "105595efd6ac7489"),
+    "grouped, by hidden size": (
+        {"balance": {"group": 8, "hidden_size": 4}, "mesh": {"dp": 4}},
+        "617a5778c0ba15c0",
+        "7c8fb31ce12b1326",
+    ),
+    "grouped stages": (
+        {"stages": EXCLUDING, "balance": {"group": 4}, "global_batch_size": RAMP, "skip_steps": [[3, 5]]},
+        "5d4062d0ab99aa3c",
+        "3ae89b345681e1a3",
+    ),
 }
 FIELDS = [{"name": "prompt", "dtype": "i32", "length": 9}, {"name": "score", "dtype": "f32"}]
 PAIRS = {"layout": "encoder_decoder", "seq_len": 24, "eos": 1}

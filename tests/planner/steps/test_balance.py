@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import numbered, plan, plan_records, steps_of, tokens_in, write_megatron_index, write_tokens
 from support.oracle import planned_steps
-from support.random_runs import random_run, random_selective_run
+from support.random_runs import random_run, random_selective_run, random_single_record_run
 
 from planfeed.formats import PlanfeedError
 from planfeed.planner import build_plan
@@ -178,6 +178,31 @@ def test_shares_keep_their_bound_through_many_short_stages(seed, mix_by):
     assert np.abs(given - given.sum(axis=1, keepdims=True) * shares).max() <= 2 + bands * (4 - 1)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_that_waited_obey_the_next_stages_where(seed):
+    mix = {"a": 1, "b": 1, "c": 1}
+    stages = [{"steps": 3 + seed, "mix": mix}, {"epochs": 1, "mix": mix, "where": {"c": "num_tokens > 20"}}]
+    config = {"seq_len": 64, "global_batch_size": 4, "packing": "none", "pack_window": 3, "drop_last": False}
+    plan(sources=varied_sources(Random(seed)), stages=stages, balance={"group": 4}, **config)
+    steps = planned_steps("plan")
+    slices = [each for step in steps for row in step for each in row]
+    assert len(slices) == len(set(slices))
+    later = [each for step in steps[3 + seed :] for row in step for each in row]
+    assert min(end for shard, _, _, end in later if shard == 2) > 20
+
+
+@pytest.mark.parametrize("layout", ["fields", "encoder_decoder"])
+def test_rows_of_one_record_are_grouped_whole(layout):
+    _, config = random_single_record_run(Random(0), layout)
+    config |= {"stages": {"epochs": 1}, "global_batch_size": 4, "drop_last": False}
+    for source in config["sources"].values():
+        source["shuffle"] = True
+    plan("plain", **config)
+    plan("grouped", balance={"group": 2}, **config)
+    plain, grouped = (sorted(itertools.chain(*planned_steps(name))) for name in ("plain", "grouped"))
+    assert plain == grouped
+
+
 def test_grouping_comes_before_skip_steps():
     config = {"sources": varied_sources(Random(0)), "seq_len": 32, "global_batch_size": 4}
     plan(balance={"group": 4}, **config)
@@ -251,3 +276,17 @@ def test_keep_names_a_change_of_the_groups(old, new, cause):
     plan("old", balance=old, **config)
     with pytest.raises(PlanfeedError, match=cause):
         build_plan(config | {"balance": new}, None, keep=("old", 20))
+
+
+def test_the_fingerprint_covers_the_places_of_grouped_rows():
+    config = {"seq_len": 4, "global_batch_size": 4}
+    plans = [plan_records(numbered([4] * 8), f"plan{n}", balance={"group": n}, **config) for n in (2, 4)]
+    assert list(map(sorted, planned_steps("plan2"))) == list(map(sorted, planned_steps("plan4")))
+    assert plans[0]["fingerprint"] != plans[1]["fingerprint"]
+
+
+def test_waiting_rows_count_against_the_memory_limit(monkeypatch):
+    monkeypatch.setattr("planfeed.planner.build.check_planning_memory", lambda *_: 0)
+    monkeypatch.setattr("planfeed.planner.steps.balance.bands.BYTES_PER_SLICE", 2**40)
+    with pytest.raises(PlanfeedError, match=r"rows that wait for their groups .* lower `balance.group`"):
+        plan_records(numbered([4] * 8), seq_len=4, global_batch_size=4, balance={"group": 4})
