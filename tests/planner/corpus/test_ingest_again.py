@@ -148,6 +148,18 @@ def test_columns_attributes_and_conditions():
         build_plan("old", None, data="public/web")
 
 
+def test_groups_a_stage_s_condition_and_a_list_of_takedowns():
+    for number, name in enumerate(["Paris", "Rome"]):
+        write_jsonl(f"lab/data/{number}.jsonl", texts(name))
+    Path("lab/takedowns.txt").write_text("7\n8\n")
+    sources = {"web/a": {"files": "data/0.jsonl", "upsample": {"score > 3": 2}}, "web/b": "data/1.jsonl"}
+    stage = {"steps": 6, "mix": {"web": 1}, "where": {"web": "score > 0"}}
+    stage["exclude"] = [{"column": "id", "from": "takedowns.txt"}]
+    _, batches = publish({"sources": sources, "stages": stage})
+    build_plan("old", "new", data="public")
+    assert steps_of("new") == batches
+
+
 def test_a_plan_runs_no_code():
     write_jsonl("lab/data/0.jsonl", texts("Paris"))
     Path("lab/data/tidy.py").write_text("open('ran', 'w').close()\ndef same(record): return record\n")
