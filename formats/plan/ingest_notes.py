@@ -8,6 +8,10 @@ a name never changes. The summary prints it with spaces for its underscores.
 JOINED_ROWS = "quoted_cells_that_hold_whole_rows"
 UNREADABLE_VALUES = "unreadable_values_of_a_column_taken_as_null"
 
+# From tokenizing documents.
+SPECIAL_AS_TEXT = "documents_that_spell_a_special_token"
+DOUBLED_ENDS = "documents_that_spell_the_bos_or_eos_that_is_added"
+
 # From choosing the files of a named data set.
 READ_ONCE = "repeated_files_of_the_card_read_once"
 READ_WHOLE = "text_files_read_as_one_record"
@@ -28,6 +32,8 @@ _HOW_TO_TAKE = (
 _REMEDIES = {
     JOINED_ROWS: "If quotes are plain text, set `quotes: false`; if they are not, `quotes: true`",
     UNREADABLE_VALUES: "Without `on_error: skip`, the error names the first",
+    SPECIAL_AS_TEXT: "It stays plain text. If the token is meant, set `special_tokens: true`",
+    DOUBLED_ENDS: "They have it twice. Set `bos` or `eos` to false, or list its id in `strip_tokens`",
     READ_ONCE: "To see a file more often, give it an input of its own with `repeat`",
     READ_WHOLE: "Set `records: line` to read them as `datasets` does, or `records: file` to keep this",
     IN_NO_SPLIT: "To read them, list the data in `files`",

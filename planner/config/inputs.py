@@ -89,6 +89,7 @@ class InputOptions(Settings, frozen=True, kw_only=True):
     fields: Annotated[list[Field], Meta(min_length=1)] | None = None
     bos: bool | TokenId | None = None
     eos: bool | TokenId | None = None
+    special_tokens: bool | None = None
     strip_tokens: list[TokenId] = []
     min_tokens: Number = 1
     too_long: Literal["split", "truncate", "drop", "error"] | None = None
@@ -163,7 +164,7 @@ class Input(SharedInputOptions, frozen=True, kw_only=True):
         if self.encoding:
             check_encoding(self.encoding)
         if self.fields:
-            for name in _TOKEN_KEYS:
+            for name in *_TOKEN_KEYS, "special_tokens":
                 self._at_most_one("fields", name)
             if self.strip_tokens or self.min_tokens > 1:
                 raise ValueError("`fields` have no tokens, so `strip_tokens` and `min_tokens` do not apply.")

@@ -52,6 +52,7 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
     template: str | None = None
     fields: tuple[Field, ...] = ()
     tokenizer: str | None = None
+    special_tokens: bool = False  # whether a document's text may spell one
     strip: tuple[int, ...] = ()  # the ids of `strip_tokens`
     after: tuple[int, ...] = ()  # the ids added after each document
 
@@ -131,6 +132,13 @@ def make_recipe(file: ListedFile, found: Sequence[str] | None, resources: Resour
             f"{file.path} holds documents or tokens, and an encoder-decoder needs a context and a target. "
             "Give `prompt` and `response`, `messages`, or `turns`."
         )
+    if settings.special_tokens and recipe.text and tokenizer:
+        if not tokenizer.special_text:
+            raise PlanfeedError(
+                f"{file.path}: `special_tokens` is true, and the tokenizer has no special token that a text "
+                "could spell. Unset it, or use a tokenizer that has them."
+            )
+        recipe = replace(recipe, special_tokens=True)
     before, after = _added_ids(settings, tokenizer, bos=bool(recipe.text), eos=bool(recipe.text))
     return replace(recipe, strip=tuple(sorted(set(settings.strip_tokens))), before=before, after=after)
 
@@ -141,6 +149,11 @@ def _with_targets(recipe: Recipe, file: ListedFile, resources: Resources) -> Rec
     tokenizer = resources.tokenizer
     if settings.strip_tokens:
         raise PlanfeedError(f"{file.path} holds examples, to which `strip_tokens` does not apply. Unset it.")
+    if settings.special_tokens is False and recipe.tokenizer:
+        raise PlanfeedError(
+            f"{file.path} holds examples, in which text that spells a special token always becomes that "
+            "token. Leave `special_tokens` out, or remove such text with `preprocess`."
+        )
     separates_context = LAYOUTS[settings.layout].separates_context
     wants_eos = separates_context or bool(tokenizer and not recipe.messages)
     before, after = _added_ids(settings, tokenizer, bos=bool(recipe.prompt), eos=wants_eos)

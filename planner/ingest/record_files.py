@@ -100,7 +100,7 @@ def _encode_records(
             records, recipe, chat_tokenizer, resources.template(settings) if recipe.messages else None
         )
     else:
-        encoded = encode(records, recipe, resources.tokenizer)
+        encoded = encode(records, recipe, resources)
     for position in left_out:  # These were encoded as bad records, to be empty, but are not reported.
         del encoded.faults[position]
     return dataclasses.replace(

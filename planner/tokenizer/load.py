@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from planfeed.planner.chat.chat_tokenizer import ChatTokenizer, byte_chat_tokeni
 from planfeed.planner.chat.template_files import templates_in
 from planfeed.planner.tokenizer.files import MAIN, SETTINGS, TokenizerFiles, read_tokenizer
 from planfeed.planner.tokenizer.long_texts import Cost, within_memory
+from planfeed.planner.tokenizer.special_text import SpecialText
 
 _IS_1X = hasattr(tokenizers.Tokenizer, "compile")
 _ENCODINGS_PER_COPY = 64
@@ -55,6 +56,7 @@ class Tokenizer:
     after: tuple[int, ...] = ()  # what the tokenizer itself puts after a text
     files: TokenizerFiles | None = None
     unknown: int | None = None  # the id for text that the vocabulary cannot spell
+    special_text: SpecialText = field(default_factory=SpecialText)
 
     @property
     def facts(self) -> TokenizerFacts:
@@ -110,8 +112,9 @@ def make_tokenizer(files: TokenizerFiles | None) -> Tokenizer:
     unknown = _named_token("unk", [unk_settings], spec)
     if unknown in (bos, eos):  # Each BOS or EOS that planfeed adds would be counted as unknown text.
         unknown = None
+    special = SpecialText(each["content"] for each in spec.get("added_tokens") or [] if each.get("special"))
     return Tokenizer(
-        digest_of(spec), encode, load_chat_tokenizer, before, bos, eos, pad, after, files, unknown
+        digest_of(spec), encode, load_chat_tokenizer, before, bos, eos, pad, after, files, unknown, special
     )
 
 

@@ -9,12 +9,13 @@ import pyarrow as pa
 from planfeed.formats.common.arrays import Array, read_only
 from planfeed.formats.common.jit import lean_kernel
 from planfeed.formats.errors import PlanfeedError, brief
+from planfeed.formats.plan.ingest_notes import DOUBLED_ENDS, SPECIAL_AS_TEXT
 from planfeed.formats.readers.base import Column, Faults, Records
 from planfeed.formats.readers.columnar.arrow_columns import is_list, plain_values
 from planfeed.formats.shards.shard import MAX_TOKEN_ID
 from planfeed.planner.chat.char_to_token import Encode
 from planfeed.planner.ingest.recipe import Recipe
-from planfeed.planner.tokenizer.load import Tokenizer
+from planfeed.planner.ingest.resources import Resources
 from planfeed.planner.tokenizer.long_texts import TextTooLongError
 
 _IGNORED_LABEL = -100
@@ -31,14 +32,20 @@ class Encoded:
     notes: Mapping[str, int] = field(default_factory=dict)  # counts of what was changed, for `Shard.notes`
 
 
-def encode(records: Records, recipe: Recipe, tokenizer: Tokenizer | None) -> Encoded:
+def encode(records: Records, recipe: Recipe, resources: Resources) -> Encoded:
     """Tokenize or check a batch of documents, strip and add the recipe's ids, and read the loss mask."""
     faults = dict(records.faults)
     is_target = None
+    notes = {}
     if recipe.text:
-        assert tokenizer
+        assert resources.tokenizer
         texts = _texts(records.columns[recipe.text], recipe.text, faults)
-        lengths, tokens = tokenize(tokenizer.encode, texts, repr(recipe.text), faults)
+        if recipe.special_tokens:
+            encode_texts = resources.chat_tokenizer().encode
+        else:
+            encode_texts = resources.tokenizer.encode
+            notes[SPECIAL_AS_TEXT] = resources.tokenizer.special_text.count_in(texts)
+        lengths, tokens = tokenize(encode_texts, texts, repr(recipe.text), faults)
     else:
         assert recipe.tokens
         lengths, tokens = _number_lists(records.columns[recipe.tokens], recipe.tokens, faults)
@@ -57,7 +64,9 @@ def encode(records: Records, recipe: Recipe, tokenizer: Tokenizer | None) -> Enc
         lengths = lengths * is_good
         tokens = tokens[kept]
         is_target = None if is_target is None else is_target[kept]
-    encoded = _strip(Encoded(lengths, tokens, is_target, faults), recipe.strip)
+    encoded = _strip(Encoded(lengths, tokens, is_target, faults, notes), recipe.strip)
+    if recipe.special_tokens:
+        encoded = replace(encoded, notes={**encoded.notes, DOUBLED_ENDS: _count_doubled(encoded, recipe)})
     return _surround(encoded, recipe.before, recipe.after)
 
 
@@ -179,6 +188,15 @@ def _strip(encoded: Encoded, ids: tuple[int, ...]) -> Encoded:
         is_target=None if encoded.is_target is None else np.delete(encoded.is_target, stripped),
         notes={**encoded.notes, "stripped_tokens": len(stripped)},
     )
+
+
+def _count_doubled(encoded: Encoded, recipe: Recipe) -> int:
+    """How many records already begin or end with an id that the recipe adds there."""
+    lengths = encoded.lengths[encoded.lengths > 0]
+    ends = np.cumsum(lengths)
+    has_bos = np.isin(encoded.tokens[ends - lengths], recipe.before)
+    has_eos = np.isin(encoded.tokens[ends - 1], recipe.after)
+    return int((has_bos | has_eos).sum())
 
 
 def _surround(encoded: Encoded, before: tuple[int, ...], after: tuple[int, ...]) -> Encoded:

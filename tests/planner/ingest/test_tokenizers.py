@@ -2,9 +2,13 @@
 
 import json
 from pathlib import Path
+from random import Random
 
 import pytest
 from support import plan, records_of, write_jsonl
+from support.chats import Reference, chat
+from support.chats import write_tokenizer as write_family
+from support.commands import ask, call
 
 from planfeed.formats import PlanfeedError
 
@@ -60,6 +64,72 @@ def test_bos_is_added_only_if_the_tokenizer_adds_one():
 
 def test_text_that_spells_a_special_token_stays_text():
     assert tokenize(["a </s>"], write_tokenizer()) == [[4, 7, 10, 8, 9, 2]]
+
+
+def notes_of(records, tokenizer, **options):
+    sources = {"s": {"files": write_jsonl("a.jsonl", records), **options}}
+    return plan(sources=sources, tokenizer=tokenizer, seq_len=16, global_batch_size=1)["sources"]["s"][
+        "notes"
+    ]
+
+
+@pytest.mark.parametrize("family", ["qwen", "llama", "gemma", "mistral"])
+def test_special_tokens_gives_the_librarys_ids_and_without_it_the_documents_are_counted(family):
+    folder = write_family(family)
+    added = json.loads(Path(folder, "tokenizer.json").read_text())["added_tokens"]
+    special = {each["content"]: each["id"] for each in added if each["special"]}
+    parts = [*special, *(each[:-1] for each in special), "<b>", "[1]", " ", "\n", "the weather", "é"]
+    random = Random(0)
+    texts = ["".join(random.choices(parts, k=random.randint(1, 3))) for _ in range(200)]
+    expected = list(map(Reference(folder).encode, texts))
+    assert tokenize(texts, folder, special_tokens=True, bos=False, eos=False) == expected
+
+    spelling = sum(bool(set(ids) & set(special.values())) for ids in expected)
+    assert 0 < spelling < len(texts)
+    for _ in "cold", "warm":
+        notes = notes_of([{"text": text} for text in texts], folder)
+        assert notes == {"documents_that_spell_a_special_token": spelling}
+    assert "`special_tokens: true`" in call("info", "plan").out
+
+
+def test_special_tokens_reaches_a_model_that_looks_up_whole_words():
+    model = {"type": "WordLevel", "vocab": {word: n for n, word in enumerate(WORDS)}, "unk_token": "<unk>"}
+    assert tokenize(["a <pad> b"], write_tokenizer(model=model), special_tokens=True) == [[4, 3, 5, 2]]
+
+
+def test_special_tokens_false_shares_the_shard_of_an_input_without_the_key():
+    folder = write_tokenizer()
+    for options, shards in ({}, 1), ({"special_tokens": False}, 1), ({"special_tokens": True}, 2):
+        tokenize(["a <pad> b"], folder, **options)
+        assert len(list(Path(".planfeed").rglob("shard.json"))) == shards
+
+
+def test_a_bos_or_eos_that_a_document_gets_twice_is_counted():
+    folder = write_tokenizer(adds_bos=True)
+    records = [{"text": text} for text in ("<s> a </s>", "", "<s> a", "a </s>", "a </s> <s> b")]
+    notes = notes_of(records, folder, special_tokens=True)
+    assert notes == {"documents_that_spell_the_bos_or_eos_that_is_added": 3}
+    assert notes_of(records, folder, special_tokens=True, bos=False, eos=False) == {}
+    assert notes_of(records, folder, special_tokens=True, strip_tokens=[1, 2]) == {"stripped_tokens": 4}
+
+
+def test_locate_finds_text_whose_markers_became_tokens():
+    notes_of([{"text": "a b"}, {"text": "c a <pad> b"}], write_tokenizer(), special_tokens=True)
+    assert [each["record"] for each in ask("locate", "plan", "--text", "a <pad> b")["places"]] == [1]
+
+
+@pytest.mark.parametrize("record", [{"prompt": "a<|im_end|>", "response": "b"}, {"messages": chat("a", "b")}])
+def test_examples_always_have_special_tokens(record):
+    source = {"files": write_jsonl("a.jsonl", [record])}
+    folder = write_family("qwen")
+    assert records_of(source, tokenizer=folder, special_tokens=True) == records_of(source, tokenizer=folder)
+    with pytest.raises(PlanfeedError, match="Leave `special_tokens` out"):
+        records_of(source, tokenizer=folder, special_tokens=False)
+
+
+def test_special_tokens_needs_a_tokenizer_that_has_some():
+    with pytest.raises(PlanfeedError, match="`special_tokens` is true, and the tokenizer has no special"):
+        tokenize(["a<eos>"], "bytes", special_tokens=True)
 
 
 def test_text_that_the_tokenizer_cannot_spell_is_counted():

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -20,6 +21,7 @@ from planfeed.tools.audit.locate.ngrams import Patterns
 from planfeed.tools.audit.locate.queries import Query
 
 _END_OF_ANY_RECORD = 2**32 - 1
+_Encode = Callable[[list[str]], tuple[Array, Array]]  # as `Tokenizer.encode`
 
 
 @dataclass(frozen=True)
@@ -204,9 +206,10 @@ def matches_of(plan: Plan, asked: list[Query], ngram: int | None, tokenizer_name
     if plan.manifest.layout.fields or not asked:
         raise PlanfeedError("There is nothing to search: the plan holds fields, or no query was given.")
     tokenizer = tokenizer_of(plan, tokenizer_name) if any(isinstance(each, str) for each in asked) else None
+    encoders = _encoders_of(plan, tokenizer) if tokenizer else []
     tokens, lengths = [], []  # of each query's patterns
     for number, query in enumerate(asked):
-        forms = _forms_of(query, tokenizer)
+        forms = _forms_of(query, encoders)
         if not len(forms[0]):
             raise PlanfeedError(f"Query {number}, {brief(query)}, has no tokens.")
         windows = (sliding_window_view(form, min(ngram or len(form), len(form))) for form in forms)
@@ -232,13 +235,24 @@ def matches_passing(search: RecordSearch, matches: Matches) -> Matches:
     return Matches(matches[np.concatenate(kept)])
 
 
-def _forms_of(query: Query, tokenizer: Tokenizer | None) -> list[Array]:
+def _encoders_of(plan: Plan, tokenizer: Tokenizer) -> list[_Encode]:
+    """The ways in which the plan's inputs turn text into tokens."""
+    inputs = (each for source in plan.manifest.settings["sources"].values() for each in source["inputs"])
+    if any(each.get("special_tokens") for each in inputs):
+        return [tokenizer.encode, tokenizer.load_chat_tokenizer().encode]
+    return [tokenizer.encode]
+
+
+def _forms_of(query: Query, encoders: list[_Encode]) -> list[Array]:
     """The token sequences as which a query may appear in a record."""
     if not isinstance(query, str):
         return [np.array(query)]
-    if tokenizer is None:
+    if not encoders:
         raise PlanfeedError("The plan was made from token ids. Name their tokenizer with --tokenizer.")
     text = query.encode(errors="replace").decode()
-    plain, spaced = (tokenizer.encode([each])[1] for each in (text, " " + text))
-    # After a space a word often has other tokens. If the space only adds a token, `plain` finds both.
-    return [plain] if spaced[-len(plain) :].tolist() == plain.tolist() else [plain, spaced]
+    forms = []
+    for encode in encoders:
+        plain, spaced = (encode([each])[1] for each in (text, " " + text))
+        # After a space a word often has other tokens. If the space only adds a token, `plain` finds both.
+        forms += [plain] if spaced[-len(plain) :].tolist() == plain.tolist() else [plain, spaced]
+    return forms

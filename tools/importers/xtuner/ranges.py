@@ -97,11 +97,11 @@ def _shard_of_ranges(
     """
     recipe = ingested.shard.recipe
     tokenizer = corpus.tokenizer
-    is_altered = recipe.get("strip") or recipe.get("preprocess")
+    is_altered = recipe.get("strip") or recipe.get("preprocess") or recipe.get("special_tokens")
     if not (tokenizer and recipe.get("text")) or recipe["format"] != "jsonl" or is_altered:
         raise PlanfeedError(
             f"{ingested.path} has character ranges, so it must be JSON Lines read with `text`, and with "
-            "neither `preprocess` nor `strip_tokens`."
+            "neither `preprocess`, `strip_tokens` nor `special_tokens`."
         )
     if records[-1] >= ingested.shard.records:
         raise PlanfeedError(
