@@ -13,10 +13,12 @@ from planfeed.executor.collate.outputs import choose_outputs, offered_outputs
 from planfeed.executor.collate.packed import PackedCollator
 from planfeed.executor.read.reader import Reader
 from planfeed.executor.schedule import ScheduledBatch
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan.batch_columns import cells_dtype
+from planfeed.formats.plan.batch_columns import column_views
 from planfeed.formats.plan.checksums import RECORD, SHARD
-from planfeed.formats.plan.manifest import Layout, Manifest
+from planfeed.formats.plan.manifest import Layout, Manifest, StageSummary
+from planfeed.formats.plan.row_block import RowBlock
 
 _COLLATORS: dict[str, Callable[[Layout, Collection[str], BatchOptions], Collator]] = {
     "decoder_only": PackedCollator,
@@ -50,11 +52,8 @@ class BatchBuilder:
             stage.name: [name for name in self.names if name in stage.batch_columns or name not in columns]
             for stage in manifest.stages
         }
-        self._cells_dtypes = {
-            stage.name: cells_dtype(stage.batch_columns, manifest.cells_per_slice)
-            for stage in manifest.stages
-            if stage.batch_columns
-        }
+        # The latest block and stage, with the views of their columns. A mapped plan is always the same block.
+        self._columns: tuple[RowBlock | None, StageSummary | None, dict[str, Array]] = (None, None, {})
 
     def build(self, reader: Reader, scheduled: ScheduledBatch) -> Batch:
         arrays = self._collator.arrays(reader, scheduled)
@@ -76,12 +75,13 @@ class BatchBuilder:
     def _describe_slices(self, reader: Reader, scheduled: ScheduledBatch, arrays: dict[str, Any]) -> None:
         """Add the outputs with a value for each slice. They are copied from rows that the kernel checked."""
         block, slices = reader.rows.slices_of(scheduled)
-        stage = scheduled.stage
-        if stage.batch_columns:
-            cells = block.cells[slices].view(self._cells_dtypes[stage.name])
+        viewed_block, viewed_stage, columns = self._columns
+        if viewed_block is not block or viewed_stage is not scheduled.stage:
+            columns = column_views(block.cells, scheduled.stage.batch_columns)
+            self._columns = block, scheduled.stage, columns
         for name in self._per_slice:
-            if name in stage.batch_columns:
-                arrays[name] = cells[name].flatten()
+            if name in columns:
+                arrays[name] = columns[name][slices].copy()
             elif name == "slice_source":
                 arrays[name] = block.shards["source"][block.samples[slices, SHARD]].astype(self._dtype)
             elif name == "record_ids":

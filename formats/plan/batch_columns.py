@@ -5,9 +5,11 @@ start of its cell, and all other bytes are 0, as are the cells that only other s
 """
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
+
+from planfeed.formats.common.arrays import Array
 
 BatchColumnType: TypeAlias = Literal["float32", "int64", "bool"]
 BatchColumns: TypeAlias = Mapping[str, BatchColumnType]  # of one stage, by name
@@ -23,14 +25,9 @@ OUTPUT_NAMES = frozenset(
 )
 
 
-def cells_dtype(columns: BatchColumns, cells: int) -> np.dtype[Any]:
-    """The structured type of one slice's `cells` cells, with a field for each of a stage's columns."""
-    names = sorted(columns)
-    return np.dtype(
-        {
-            "names": names,
-            "formats": [columns[name] for name in names],
-            "offsets": [number * CELL.itemsize for number in range(len(names))],
-            "itemsize": cells * CELL.itemsize,
-        }
-    )
+def column_views(cells: Array, columns: BatchColumns) -> dict[str, Array]:
+    """Each of a stage's columns in its own type, as a view of some slices' cells."""
+    return {
+        name: cells[:, number : number + 1].view(columns[name])[:, 0]
+        for number, name in enumerate(sorted(columns))
+    }

@@ -13,7 +13,7 @@ import pyarrow as pa
 from planfeed.formats.common.arrays import Array, read_only
 from planfeed.formats.common.stopping import raise_if_stopped
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan.batch_columns import CELL, BatchColumnType, cells_dtype
+from planfeed.formats.plan.batch_columns import CELL, BatchColumnType, column_views
 from planfeed.formats.plan.row_block import NO_CELLS
 from planfeed.formats.shards.columns import column_chunks, columns_at
 from planfeed.formats.shards.shard import ColumnType, StoredColumn
@@ -99,14 +99,13 @@ class BatchColumnLookup(ExitStack):
         columns = {name: _stored(file, name) for name in self.types}
         key = tuple(columns.values())
         if key not in self._copies:
-            dtype = cells_dtype(self.types, self._width + 1)
-            self._copies[key] = self._scratch.tell() // dtype.itemsize
+            self._copies[key] = self._scratch.tell() // (CELL.itemsize * (self._width + 1))
             for chunk in column_chunks(self._store, columns, file.shard.records):
                 raise_if_stopped()
                 cells = np.zeros((chunk.end - chunk.start, self._width + 1), CELL)
                 cells[:, -1] = 1
-                for name, values in chunk.columns.items():
-                    cells.view(dtype)[name][:, 0], fits = _converted(values, self.types[name])
+                for name, view in column_views(cells, self.types).items():
+                    view[:], fits = _converted(chunk.columns[name], self.types[name])
                     cells[:, -1] &= fits
                 self._scratch.write(cells.data)
         return self._copies[key]
