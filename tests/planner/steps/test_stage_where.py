@@ -111,6 +111,7 @@ def test_no_token_comes_twice_within_an_epoch(seed):
         assert max(seen[token] for record in run.records[name] for token in record["tokens"]) <= run.repeat
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_shortening_or_extending_a_stage_keeps_the_past(seed):
     random = Random(seed)
