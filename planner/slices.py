@@ -12,7 +12,7 @@ from planfeed.formats.common.jit import helper, lean_kernel
 
 # Tokens `start:end` of a record. `position` is where the first of them lies in the shard's payload.
 SLICE = np.dtype([("shard", "u4"), ("record", "u4"), ("start", "u4"), ("end", "u4"), ("position", "i8")])
-_OPAQUE = np.dtype((np.void, SLICE.itemsize))  # NumPy copies this type faster: not field by field.
+OPAQUE = np.dtype((np.void, SLICE.itemsize))  # NumPy copies this type faster: not field by field.
 
 
 @helper
@@ -26,7 +26,25 @@ def lengths(slices: Array) -> Array:
 
 def join(parts: Sequence[Array]) -> Array:
     """Concatenate arrays of slices into a new array."""
-    return np.concatenate([part.view(_OPAQUE) for part in parts]).view(SLICE)
+    return np.concatenate([part.view(OPAQUE) for part in parts]).view(SLICE)
+
+
+def join_neighbours(slices: Array) -> Array:
+    """Join the slices of a record where one ends and another starts. Each stands where its first part stood.
+
+    A record that is repeated has slices that overlap. Their starts and ends are paired like brackets, which
+    makes the longest slices that can be made.
+    """
+    offsets = np.concatenate([slices["start"], slices["end"]])
+    edges = np.lexsort((offsets, np.tile(slices["record"], 2), np.tile(slices["shard"], 2)))
+    is_end = edges >= len(slices)  # At one offset the starts come first, so neighbours make an empty pair.
+    depths = np.cumsum(np.where(is_end, -1, 1)) + is_end
+    pairs = edges[np.argsort(depths, kind="stable")].reshape(-1, 2)
+    pairs = pairs[offsets[pairs[:, 0]] < offsets[pairs[:, 1]]]
+    starts, ends = pairs[np.argsort(pairs[:, 0])].T
+    joined = slices[starts]
+    joined["end"] = offsets[ends]
+    return np.asarray(joined)
 
 
 @dataclass(frozen=True)

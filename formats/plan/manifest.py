@@ -33,6 +33,7 @@ class StageSummary(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     hidden_size: int | None = None  # of `balance`. Without it, a slice's cost is that of attention alone.
     group_size: int | None = None  # `balance.group`
     batch_columns: dict[str, BatchColumnType] = {}
+    ramp_to: dict[str, int] = {}  # the weights at a ramp's end. A source that only they have is 0 in `mix`.
 
 
 class Selection(msgspec.Struct, frozen=True, kw_only=True):
@@ -171,6 +172,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     exclusions: int = 0  # the items of excluded.list
     imported: dict[str, int] | None = None  # for an imported order: its packs, by what became of them
     baked: Baked | None = None
+    order_notes: list[str] = []  # where `order_version` 2 would give a much better order
     caching: dict[str, Caching]  # by source
     payloads: list[Literal["store", "data", "url"]]  # where its shards' tokens lie
     store: FolderPaths

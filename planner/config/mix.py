@@ -93,14 +93,15 @@ def sources_by_name(sources: Mapping[str, "Source"]) -> dict[str, list[str]]:
 
 
 def mixed_sources(config: "Config", stage: int) -> list[str]:
-    """The sources to which a stage's mix gives a share, unless they are empty."""
+    """The sources to which a stage's `mix` or `ramp_to` gives a share, unless they are empty."""
     mix = config.stages[stage].mix
     if mix is None:
         return list(config.sources)
     sources_of = sources_by_name(config.sources)
     late = late_sources(config, stage)
     found = []
-    for entry in entries_of(mix, "mix"):
+    ramp_to = config.stages[stage].ramp_to
+    for entry in [*entries_of(mix, "mix"), *(entries_of(ramp_to, "ramp_to") if ramp_to else [])]:
         if entry.share and not entry.has_inner_mix:
             found += _sources_for(entry, config, sources_of)
     return [name for name in dict.fromkeys(found) if name not in late]

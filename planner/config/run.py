@@ -153,6 +153,8 @@ class Stage(StageOptions, frozen=True, kw_only=True):
     tokens: Number | None = None
     epochs: Count | None = None
     stop_after: Count | None = None
+    ramp_to: Mix | None = None
+    order_version: Literal[1, 2] | None = None  # `Config.stage_order_version` has the one that holds.
     exclude: list[Exclusion] = []
     where: dict[str, ConditionText] | None = None  # by source or group
     batch_columns: list[Name] | None = None  # `parse_config` fills in those that hold from before.
@@ -161,6 +163,8 @@ class Stage(StageOptions, frozen=True, kw_only=True):
         self._at_most_one("steps", "tokens", "epochs")
         if self.steps is self.tokens is self.epochs is None:
             raise ValueError("a stage needs a length: `steps`, `tokens` or `epochs`.")
+        if self.epochs and self.ramp_to is not None:
+            raise ValueError("`ramp_to` needs the stage's length in `steps` or `tokens`, and not `epochs`.")
         if self.seq_len % self.align:
             raise ValueError(f"`align` is {self.align}, which does not divide `seq_len`, {self.seq_len}.")
 
@@ -175,7 +179,7 @@ class Config(Settings, frozen=True, kw_only=True):
     passes_down: ClassVar = (StageOptions, SourceOptions, InputOptions)
 
     seed: Annotated[int, Meta(ge=0)] = 0
-    order_version: Literal[1] = 1
+    order_version: Literal[1, 2] = 1
     mesh: dict[str, Size] | None = None
     tokenizer: Uri | None = None
     tokenizer_revision: Name | None = None
@@ -215,6 +219,11 @@ class Config(Settings, frozen=True, kw_only=True):
     @property
     def most_batch_columns(self) -> int:
         return max(len(stage.batch_columns or []) for stage in self.stages)
+
+    def stage_order_version(self, stage: int) -> int:
+        """A stage's own `order_version`, or else that of the stage before, or of the top level."""
+        given = (each.order_version for each in reversed(self.stages[: stage + 1]))
+        return next(filter(None, given), self.order_version)
 
     def stage_conditions(self, stage: int, source: str) -> dict[str, str]:
         """The conditions that a source's records must pass in a stage, by their key paths."""
@@ -264,6 +273,8 @@ def parse_config(raw: Any, overrides: Mapping[str, Any]) -> Config:
         if name in names[:number]:
             raise PlanfeedError(f"stages[{number}].name: an earlier stage is named {name!r} too. Rename one.")
         _check_mix(config, number, f"stages[{number}].mix" if "stages" in given else "mix")
+        if stage.ramp_to is not None:
+            check_mix(config, number, stage.ramp_to, f"stages[{number}].ramp_to")
         _check_where(config, stage, f"stages[{number}].where")
         _check_batch(config, stage, name)
         _check_grouping(config, number, name)

@@ -30,9 +30,12 @@ def columns_to_store(config: Config, source: str, settings: Input) -> ColumnsToS
         for key_path, text in config.stage_conditions(number, source).items():
             required = dict.fromkeys(parse_condition(text).columns, key_path) | required
         optional += [name for entry in stage.exclude if not entry.file for name in entry.columns]
-        if stage.mix is None or stage.mix.get(source):
+        mixes = stage.mix or {}, stage.ramp_to or {}
+        if stage.mix is None or any(mix.get(source) for mix in mixes):
             required = dict.fromkeys(stage.batch_columns or [], "batch_columns") | required
         # An evaluation plan has all the sources, and the first stage's columns.
-        elif any(map(stage.mix.get, config.groups_of(source))) or (config.holdout and number == 0):
+        elif any(mix.get(group) for mix in mixes for group in config.groups_of(source)) or (
+            config.holdout and number == 0
+        ):
             optional += stage.batch_columns or []
     return ColumnsToStore(required, optional)

@@ -90,6 +90,7 @@ def differences(old: Plan, new: Outline, step: int) -> list[str]:
             "", _without(was.settings, "sources", "stages"), _without(new.settings, "sources", "stages")
         ),
         *_stage_changes(was, new, last_shared),
+        *_order_version_changes(was, new, last_shared),
         *changed_exclusion_files(was.settings, new.settings, was.stage_at(last_shared) + 1),
         *_exclusion_changes(was, new, sources, last_shared),
         *_default_mix_changes(was, new),
@@ -113,7 +114,21 @@ def _length_of(plan: Outline, stage: int) -> dict[str, Any]:
 def _step_settings(plan: Outline, step: int) -> dict[str, Any]:
     """The settings of a step's stage that decide what each of its steps holds."""
     stage = plan.settings["stages"][plan.stage_at(step)]
-    return _without(stage, *_LENGTH_KEYS, *_HARMLESS, "exclude", ENTRIES_KEY)
+    lengths = ["stop_after"] if stage.get("ramp_to") else _LENGTH_KEYS  # A ramp's length sets its slope.
+    return _without(stage, *lengths, *_HARMLESS, "exclude", "order_version", ENTRIES_KEY)
+
+
+def _order_version_changes(old: Outline, new: Outline, last_step: int) -> Iterator[str]:
+    """The first stage that begins under another `order_version`, which matters from the second stage on."""
+    for stage in range(1, new.stage_at(last_step) + 1):
+        was = old.config.stage_order_version(old.stage_at(new.stage_starts[stage]))
+        now = new.config.stage_order_version(stage)
+        if was != now:
+            yield (
+                f"stages[{stage}] began under order_version {was}, and begins under {now}. Change it only on "
+                "a stage that is still to come"
+            )
+            return
 
 
 def _is_grouped(plan: Outline, step: int) -> bool:
@@ -128,13 +143,19 @@ def _shares_of(plan: Outline, step: int) -> dict[str, tuple[Fraction, float | No
     return {each.name: (each.share, each.temperature) for each in entries if each.share}
 
 
+def _names_in_mixes(plan: Outline, step: int) -> set[str]:
+    ramp_to = plan.config.stages[plan.stage_at(step)].ramp_to
+    at_end = entries_of(ramp_to, "ramp_to") if ramp_to else []
+    return {*_shares_of(plan, step), *(each.name for each in at_end if each.share)}
+
+
 def _joined_groups(old: Outline, new: Outline, last_step: int) -> Iterator[str]:
     """The sources that are in a group of some step's mix only in the new plan."""
     seen: set[str] = set()
     for start in sorted({start for start in (*old.stage_starts, *new.stage_starts) if start <= last_step}):
         stage = new.stage_at(start)
-        named = _shares_of(new, start)
-        groups = named.keys() & _shares_of(old, start).keys()
+        named = _names_in_mixes(new, start)
+        groups = named & _names_in_mixes(old, start)
         known = {*seen, *named, *mixed_sources(old.config, old.stage_at(start))}
         for name in mixed_sources(new.config, stage):
             if name not in known and groups.intersection(groups_above(name)):
@@ -310,7 +331,7 @@ def _changes(key_path: str, was: Any, now: Any) -> Iterator[str]:
         return
     if isinstance(was, dict) and isinstance(now, dict):
         # The keys of a mix and of a stage's `where` are names of sources, which may be any word.
-        ignored = () if key_path.endswith((".mix", ".where")) else _HARMLESS
+        ignored = () if key_path.endswith((".mix", ".ramp_to", ".where")) else _HARMLESS
         for key, before, after in changed_settings(was, now, ignored):
             yield from _changes(f"{key_path}.{key}".lstrip("."), before, after)
     elif key_path.endswith(".inputs") and len(was) == len(now):

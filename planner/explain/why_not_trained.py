@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,7 @@ _UNREAD = _Reason("unread", "the run ends before its turn")
 
 _IF_DRAWN_THERE = ", if its turn came there; otherwise the run ends before its turn"
 _IF_PACKED_AT = ", if its window was packed at seq_len {:,}; otherwise the run ends before its turn"
+_IF_CLOSED_AT = ", if its window closed while seq_len was {:,}; otherwise the run ends before its turn"
 
 # Reasons to try in turn, each with the gaps that it applies to: a mask, or one answer for all.
 _Candidates = Iterator[tuple[Array | bool, _Reason]]
@@ -132,6 +134,10 @@ class _ShardReplay:
         }
         self._passing_at = partial(passing_at, store, line.columns, self._index.offsets)
         self._seq_lens = [stage.seq_len for stage in stages or manifest.stages]
+        self._makes_records_whole = any(
+            before.seq_len < stage.seq_len and config.stage_order_version(at) > 1
+            for at, (before, stage) in enumerate(pairwise(manifest.stages), 1)
+        )
 
     def reasons(self, gaps: Gaps) -> Iterator[tuple[int, dict[str, Any]]]:
         lengths = self._index.offsets[gaps.records + 1] - self._index.offsets[gaps.records]
@@ -249,12 +255,24 @@ class _ShardReplay:
         whole_record_rule = TOO_LONG if self._rules["too_long"] == DROP else NO_TARGETS
         catalog = Catalog(cataloged, read_only(self._index.targets), self._rules, self._layout, {}, [])
         shortest = min(self._seq_lens)
-        for seq_len, caveat in [(max(self._seq_lens), ""), (shortest, _IF_PACKED_AT.format(shortest))]:
+        cases = [(max(self._seq_lens), ""), (shortest, _IF_PACKED_AT.format(shortest))]
+        if self._makes_records_whole:
+            cases[1:] = [(shortest, _IF_CLOSED_AT.format(shortest))] if self._has_drops_for_length() else []
+        for seq_len, caveat in cases:
             slices = slices_of_records(cataloged.copy(), catalog)
-            rows, _ = pack(slices, catalog, RowShape(seq_len, "none", 1), None, no_drops(), is_last=True)
+            rows, *_ = pack(slices, catalog, RowShape(seq_len, "none", 1), None, no_drops(), is_last=True)
             is_dropped = ~_meets(rows.slices, gaps)
             yield is_dropped & np.isin(gaps.records, rows.slices["record"]), _reason(TRUNCATED, caveat)
             yield is_dropped, _reason(whole_record_rule, caveat)
+
+    def _has_drops_for_length(self) -> bool:
+        """By the plan's accounts. It has none if every such record was made whole again."""
+        accounts = self._manifest.sources.values()
+        if self._rules["too_long"] == DROP:
+            return any(DROP_RULES[TOO_LONG].name in account.dropped for account in accounts)
+        return any(
+            account.truncated or DROP_RULES[NO_TARGETS].name in account.dropped for account in accounts
+        )
 
     def _skipped(self, gaps: Gaps) -> _Candidates:
         yield gaps.is_skipped, _reason(SKIP_STEPS)

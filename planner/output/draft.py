@@ -146,6 +146,7 @@ class PlanOutput(ExitStack):
             skipped_slices=self._skipped_slices,
             exclusions=len(corpus.exclusions),
             imported=run.imported,
+            order_notes=list(run.order_notes),
             caching=plan_caching(corpus.config, corpus.ingested_files, run.accounts, run.stages),
             payloads=self.table.payloads,
             store=folder_paths(corpus.store.root, self._draft.target),

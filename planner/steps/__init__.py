@@ -4,7 +4,7 @@ run             joins the parts below, stage after stage
 order           which record a source draws at each position of an epoch
 pack            a window of records becomes rows, with best_fit for that packing
 source_stream   order and pack, as one source's endless stream of rows
-fair_queue      which source gives the next row
+shares/         which source gives the next row, and what each is owed
 mix             the streams' rows become the steps of a stage
 weights         a stage's mix becomes a weight for each source
 stages          a stage's batch sizes

@@ -1,6 +1,6 @@
 """Mix: the rows of the sources' streams become the steps of each stage.
 
-The fair queue (fair_queue.py) decides which source gives each pick: one row, or a whole step under
+The fair queue (shares/) decides which source gives each pick: one row, or a whole step under
 `batching: per_source`. It copies rows in a kernel until some source runs low. This module then has that
 source's stream make more rows, and decides when a stage ends:
 
@@ -22,8 +22,8 @@ row that fills the stage's last step, and the rows that still wait are given bac
 Invariants:
 
 - Each source's rows are taken in the order of its stream, and none is skipped or taken twice.
-- Shares are counted from zero when the weights or `mix_by` change, a round begins or a source drops out.
-  Otherwise the count carries over, so a stage first makes up what the stage before it left owing.
+- Shares are counted from zero when a round begins or a source drops out. shares/count.py says what a stage
+  takes over from the stage before it.
 - While a source's queue is open, the fair queue knows how far it has got, and `stream.taken` may be behind.
   `_update_taken` brings it up to date before the stream is used.
 """
@@ -33,13 +33,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.manifest import StepRun
 from planfeed.planner.config.run import Ramp, Stage
 from planfeed.planner.slices import SLICE, Rows, join, lengths
 from planfeed.planner.steps.balance.bands import Bands
-from planfeed.planner.steps.fair_queue import DONE, NEEDS_ROOM, FairQueue, ServeRules
+from planfeed.planner.steps.shares.count import ShareCount
+from planfeed.planner.steps.shares.fair_queue import DONE, NEEDS_ROOM, FairQueue, ServeRules
+from planfeed.planner.steps.shares.ramp import MixRamp
 from planfeed.planner.steps.source_stream import SourceStream
 from planfeed.planner.steps.stages import no_steps_error, step_runs
 
@@ -55,26 +58,34 @@ class Mixer:
         self._streams = sorted(streams, key=lambda stream: stream.name)  # so that ties go by name
         self._source_of_shard = source_of_shard
         self._fair_queue = FairQueue(len(streams))  # with a queue for each stream
-        self._mix_by = ""  # of the latest stage
-        self._ramp: int | Ramp = 0  # its `global_batch_size`
+        self._shares = ShareCount(self._fair_queue)
+        self._ramp: int | Ramp = 0  # the latest stage's `global_batch_size`
         self._ramp_steps = 0  # the steps made since that setting last changed
 
     def steps(
-        self, name: str, stage: Stage, mix: Mapping[str, int], bands: Bands | None
+        self,
+        name: str,
+        stage: Stage,
+        mix: Mapping[str, int],
+        ramp_to: Mapping[str, int],
+        bands: Bands | None,
+        order_version: int,
     ) -> Iterator[tuple[Rows, int]]:
         """The stage's rows in chunks of whole steps, each with its batch size. `bands` groups the rows."""
-        weights = [mix.get(stream.name, 0) for stream in self._streams]
-        if stage.epochs:
-            self._fair_queue.restart(0)  # A weight of 0 closes every queue. Each round opens them.
-        elif stage.mix_by != self._mix_by or weights != self._fair_queue.weights.tolist():
-            self._fair_queue.restart(weights)
-        self._mix_by = stage.mix_by
         if stage.global_batch_size != self._ramp:
             self._ramp = stage.global_batch_size
             self._ramp_steps = 0
+        weights = [mix.get(stream.name, 0) for stream in self._streams]
+        mix_ramp = None
+        if ramp_to and ramp_to != mix:
+            last = [ramp_to.get(stream.name, 0) for stream in self._streams]
+            runs = list(step_runs(replace(stage, stop_after=None), self._ramp_steps))
+            mix_ramp = MixRamp(weights, last, runs, counts_rows=stage.mix_by == "rows")
+            weights = [weight or min(1, other) for weight, other in zip(weights, last, strict=True)]
+        self._shares.begin_stage(stage, weights, mix_ramp, order_version)
 
         mixer = _StageMixer(
-            name, stage, weights, self._streams, self._fair_queue, self._source_of_shard, bands
+            name, stage, weights, self._streams, self._fair_queue, self._source_of_shard, bands, mix_ramp
         )
         for run in step_runs(stage, self._ramp_steps):
             yield from mixer.chunks(run)
@@ -84,6 +95,10 @@ class Mixer:
         if not mixer.steps:
             raise no_steps_error(name, stage, mixer.rows_available(), self._ramp_steps)
         self._ramp_steps += mixer.steps
+
+    def missed_shares(self) -> dict[str, float]:
+        """After the last stage: the multiple of its share that a source got, if version 1 made it miss."""
+        return {self._streams[number].name: multiple for number, multiple in self._shares.missed_shares()}
 
 
 class _StageMixer:
@@ -98,6 +113,7 @@ class _StageMixer:
         fair_queue: FairQueue,
         source_of_shard: Sequence[str],
         bands: Bands | None,
+        mix_ramp: MixRamp | None,
     ) -> None:
         self.steps = 0  # handed on so far
         self.is_out_of_rounds = False
@@ -108,6 +124,7 @@ class _StageMixer:
         self._fair_queue = fair_queue
         self._source_of_shard = source_of_shard
         self._bands = bands
+        self._mix_ramp = mix_ramp
         self._rounds_left = stage.epochs or 0
         self._batch_size = stage.batch_sizes[0]
         self._rules = self._rules_for(stage.batch_sizes[0])
@@ -163,10 +180,24 @@ class _StageMixer:
 
     def _fill_chunk(self, most_rows: int) -> Rows:
         """A new chunk, whose first `_filled` rows are set. It ends in mid-step only if the rounds run out."""
-        chunk = self._chunk = Rows(np.zeros(most_rows + 1, np.int64), np.empty(self._slices_per_chunk, SLICE))
+        self._chunk = Rows(np.zeros(most_rows + 1, np.int64), np.empty(self._slices_per_chunk, SLICE))
         self._filled = 0
+        if self._mix_ramp is None:
+            self._serve_until(most_rows)
+            return self._chunk
+        end = 0
+        while self._filled == end < most_rows:  # Serving stops sooner once the chunk has enough slices.
+            start = self._filled
+            end = min(most_rows, start + self._mix_ramp.rows_at_same_weights(self._fair_queue))
+            self._serve_until(end)
+            self._mix_ramp.count(self._chunk.between(start, self._filled))
+        return self._chunk
+
+    def _serve_until(self, end: int) -> None:
+        chunk = self._chunk
         while self._ensure_open_queue():
-            status, self._filled = self._fair_queue.serve(self._rules, chunk, self._filled)
+            out = Rows(chunk.boundaries[: end + 1], chunk.slices)
+            status, self._filled = self._fair_queue.serve(self._rules, out, self._filled)
             if status == DONE:
                 break
             if status == NEEDS_ROOM:
@@ -175,7 +206,6 @@ class _StageMixer:
             else:  # It is the number of a queue that has run low.
                 self._update_taken(status)
                 self._refill(status)
-        return chunk
 
     def _whole_steps(self, chunk: Rows) -> Rows:
         """The chunk's filled rows, with a short last step given back or padded."""
@@ -283,7 +313,10 @@ class _StageMixer:
             if own := by_source[stream.name]:
                 stream.give_back_older(own)
                 tokens = int(lengths(Rows.joined(own).slices).sum())
-                self._fair_queue.refund(number, len(own) if self._rules.counts_rows else tokens)
+                cost = len(own) if self._rules.counts_rows else tokens
+                if self._stage.epochs:  # Some rows may be from before the round's count began.
+                    cost = min(cost, int(self._fair_queue.served[number]))
+                self._fair_queue.refund(number, cost)
 
     def _by_source(self, rows: Rows) -> dict[str, list[Rows]]:
         rows = Rows(rows.boundaries, join([rows.slices]))  # A copy, so as not to keep the whole chunk alive.

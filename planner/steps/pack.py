@@ -1,7 +1,7 @@
 """Pack: the slices of one window become rows.
 
 `pack` applies `too_long`, cuts the slices to fit, gives each a row by the stage's `packing`, and then
-shuffles the rows.
+shuffles the rows. `made_whole` undoes the first two, for slices that longer rows will hold.
 """
 
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ from planfeed.formats.common.intrinsics import scale
 from planfeed.formats.common.jit import lean_kernel
 from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.catalog.build import Catalog
-from planfeed.planner.catalog.shard_rules import DROP, ERROR, SPLIT, count_targets
+from planfeed.planner.catalog.shard_rules import DROP, ERROR, SPLIT, TRUNCATE, count_targets
 from planfeed.planner.drop_reasons import NO_TARGETS, TOO_LONG, TRUNCATED, count_drop
-from planfeed.planner.slices import SLICE, Rows, join, length
+from planfeed.planner.slices import SLICE, Rows, join, join_neighbours, length, lengths
 from planfeed.planner.steps.best_fit import best_fit
 
 
@@ -46,17 +46,20 @@ def pack(
     drops: Array,
     *,
     is_last: bool,
-) -> tuple[Rows, Array]:
-    """Returns the window's rows, and the slices to carry into the next window. `slices` is overwritten.
+) -> tuple[Rows, Array, Array]:
+    """Returns the window's rows, the slices to carry into the next window, and those dropped for length.
 
+    `slices` is overwritten.
     Only `concat` carries slices: those of its unfinished last row, unless the window `is_last` in its epoch.
     """
     seq_len = shape.seq_len
     sides = catalog.layout.slices_per_record
     is_concat = shape.packing == "concat"
+    dropped = np.empty(len(slices), SLICE)
     count, tokens, refused = _apply_too_long(
-        slices, sides, catalog.rules, catalog.target_ranges, seq_len, drops
+        slices, sides, catalog.rules, catalog.target_ranges, seq_len, drops, dropped
     )
+    dropped = join([dropped[: len(slices) - count]])
     if refused:
         shard, record, *_ = slices[count].item()
         raise PlanfeedError(
@@ -84,7 +87,57 @@ def pack(
     if shuffle is not None:
         _shuffle(row_positions, shuffle)
     _gather(cut[:in_rows], row_of[:in_rows], row_positions, packed.boundaries, packed.slices)
-    return packed, join([cut[in_rows:count]])  # A copy, so as not to keep all of `cut` alive.
+    return packed, join([cut[in_rows:count]]), dropped  # Copies, so as not to keep larger arrays alive.
+
+
+def made_whole(unused: Array, dropped: Array, catalog: Catalog, inputs: Array, drops: Array) -> Array:
+    """A source's unused slices, uncut as far as they are neighbours, and then its records in `dropped`.
+
+    What returns is taken off `drops`. `inputs` are the source's, in the catalog.
+    """
+    sides = catalog.layout.slices_per_record
+    too_long = catalog.rules["too_long"]
+    # The two sides of a record are neighbours too, and are never split.
+    slices = join([join_neighbours(unused) if sides == 1 else unused, dropped])
+
+    for rule, action in (TOO_LONG, DROP), (NO_TARGETS, TRUNCATE):
+        own = dropped[too_long[dropped["shard"]] == action]
+        drops[rule] -= lengths(own).sum(), len(own) // sides
+
+    may_be_truncated = too_long[slices["shard"]] == TRUNCATE
+    before = slices[may_be_truncated]
+    records = before[::sides].copy()
+    _find_entries(records, catalog.entries, inputs)
+    slices[may_be_truncated] = after = slices_of_records(records, catalog)
+    regained = (lengths(after) - lengths(before)).reshape(-1, sides).sum(axis=1)
+    drops[TRUNCATED] -= regained.sum(), np.count_nonzero(regained)
+    return slices
+
+
+def usable_lengths(slices: Array, catalog: Catalog, seq_len: int) -> Array:
+    """About how many tokens of each slice `too_long` leaves at this `seq_len`."""
+    too_long = catalog.rules["too_long"][slices["shard"]]
+    whole = lengths(slices)
+    return np.where((whole <= seq_len) | (too_long == SPLIT), whole, seq_len * (too_long == TRUNCATE))
+
+
+@lean_kernel
+def _find_entries(slices: Array, entries: Array, inputs: Array) -> None:
+    """Replace each slice by its record's catalog entry. An input's entries are sorted by shard and record."""
+    for i in range(len(slices)):
+        wanted = slices[i]["shard"], slices[i]["record"]
+        for number in range(len(inputs)):
+            low = inputs[number]["first_entry"]
+            high = low + inputs[number]["records"] - 1
+            while low < high:
+                middle = (low + high) >> 1
+                if (entries[middle]["shard"], entries[middle]["record"]) < wanted:
+                    low = middle + 1
+                else:
+                    high = middle
+            if (entries[low]["shard"], entries[low]["record"]) == wanted:
+                slices[i] = entries[low]
+                break
 
 
 def slices_of_records(records: Array, catalog: Catalog) -> Array:
@@ -109,12 +162,13 @@ def _split_at_targets(pairs: Array, rules: Array, target_ranges: Array) -> None:
 
 @lean_kernel
 def _apply_too_long(
-    slices: Array, sides: int, rules: Array, target_ranges: Array, seq_len: int, drops: Array
+    slices: Array, sides: int, rules: Array, target_ranges: Array, seq_len: int, drops: Array, dropped: Array
 ) -> tuple[int, int, bool]:
     """Drop or truncate, in place, the records that exceed `seq_len` and may not be split.
 
     A record is `sides` slices, which is 1 or 2. Returns the slices kept, their tokens, and False. If a record
     is refused, returns instead the index of its first slice, the tokens of its longest side, and True.
+    The slices that are not kept are written to `dropped`.
     """
     kept_slices = 0
     kept_tokens = 0
@@ -126,6 +180,8 @@ def _apply_too_long(
             rule = rules[last["shard"]]
             if rule["too_long"] == ERROR:
                 return i, longest, True
+            dropped[i - kept_slices] = first  # They are overwritten if the record is kept after all.
+            dropped[i - kept_slices + sides - 1] = last
             if rule["too_long"] == DROP:
                 count_drop(drops, TOO_LONG, tokens)
                 continue

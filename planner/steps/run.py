@@ -27,7 +27,7 @@ from planfeed.planner.steps.mix import Mixer
 from planfeed.planner.steps.pack import RowShape
 from planfeed.planner.steps.skip import Skipper
 from planfeed.planner.steps.source_stream import SourceStream
-from planfeed.planner.steps.token_accounts import close_account
+from planfeed.planner.steps.token_accounts import close_account, cut_records_note, missed_shares_note
 from planfeed.planner.steps.weights import Weigher
 
 CHUNKS_BEHIND = 2  # mixed, and not yet finalized and written
@@ -42,6 +42,7 @@ class Run:
     finalizer: Finalizer
     imbalance: Imbalance | None
     imported: dict[str, int] | None = None
+    order_notes: Sequence[str] = ()
 
 
 class StepSink(Protocol):
@@ -83,25 +84,31 @@ def plan_run(
         sink.add_steps(finalizer.finalize(balanced, batch_size, shape_key, cells, bool(stage.group_size)))
 
     summaries = []
+    order_notes = []
     stages = zip(config.stage_names, config.stages, filters, strict=True)
     for number, (name, stage, stage_filters) in enumerate(stages):
         sink.begin_stage()
         shape = RowShape(stage.seq_len, stage.packing, stage.align)
+        order_version = config.stage_order_version(number)
         for stream in streams:
-            stream.reshape(shape, stage_filters[stream.name])
+            stream.reshape(shape, stage_filters[stream.name], order_version)
         weights = weigher.whole_weights(number, stage_filters, stage.mix)
         if holdout is not None:
             weights = _weights_of_sources_with_rows(weights, streams, holdout)
-        columns.begin_stage(stage, weights)
+        ramp_to = (
+            weigher.whole_weights(number, stage_filters, stage.ramp_to, "ramp_to") if stage.ramp_to else {}
+        )
+        mixed = weights | {source: 0 for source in ramp_to if source not in weights}
+        columns.begin_stage(stage, mixed)
         bands = Bands(stage.group_size, stage, layout.sides, config.limits) if stage.group_size else None
-        is_shuffled = all(config.sources[source].shuffle for source in weights)
+        is_shuffled = all(config.sources[source].shuffle for source in mixed)
         reorder = bool(stage.balance) and is_shuffled and bands is None
 
         first_step = finalizer.steps
         tokens_before = finalizer.tally["tokens"].copy()
         steps_of_size: dict[int, int] = defaultdict(int)
         with SerialWorker("finalize", CHUNKS_BEHIND) as follower:
-            for rows, batch_size in mixer.steps(name, stage, weights, bands):
+            for rows, batch_size in mixer.steps(name, stage, weights, ramp_to, bands, order_version):
                 for chunk, is_skipped in skipper.split(rows, batch_size):
                     as_mixed = None if bands is None else bands.take_costs_as_mixed(len(chunk))
                     if is_skipped:
@@ -123,10 +130,13 @@ def plan_run(
                 group_size=stage.group_size,
                 batch_columns=columns.types,
                 spans=[StepRun(steps, size) for size, steps in steps_of_size.items()],
-                mix=weights,
-                tokens={source: tokens[source] for source in weights},
+                mix=mixed,
+                ramp_to=ramp_to,
+                tokens={source: tokens[source] for source in mixed},
             )
         )
+        order_notes += cut_records_note(name, streams, tokens)
+    order_notes += missed_shares_note(mixer.missed_shares())
     skipper.check(finalizer.steps)
 
     shards = defaultdict(list)
@@ -136,7 +146,7 @@ def plan_run(
         stream.name: close_account(stream, shards[stream.name], tally, skipped)
         for stream, tally, skipped in zip(streams, finalizer.tally, skipper.drops, strict=True)
     }
-    return Run(summaries, accounts, finalizer, balancer.imbalance())
+    return Run(summaries, accounts, finalizer, balancer.imbalance(), order_notes=order_notes)
 
 
 def _as_samples(slices: Array) -> Array:

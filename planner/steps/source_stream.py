@@ -22,6 +22,9 @@ window of their own, whose first row is number 4. Then the third window's record
 A stage's `where` passes over some of a window's records, and they count as dropped. On going back to the open
 window, the stream draws it again to find them, and adds them to its unused slices for the new stage to judge.
 
+If the rows grow under `order_version` 2, the unused slices are first made whole (pack.py), and the records
+that the open window dropped for their length join them.
+
 Invariants:
 
 - `queue_start <= taken <= rows_made`. `queue` and then `_unqueued` hold the rows from `queue_start` on.
@@ -43,9 +46,16 @@ from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.stage_filter import NO_FILTER, StageFilter, epoch_tokens
 from planfeed.planner.config.run import Config, WindowShuffle
 from planfeed.planner.drop_reasons import DROP_RULES, EXCLUDE, NOT_DRAWN, RECORDS, WHERE, no_drops
-from planfeed.planner.slices import SLICE, Rows, join, lengths
+from planfeed.planner.slices import OPAQUE, SLICE, Rows, join, lengths
 from planfeed.planner.steps.order import Drawn, EpochOrder, draw, shuffle_code
-from planfeed.planner.steps.pack import RowShape, RowShuffle, pack, slices_of_records
+from planfeed.planner.steps.pack import (
+    RowShape,
+    RowShuffle,
+    made_whole,
+    pack,
+    slices_of_records,
+    usable_lengths,
+)
 
 # If an epoch draws only a sample of the records, it may by chance draw only ones that are dropped.
 _MOST_EMPTY_SAMPLES = 200
@@ -68,6 +78,7 @@ class Cursor:
     carried: Array
     repack: bool  # whether those slices are the whole next window
     drops: Array  # since the start of the run
+    too_long: Array  # the slices that its window dropped for their length, in any of its packings
     before: "Cursor | None" = None  # what its window was made from, if this stage's filter made that window
 
 
@@ -98,6 +109,10 @@ class SourceStream:
         # How rows are made in this stage.
         self._shape = RowShape(0, "", 1)
         self._filter = NO_FILTER
+        # Since the rows last grew under version 1: the tokens of the window that was open, as far as no stage
+        # has taken as many, and the share of them that version 2 would have made whole.
+        self._stale_tokens = 0
+        self._stale_cut_share = 0.0
 
         self.taken = 0  # the rows that the mixer has taken, and so the number of the next
         self.queue = Rows.none()
@@ -113,6 +128,7 @@ class SourceStream:
                 carried=np.zeros(0, SLICE),
                 repack=False,
                 drops=no_drops(),
+                too_long=np.zeros(0, SLICE),
             )
         ]
 
@@ -135,16 +151,44 @@ class SourceStream:
         """The tokens to expect in an epoch, after this stage's `where` and exclusions."""
         return epoch_tokens(self._catalog, self.name, self._filter)
 
-    def reshape(self, shape: RowShape, stage_filter: StageFilter) -> None:
-        """Begin a stage. If it has another row shape, `where` or exclusions, go back to the open window.
-
-        That window's unused slices are packed again as they are: a record that was split or truncated for the
-        old `seq_len` is not made whole again.
-        """
+    def reshape(self, shape: RowShape, stage_filter: StageFilter, order_version: int) -> None:
+        """Begin a stage. If it has another row shape, `where` or exclusions, go back to the open window."""
         if shape != self._shape or not stage_filter.keeps_same_records(self._filter):
             self._reopen_window()
+        if shape.seq_len != self._shape.seq_len:
+            self._stale_tokens = 0
+        if shape.seq_len > self._shape.seq_len and self._cursors[0].windows:
+            self._grow(shape.seq_len, order_version)
         self._shape = shape
         self._filter = stage_filter
+
+    def count_tokens_left_cut(self, tokens: int) -> float:
+        """Of the tokens that a stage took: about how many version 1 left cut or replaced, and 2 would not."""
+        stale = min(tokens, self._stale_tokens)
+        self._stale_tokens -= stale
+        return stale * self._stale_cut_share
+
+    def _grow(self, seq_len: int, order_version: int) -> None:
+        """Make the reopened window's records whole. Under version 1, only measure what that would change."""
+        (cursor,) = self._cursors
+        drops = cursor.drops.copy()
+        whole = made_whole(cursor.carried, cursor.too_long, self._catalog, self.source.inputs, drops)
+        if order_version == 1:
+            usable = usable_lengths(whole, self._catalog, seq_len)
+            self._stale_tokens = int(usable.sum())
+            is_same = np.isin(whole.view(OPAQUE), cursor.carried.view(OPAQUE))
+            self._stale_cut_share = int(usable[~is_same].sum()) / max(1, self._stale_tokens)
+            return
+        if len(cursor.too_long):
+            whole = self._with_returned_records(whole)
+        self._cursors = [
+            replace(cursor, carried=whole, repack=len(whole) > 0, drops=drops, too_long=whole[:0].copy())
+        ]
+
+    def _with_returned_records(self, slices: Array) -> Array:
+        """Take note that records came back into the open window, and put its slices in their order."""
+        self._reopened_epoch = self.round_epoch
+        return slices if self._shuffle else slices[np.lexsort((slices["record"], slices["shard"]))]
 
     def _reopen_window(self) -> None:
         """Forget the rows that are not taken, and carry what the open window has left into a new one."""
@@ -156,10 +200,7 @@ class SourceStream:
             _, passed_over, _ = self._draw_window(cursor.before, window_drops)
             drops[WHERE] -= window_drops[WHERE]
             if len(passed_over):
-                unused = join([unused, passed_over])
-                if not self._shuffle:  # Keep the files' order.
-                    unused = unused[np.lexsort((unused["record"], unused["shard"]))]
-                self._reopened_epoch = self.round_epoch
+                unused = self._with_returned_records(join([unused, passed_over]))
         self._cursors = [
             replace(cursor, rows=self.taken, carried=unused, repack=len(unused) > 0, drops=drops, before=None)
         ]
@@ -268,7 +309,7 @@ class SourceStream:
         slices, _, drawn = self._draw_window(cursor, drops)
         shuffle = RowShuffle(self._rows_key, cursor.epoch, cursor.windows) if self._shuffle else None
         is_last = drawn.next_position == self.source.slots
-        rows, carried = pack(slices, self._catalog, self._shape, shuffle, drops, is_last=is_last)
+        rows, carried, too_long = pack(slices, self._catalog, self._shape, shuffle, drops, is_last=is_last)
         return rows, Cursor(
             rows=cursor.rows + len(rows),
             epoch=cursor.epoch,
@@ -278,6 +319,7 @@ class SourceStream:
             carried=carried,
             repack=False,
             drops=drops,
+            too_long=join([cursor.too_long, too_long]) if cursor.repack else too_long,
             before=replace(cursor, before=None) if self._filter.conditions else None,
         )
 

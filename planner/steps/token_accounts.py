@@ -1,7 +1,7 @@
-"""Where each source's tokens went."""
+"""Where each source's tokens went, and notes on what `order_version` 1 cost."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from planfeed.formats.common.arrays import Array
@@ -22,6 +22,7 @@ from planfeed.planner.drop_reasons import (
 from planfeed.planner.slices import lengths
 from planfeed.planner.steps.source_stream import Cursor, SourceStream
 
+_NOTED_CUT_SHARE = 0.01  # of a stage's tokens
 _UNASKED = [number for number, rule in enumerate(DROP_RULES) if rule.is_unasked]
 _BEFORE_PACKING = [*rules_of(Phase.DRAW, Phase.EXCLUDE), WHERE]  # In a cursor, WHERE is a stage's.
 
@@ -71,6 +72,30 @@ def close_account(stream: SourceStream, shards: Sequence[Shard], tally: Any, ski
             notes=source.notes,
         ),
     )
+
+
+def cut_records_note(stage: str, streams: Sequence[SourceStream], tokens: Mapping[str, int]) -> list[str]:
+    """Call this after each stage, with the tokens that it took of each source."""
+    left_cut = sum(stream.count_tokens_left_cut(tokens[stream.name]) for stream in streams)
+    share = left_cut / max(1, sum(tokens.values()))
+    if share <= _NOTED_CUT_SHARE:
+        return []
+    return [
+        f"records that were split, truncated or dropped for shorter rows stay so, which costs stage {stage} "
+        f"about {share:.0%} of its tokens. `order_version: 2` on the stage where rows grow makes them whole"
+    ]
+
+
+def missed_shares_note(multiples: Mapping[str, float]) -> list[str]:
+    """`multiples` has the sources that missed their shares, with the multiple of its share that each got."""
+    if not multiples:
+        return []
+    worst = max(multiples, key=lambda source: abs(multiples[source] - 1))
+    others = f" (the worst of {len(multiples):,} sources)" if len(multiples) > 1 else ""
+    return [
+        f"each change of the mix counts shares from zero, which gives {worst} about {multiples[worst]:.2f} "
+        f"times its share{others}. `order_version: 2` carries over what a source is owed"
+    ]
 
 
 def _tokens_per_epoch(source: SourceCatalog) -> int:

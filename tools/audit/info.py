@@ -99,6 +99,7 @@ def notes(manifest: Manifest) -> list[tuple[str, str]]:
     """(subject, note) pairs on what was truncated, dropped or padded. A subject is usually a source."""
     found = [(name, note) for name, account in manifest.sources.items() for note in _source_notes(account)]
     found += _exclusion_notes(manifest)
+    found += [("order_version", note) for note in manifest.order_notes]
     found += narrow_windows(manifest)
     found += _unevaluated(manifest)
     found += _groups_that_miss_the_mesh(manifest)

@@ -125,7 +125,7 @@ def test_options_pass_down_unless_overridden():
         ("seq_len: 8", "seq_len:", "not null"),
         ("seq_len: 8", "", "`seq_len` is missing"),
         ("seed: 10", "packing: bestfit", "packing: 'bestfit' is unknown. Did you mean 'best_fit'?"),
-        ("seed: 10", "order_version: 2", "order_version: '2' is unknown"),
+        ("seed: 10", "order_version: 3", "order_version: '3' is unknown"),
         ("seed: 10", "shuffle: 100", "shuffle: expected true or false or {window: ...}"),
         ("seed: 10", "mesh: {dp: 3}", "2 does not split over the mesh's 3 data ranks"),
         ("seed: 10", "repeat: 2", "repeat: this key has no default"),

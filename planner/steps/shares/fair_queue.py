@@ -16,6 +16,8 @@ So no source is ever more than about one pick away from its share. With weights 
     1, 1     a       1                       a
     2, 1     a, b    3/2, 2                  a, and so on: a b a, a b a, ...
 
+A count may begin with something owed to a queue, which is then taken off its `served` in both rules.
+
 Every open queue is in one of two heaps. `waiting` is ordered by `served / weight`, so that its top is the
 next to become ready, and `ready` by the value in rule 2. A queue stays ready until it is picked.
 """
@@ -29,10 +31,13 @@ from planfeed.formats.common.intrinsics import array_at, int64, product_below
 from planfeed.formats.common.jit import helper, lean_kernel
 from planfeed.planner.slices import SLICE, Rows, length
 
+UNIT = 1 << 12  # What is owed is counted in so many parts of a token or row, and so are the heaps.
+
 _QUEUE = np.dtype(
     [
         ("weight", "i8"),  # 0 if the queue is closed
         ("served", "i8"),
+        ("owed", "i8"),  # when the count began, in UNITs
         ("next_row", "i8"),  # The queue is rows `next_row:end_row` of a `Rows`,
         ("end_row", "i8"),
         ("boundaries_address", "i8"),  # whose two arrays are at these addresses.
@@ -77,10 +82,16 @@ class FairQueue:
     def weights(self) -> Array:
         return np.asarray(self._queues["weight"])
 
-    def restart(self, weights: Array | list[int] | int) -> None:
-        """Open the queues that have a weight, close the others, and count shares from zero."""
+    @property
+    def served(self) -> Array:
+        return np.asarray(self._queues["served"])
+
+    def restart(self, weights: Array | list[int] | int, owed: Array | int = 0) -> None:
+        """Open the queues that have a weight, close the others, and begin a new count of shares."""
         self._queues["weight"] = weights
         self._queues["served"] = 0
+        self._queues["owed"] = owed
+        assert self._queues["owed"].sum() >= 0, "If all queues are ahead, none is ready."
         self.forget_costs()
 
     def close(self, number: int) -> None:
@@ -89,8 +100,8 @@ class FairQueue:
         self.restart(self.weights)
 
     def refund(self, number: int, cost: int) -> None:
-        """Undo the count of rows that a queue gave. Some may be from before the count began."""
-        self._queues["served"][number] = max(0, self._queues["served"][number] - cost)
+        """Undo the count of rows that a queue gave."""
+        self._queues["served"][number] -= cost
         self.forget_costs()
 
     def forget_costs(self) -> None:
@@ -150,7 +161,8 @@ def _serve(
         while state["waiting"] and _is_within_share(waiting[0], state):
             number = waiting[0]["queue"]
             queue = queues[number]
-            _push(ready, state["ready"], queue["served"] + _next_cost(queue, rules), queue["weight"], number)
+            after_pick = _net_served(queue) + UNIT * _next_cost(queue, rules)
+            _push(ready, state["ready"], after_pick, queue["weight"], number)
             _pop(waiting, state["waiting"])
             state["ready"] += 1
             state["waiting"] -= 1
@@ -183,7 +195,7 @@ def _serve(
         queue["served"] += cost
         state["total_served"] += cost
         _pop(ready, state["ready"])
-        _push(waiting, state["waiting"], queue["served"], queue["weight"], number)
+        _push(waiting, state["waiting"], _net_served(queue), queue["weight"], number)
         state["ready"] -= 1
         state["waiting"] += 1
         if queue["end_row"] - queue["next_row"] < rules.rows_per_pick:
@@ -198,7 +210,7 @@ def _rebuild(queues: Array, state: Any, waiting: Array) -> None:
     for number in range(len(queues)):
         queue = queues[number]
         if queue["weight"]:
-            _push(waiting, state["waiting"], queue["served"], queue["weight"], number)
+            _push(waiting, state["waiting"], _net_served(queue), queue["weight"], number)
             state["waiting"] += 1
             state["total_weight"] += queue["weight"]
             state["total_served"] += queue["served"]
@@ -206,7 +218,24 @@ def _rebuild(queues: Array, state: Any, waiting: Array) -> None:
 
 @helper
 def _is_within_share(item: Any, state: Any) -> bool:
-    return not product_below(item["weight"], state["total_served"], item["served"], state["total_weight"])
+    return not _ratio_below(
+        UNIT * state["total_served"], state["total_weight"], item["served"], item["weight"]
+    )
+
+
+@helper
+def _net_served(queue: Any) -> int:
+    return int64(UNIT * queue["served"] - queue["owed"])
+
+
+@helper
+def _ratio_below(a: int, a_weight: int, b: int, b_weight: int) -> bool:
+    """Whether `a / a_weight < b / b_weight`, without dividing. `product_below` takes no negative number."""
+    if (a | b) >= 0:
+        return bool(product_below(a, b_weight, b, a_weight))
+    if (a & b) < 0:
+        return bool(product_below(-b, a_weight, -a, b_weight))
+    return a < 0
 
 
 @helper
@@ -232,10 +261,10 @@ def _first_slice(queue: Any, rows_ahead: int) -> int:
 
 @helper
 def _comes_before(a: Any, b: Any) -> bool:
-    """Compare two heap items by `served / weight`, without dividing, and then by queue number."""
-    if product_below(a["served"], b["weight"], b["served"], a["weight"]):
+    """Compare two heap items by `served / weight`, and then by queue number."""
+    if _ratio_below(a["served"], a["weight"], b["served"], b["weight"]):
         return True
-    return a["queue"] < b["queue"] and not product_below(b["served"], a["weight"], a["served"], b["weight"])
+    return a["queue"] < b["queue"] and not _ratio_below(b["served"], b["weight"], a["served"], a["weight"])
 
 
 @helper
