@@ -1,4 +1,4 @@
-"""Planning from a filled store. Name parts to run them alone: `planning.py speed scale sources padding`."""
+"""Planning from a filled store. Name parts to run them alone: `planning.py speed sources ramp`."""
 
 import json
 import shutil
@@ -18,7 +18,11 @@ MIXED_STEPS = 250_000
 
 
 def config_of(job):
-    """A job is a large corpus and a packing, or a number of sources."""
+    """A job is a large corpus and a packing, or a number of sources, with or without "ramp"."""
+    if job.endswith(" ramp"):
+        config = config_of(job.removesuffix(" ramp"))
+        (stage,) = config["stages"]
+        return config | {"stages": [stage | {"ramp_to": dict.fromkeys(stage["mix"], 1)}]}
     if not job.isdigit():
         name, packing = job.split()
         return corpora.plan_config(LARGE[name](), packing=packing, identity="index")
@@ -116,6 +120,18 @@ def sources(rounds=3):
     )
 
 
+def ramp(rounds=3):
+    found = from_filled_store(["1000", "1000 ramp"], rounds)
+    print_table(
+        f"Planning {MIXED_STEPS:,} steps of a ramp over 1,000 sources",
+        [f"median of {rounds}", "CPU seconds", "x a fixed mix's"],
+        [
+            [label, f"{run['cpu']:.2f}", f"{run['cpu'] / found['1000']['cpu']:.2f}"]
+            for label, run in zip(["a fixed mix", "`ramp_to`"], found.values(), strict=True)
+        ],
+    )
+
+
 def padding():
     rows = []
     for name, prefix, seq_len in [
@@ -134,7 +150,7 @@ def padding():
     print_table("Padding", ["one epoch of `best_fit`", "records", "`seq_len`", "padding"], rows)
 
 
-PARTS = {part.__name__: part for part in (speed, scale, sources, padding)}
+PARTS = {part.__name__: part for part in (speed, scale, sources, ramp, padding)}
 
 if __name__ == "__main__":
     if sys.argv[2:] == ["--measure"]:
