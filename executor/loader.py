@@ -207,7 +207,7 @@ class Loader(PicklesAsArguments):
     @cached_property  # Unlike a property, it lets a subclass keep an attribute of this name.
     def sources(self) -> list[str]:
         """The sources' names, which `source_id` and `slice_source` index."""
-        return list(self._plan.manifest.settings["sources"])
+        return list(self._plan.manifest.sources)
 
     def micro_steps(self, step: int) -> int:
         """The number of batches that each rank gets in a step."""

@@ -66,6 +66,7 @@ class StepBlock:
     batch_size: int  # rows a step
     boundaries: Array  # [rows + 1]: row i of the block has samples[boundaries[i] : boundaries[i + 1]]
     samples: Array  # [slices, 4]
+    sources: Array  # the number of each slice's source
 
     def rows_of(self, slices: Array) -> Array:
         """The row of the block that holds each of some of its slices."""
@@ -193,6 +194,7 @@ class PlanView:
             batch_size=self.split(extent.step).global_batch_size,
             boundaries=rows.boundaries,
             samples=rows.samples,
+            sources=rows.sources_of(slice(None)),
         )
 
 

@@ -141,7 +141,7 @@ def _plan_corpus(
     """All that follows ingest."""
     # Catalog
     catalog = make_catalog(corpus, draft.folder)
-    config = corpus.config
+    config = catalog.membership.applied_to(corpus.config)
     holdout = corpus.settings["holdout_used"]
     if holdout is not None:
         sizes = {name: source.size for name, source in catalog.sources.items()}
@@ -155,9 +155,9 @@ def _plan_corpus(
         progress("memory", check_planning_memory(config, catalog), None)
 
         # Steps
-        guard = KeepGuard(kept, corpus, plan.table.lines) if kept else None
+        guard = KeepGuard(kept, corpus, plan.table.lines, config.sources) if kept else None
         sink = _Sink(plan, guard, progress, total_steps(config))
-        filters = stage_filters(corpus, shards["source"], draft.folder)
+        filters = stage_filters(corpus, config, catalog.membership.listed_as, shards["source"], draft.folder)
         with BatchColumnLookup(config, corpus.store, corpus.ingested_files, draft.folder) as columns:
             run = plan_run(config, catalog, shards, filters, columns, corpus.layout, sink, holdout)
         if guard:

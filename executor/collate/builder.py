@@ -83,7 +83,7 @@ class BatchBuilder:
             if name in columns:
                 arrays[name] = columns[name][slices].copy()
             elif name == "slice_source":
-                arrays[name] = block.shards["source"][block.samples[slices, SHARD]].astype(self._dtype)
+                arrays[name] = block.sources_of(slices).astype(self._dtype)
             elif name == "record_ids":
                 arrays[name] = ids = block.samples[slices, SHARD : RECORD + 1].astype(self._dtype)
                 if self._dtype == np.int32 and ids.min(initial=0) < 0:

@@ -16,12 +16,13 @@ from planfeed.executor.read.kernel_helpers import (
     make_ids_plain,
     record_slices,
     slice_length,
+    slice_source,
 )
 from planfeed.executor.read.reader import Reader
 from planfeed.executor.schedule import ScheduledBatch
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.jit import lean_kernel
-from planfeed.formats.plan.checksums import END, SHARD, START
+from planfeed.formats.plan.checksums import END, START
 from planfeed.formats.plan.manifest import Layout
 from planfeed.formats.plan.row_block import RowBlock
 
@@ -103,5 +104,5 @@ def _fetch_pairs(
             # context is whole if it ends where the target starts.
             if side == _TARGET or samples[first, END] < samples[first + 1, START]:
                 ids[tokens - 1] = eos_id
-        source_id[row] = block.shards[samples[first, SHARD]]["source"]
+        source_id[row] = slice_source(block, first)
     return FINE, 0

@@ -15,6 +15,7 @@ from planfeed.executor.read.kernel_helpers import (
     check_request,
     locate,
     record_slices,
+    slice_source,
 )
 from planfeed.executor.read.reader import Reader
 from planfeed.executor.schedule import ScheduledBatch
@@ -84,5 +85,5 @@ def _copy_fields(
             for byte in range(len(out)):
                 out[byte] = source[byte]
             address += sizes[field]
-        source_id[row] = shard["source"]
+        source_id[row] = slice_source(block, i)
     return FINE, 0

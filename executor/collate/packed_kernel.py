@@ -19,6 +19,7 @@ from planfeed.executor.read.kernel_helpers import (
     make_ids_plain,
     prefetch_slice,
     slice_length,
+    slice_source,
 )
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.intrinsics import int64
@@ -162,5 +163,5 @@ def fill(
             if len(cu_seqlens):
                 cu_seqlens[segments] = out_row * width + end
         if len(source_id):
-            source_id[row] = int64(block.shards[samples[first, SHARD]]["source"]) if last > first else -1
+            source_id[row] = slice_source(block, first) if last > first else -1
     return FINE, segments

@@ -13,7 +13,7 @@ from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.plan.arrays import ARRAYS
 from planfeed.formats.plan.checksums import DIGEST, SHARD
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.plan.row_block import NO_CELLS, NOT_GATHERED, RowBlock
+from planfeed.formats.plan.row_block import NO_CELLS, NO_SOURCES, NOT_GATHERED, RowBlock
 from planfeed.formats.storage.locations import retries_for
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import rereading
@@ -64,7 +64,9 @@ def read_digest(plan: Plan, step: int) -> int:
 
     def read() -> int:
         steps = plan.read("steps", step, step + 1)
-        block = RowBlock._make([*no_rows, steps, plan.manifest.key, 0, step, NO_CELLS, NOT_GATHERED])
+        block = RowBlock._make(
+            [*no_rows, steps, plan.manifest.key, 0, step, NO_CELLS, NO_SOURCES, NOT_GATHERED]
+        )
         if not kernel_helpers.check_step(block, 0):
             refuse_rows(plan, BAD_STEP, step)
         return int(steps[0, DIGEST])
@@ -76,7 +78,9 @@ def refuse_rows(plan: Plan, status: int, number: int) -> NoReturn:
     """Raise the error for BAD_STEP or BAD_ROW. `number` is that step's or row's in the plan."""
     if status == BAD_STEP:
         plan.refuse(f"step {number:,} does not match its checksum", "steps.npy")
-    optional = [ARRAYS[name].file for name in ("batch_columns", "baked") if name in plan.files]
+    optional = [
+        ARRAYS[name].file for name in ("batch_columns", "slice_sources", "baked") if name in plan.files
+    ]
     plan.refuse(f"row {number:,} does not match its checksum", *ROW_FILES, *optional)
 
 
@@ -99,7 +103,9 @@ def _read_once(plan: Plan, batches: Sequence[ScheduledBatch]) -> list[BatchRows 
         _slice_range(boundaries, plan.manifest.slices, limit)
         for boundaries, limit in zip(found["boundaries"], max_row_tokens, strict=True)
     ]
-    per_slice = [name for name in ("samples", "positions", "batch_columns") if name in plan.files]
+    per_slice = [
+        name for name in ("samples", "positions", "batch_columns", "slice_sources") if name in plan.files
+    ]
     found |= _read_ranges(plan, dict.fromkeys(per_slice, slices), max_gap_bytes)
 
     if isinstance(plan.path, Remote):
@@ -120,6 +126,7 @@ def _read_once(plan: Plan, batches: Sequence[ScheduledBatch]) -> list[BatchRows 
             first_row=batch.first_row,
             first_step=batch.step,
             cells=found["batch_columns"][index] if "batch_columns" in found else NO_CELLS,
+            sources=found["slice_sources"][index] if "slice_sources" in found else NO_SOURCES,
         )
         baked = found["baked"][index] if plan.manifest.baked else None
         results.append(_checked(block, baked, max_row_tokens[index]))

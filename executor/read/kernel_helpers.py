@@ -66,6 +66,13 @@ def slice_length(samples: Array, i: int) -> int:
 
 
 @inlined_helper
+def slice_source(block: RowBlock, i: int) -> int:
+    if len(block.sources):
+        return int64(block.sources[i])
+    return int64(block.shards[block.samples[i, SHARD]]["source"])
+
+
+@inlined_helper
 def _step_is_intact(block: RowBlock, step: int) -> bool:
     entry = block.steps[step]
     checksum = step_checksum(block.first_step + step, entry[FIRST_ROW], entry[TARGETS], entry[DIGEST])
@@ -85,7 +92,9 @@ def check_row(block: RowBlock, row: int, max_row_tokens: int) -> tuple[bool, int
         if samples[i, SHARD] >= len(shards) or slice_length(samples, i) <= 0:
             return False, 0
         tokens += slice_length(samples, i)
-    content_hash, location_hash = hash_row(samples, block.positions, block.cells, shards, first, last)
+    content_hash, location_hash = hash_row(
+        samples, block.positions, block.cells, block.sources, shards, first, last
+    )
     checksum = row_checksum(block.first_row + row, content_hash, location_hash)
     return tokens <= max_row_tokens and checksum ^ block.key == block.checksums[row], content_hash
 

@@ -70,6 +70,8 @@ def _digest_after(before: int, step: RowBlock, shape_key: int) -> int:
     step_hash = 0
     for row in range(len(step.checksums)):
         first, last = step.boundaries[row], step.boundaries[row + 1]
-        content_hash, _ = hash_row(step.samples, step.positions, step.cells, step.shards, first, last)
+        content_hash, _ = hash_row(
+            step.samples, step.positions, step.cells, step.sources, step.shards, first, last
+        )
         step_hash = with_row(step_hash, content_hash, shape_key, 0)
     return fold(before, step_hash)

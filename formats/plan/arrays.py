@@ -76,6 +76,7 @@ ARRAYS = {
             width=lambda plan: plan.cells_per_slice,
             is_optional=True,
         ),
+        PlanArray("slice_sources", _UINT32, lambda plan: plan.slices, is_optional=True),
         PlanArray("baked", _INT64, lambda plan: plan.rows, (3,), is_optional=True),
     )
 }

@@ -17,13 +17,14 @@ FIRST_ROW, TARGETS, DIGEST, CHECKSUM = range(4)
 
 @helper
 def hash_row(
-    samples: Array, positions: Array, cells: Array, shards: Array, first: int, last: int
+    samples: Array, positions: Array, cells: Array, sources: Array, shards: Array, first: int, last: int
 ) -> tuple[int, int]:
     """Hash the row made of slices `first:last`, and return `(what, where)`.
 
     `what` covers the row's content: its source's name, and each slice's shard content, record, range and
     `cells` of batch_columns.npy.
-    `where` covers this plan's shard numbers and positions. Checksums include it, but digests must not.
+    `where` covers this plan's shard numbers, positions and `sources` of slice_sources.npy. Checksums include
+    it, but digests must not.
     """
     what = shards[samples[first, SHARD]]["source_key"] if last > first else 0
     where = 0
@@ -35,6 +36,8 @@ def hash_row(
                 content = fold(fold(content, cell), cells[i, cell])
         what = fold(what, content)
         where = fold(where, positions[i] ^ int64(samples[i, SHARD]) << 40)
+        if len(sources):
+            where = fold(where, sources[i])
     return what, where
 
 

@@ -13,7 +13,7 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.arrays import ARRAYS, KNOWN_FILES, PlanArray, arrays_of
 from planfeed.formats.plan.exclusions import joined_exclusions
 from planfeed.formats.plan.manifest import FORMAT_VERSION, FolderPaths, Manifest
-from planfeed.formats.plan.row_block import NO_CELLS, RowBlock
+from planfeed.formats.plan.row_block import NO_CELLS, NO_SOURCES, RowBlock
 from planfeed.formats.plan.shard_table import SHARD_LINES, ShardLine, ShardTable, exclusions_in_lines
 from planfeed.formats.shards.shard import PAYLOAD, SHARD_FILE, Shard, read_shard
 from planfeed.formats.shards.store import Store
@@ -156,7 +156,8 @@ class Plan:
         """All its rows and steps, as kernels take them."""
         rows = (self.boundaries, self.samples, self.positions, self.checksums)
         cells = self.array("batch_columns") if "batch_columns" in self.files else NO_CELLS
-        return RowBlock(*rows, self.shards, self.steps, self.manifest.key, cells=cells)
+        sources = self.array("slice_sources") if "slice_sources" in self.files else NO_SOURCES
+        return RowBlock(*rows, self.shards, self.steps, self.manifest.key, cells=cells, sources=sources)
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy opens the plan again, since pickling a map would copy all of it."""

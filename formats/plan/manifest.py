@@ -166,6 +166,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     mesh: dict[str, int] | None
     stages: list[StageSummary]
     sources: dict[str, Account]
+    # For each source with `split_by`: all its members together, and the records that are in none of them.
+    groups: dict[str, Account] = {}
     settings: dict[str, Any]
     shards: int
     skipped_slices: int
@@ -173,7 +175,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     imported: dict[str, int] | None = None  # for an imported order: its packs, by what became of them
     baked: Baked | None = None
     order_notes: list[str] = []  # where `order_version` 2 would give a much better order
-    caching: dict[str, Caching]  # by source
+    caching: dict[str, Caching]  # by source, as the config lists them
     payloads: list[Literal["store", "data", "url"]]  # where its shards' tokens lie
     store: FolderPaths
     data: FolderPaths  # the folder that holds the data files, but for those named by URL
@@ -214,15 +216,25 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def unhashed_files(self) -> int:
         """How many data files were planned with `identity: index`."""
-        return sum(each.notes.get("files_identified_by_index_only", 0) for each in self.sources.values())
+        accounts = self.listed_accounts.values()
+        return sum(each.notes.get("files_identified_by_index_only", 0) for each in accounts)
+
+    @property
+    def listed_accounts(self) -> dict[str, Account]:
+        """The account of each source that the config lists. The shard table numbers these."""
+        return {name: self.groups.get(name) or self.sources[name] for name in self.settings["sources"]}
+
+    def listed_as(self, source: str) -> str:
+        """The config's name for a source: its own, or that of the source that `split_by` made it from."""
+        return source if source in self.settings["sources"] else source.rpartition("/")[0]
 
     @property
     def cache_bytes(self) -> int:
         """The cache that the most demanding stage needs. A baked plan reads no byte twice."""
-        needs = (
-            sum(self.caching[name].cache_bytes for name, used in each.tokens.items() if used)
-            for each in self.stages
+        in_use = (
+            {self.listed_as(name) for name, used in each.tokens.items() if used} for each in self.stages
         )
+        needs = (sum(self.caching[name].cache_bytes for name in names) for names in in_use)
         return 0 if self.baked else max(needs)
 
 

@@ -5,9 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from planfeed.formats.common.arrays import Array, read_only
+from planfeed.formats.plan.checksums import SHARD
 
 NOT_GATHERED = np.zeros(0, np.int64)
 NO_CELLS = read_only(np.zeros((0, 0), np.int64))
+NO_SOURCES = read_only(np.zeros(0, np.uint32))
 
 
 class RowBlock(NamedTuple):
@@ -23,4 +25,11 @@ class RowBlock(NamedTuple):
     first_row: int = 0  # Checksums cover a row's and a step's number in the whole plan.
     first_step: int = 0
     cells: Array = NO_CELLS  # the slices' items of batch_columns.npy, if the plan has it
+    sources: Array = NO_SOURCES  # the same of slice_sources.npy, which a plan with `split_by` has
     addresses: Array = NOT_GATHERED  # of each slice's bytes, if they were brought into memory beforehand
+
+    def sources_of(self, slices: slice) -> Array:
+        """The number of each slice's source."""
+        if len(self.sources):
+            return self.sources[slices].astype(np.int64)
+        return np.asarray(self.shards["source"][self.samples[slices, SHARD]])

@@ -2,6 +2,7 @@
 
 - build.py (read it first) makes the catalog, and sizes an epoch of each source.
 - record_filter.py decides which records go in.
+- membership.py tells which source a record belongs to, under `split_by`.
 - selection_notes.py says when a selection keeps nothing, or a holdout may leak.
 - shard_rules.py holds what later phases must know of each shard: `too_long`, and where its targets are.
 - stage_filter.py says what each stage leaves out of the catalog, by `exclude` and by `where`.

@@ -6,7 +6,7 @@ It lies in scratch files, so that any number of shards takes two maps, and a few
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.parallel import threaded_map
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.shard import Index, read_index
+from planfeed.planner.catalog.membership import MEMBER, NO_MEMBERSHIP, Membership
 from planfeed.planner.catalog.record_filter import KEPT, LONG_RECORD, ClassTotals, RecordFilter
 from planfeed.planner.catalog.scratch_array import GroupedScratch, Scratch
 from planfeed.planner.catalog.selection_notes import (
@@ -32,6 +33,7 @@ from planfeed.planner.ingest.columns.of_input import naming_stray_cells
 from planfeed.planner.ingest.ingested_file import IngestedFile, files_by_input
 from planfeed.planner.layouts import LAYOUTS, RowLayout
 from planfeed.planner.selection.inputs import InputSelection, Labels, selections_of
+from planfeed.planner.selection.split import find_members
 from planfeed.planner.slices import SLICE
 
 _INDEXES_AHEAD = 8  # From a bucket, each index is a slow download.
@@ -60,6 +62,8 @@ class SourceCatalog:
     longest_to_split: int  # record under `too_long: split`
     # How many slots have a record to split that is longer than LONG_RECORD, by the bit length of its size.
     long_slots: Counter[int]
+    listed_records: int  # all of them, kept or not, each counted once
+    listed_tokens: int
     # The records with tokens that `where` and `subsample` keep, each counted once.
     selected_records: int
     selected_tokens: int
@@ -83,6 +87,9 @@ class Catalog:
     layout: RowLayout
     sources: dict[str, SourceCatalog]
     shards: Sequence[IngestedFile]
+    membership: Membership = NO_MEMBERSHIP
+    # For each source with `split_by`, the records that are in no member: they are empty, or fail `where`.
+    unassigned: dict[str, SourceCatalog] = field(default_factory=dict)
 
 
 def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
@@ -96,10 +103,12 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
         records_of_input[file.source, file.input] += file.shard.records
     if config.holdout:
         _check_single_record_inputs(config, files, records_of_input)
-    selections = selections_of(config)
+    selections = selections_of(config, {})
     for key, input_files in files_by_input(files).items():
         with naming_stray_cells(input_files):
             selections[key].check(input_files[0].columns)
+    groups = find_members(selections, corpus.store, files)
+    selections = selections_of(config, groups)
 
     def open_shard(file: IngestedFile) -> tuple[Index, Iterable[Labels]]:
         index = read_index(file.folder, file.shard)
@@ -114,6 +123,7 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
     with (
         Scratch(scratch, SLICE) as entries,
         Scratch(scratch, _TARGET_RANGE) as target_ranges,
+        Scratch(scratch, MEMBER) as members,
         threaded_map(open_shard, files, _INDEXES_AHEAD) as opened,
     ):
 
@@ -124,7 +134,10 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
                 file = files[number]
                 index, labels = next(opened)
                 shard_rules = rules_for(file.shard, selection.options, layout)
-                yield from record_filter.apply(file.shard, index, shard_rules, number, labels)
+                for chunk in record_filter.apply(file.shard, index, shard_rules, number, labels):
+                    if selection.split_by:
+                        members.append(chunk[0].classes // selection.classes_per_member)
+                    yield chunk
                 _check_fits_in_slices(file, record_filter.longest)
                 rules[number] = shard_rules[0]
                 rules[number]["first_range"] = target_ranges.count
@@ -141,11 +154,17 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
             classes = record_filter.class_totals()
             notes[source] += input_notes(selection, classes)
             notes[source] += uneven_holdout_notes(selection, classes, part)
-            for totals in classes:
-                classes_of_source[source].append((first_entry, totals))
+            for name, totals in zip(selection.sources_of_classes, classes, strict=True):
+                classes_of_source[name].append((first_entry, totals))
                 first_entry += totals.records
-        sources = {name: _source_catalog(name, each, notes[name]) for name, each in classes_of_source.items()}
-        return Catalog(entries.finish(), target_ranges.finish(), rules, layout, sources, files)
+        sources = {
+            name: _source_catalog(name, each, notes.get(name, [])) for name, each in classes_of_source.items()
+        }
+        unassigned = {name: sources.pop(name) for name in groups}
+        membership = Membership.of(files, groups, members.finish())
+        return Catalog(
+            entries.finish(), target_ranges.finish(), rules, layout, sources, files, membership, unassigned
+        )
 
 
 def _append_by_class(entries: Scratch, chunks: _Chunks, classes: int, scratch: Path) -> None:
@@ -209,7 +228,10 @@ def _source_catalog(name: str, classes: list[tuple[int, ClassTotals]], notes: li
         slot_tokens += passes * kept.tokens
         drops += passes * kept.drops
         long_slots.update({bits: passes * n for bits, n in enumerate(kept.long_to_split.tolist()) if n})
-    dropped_later = sum((kept.drops for _, kept in classes), no_drops())[AFTER_SELECTION].sum(axis=0)
+    drops_once = sum((kept.drops for _, kept in classes), no_drops())
+    dropped_later = drops_once[AFTER_SELECTION].sum(axis=0)
+    records = sum(kept.records for _, kept in classes)
+    tokens = sum(kept.tokens for _, kept in classes)
     return SourceCatalog(
         inputs=np.array(inputs, _INPUT),
         slots=slots,
@@ -219,7 +241,9 @@ def _source_catalog(name: str, classes: list[tuple[int, ClassTotals]], notes: li
         shortest=min(kept.shortest for _, kept in classes),
         longest_to_split=max(kept.longest_to_split for _, kept in classes),
         long_slots=long_slots,
-        selected_records=sum(kept.records for _, kept in classes) + int(dropped_later[RECORDS]),
-        selected_tokens=sum(kept.tokens for _, kept in classes) + int(dropped_later[TOKENS]),
+        listed_records=records + int(drops_once[:, RECORDS].sum()),
+        listed_tokens=tokens + int(drops_once[:, TOKENS].sum()),
+        selected_records=records + int(dropped_later[RECORDS]),
+        selected_tokens=tokens + int(dropped_later[TOKENS]),
         notes=notes,
     )

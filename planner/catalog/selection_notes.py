@@ -23,7 +23,7 @@ def input_notes(selection: InputSelection, classes: Sequence[ClassTotals]) -> It
             yield f"`where` keeps no record of {selection.key_path}: none passes {conditions}"
         return
     for number, text in enumerate(selection.upsample):
-        if not classes[number].records:
+        if not any(each.records for each in classes[number :: selection.classes_per_member]):
             rule = ". A record belongs to the first condition that it passes" if number else ""
             yield f"`upsample` finds no record to train on in {selection.key_path} for `{text}`{rule}"
 

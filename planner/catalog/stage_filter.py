@@ -3,6 +3,7 @@
 A stage's conditions are computed when it begins, into one bit a record in a scratch file.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,44 +78,74 @@ def epoch_tokens(catalog: Catalog, name: str, stage_filter: StageFilter) -> int:
     return size
 
 
-def stage_filters(corpus: Corpus, source_of_shard: Array, scratch: Path) -> Iterator[dict[str, StageFilter]]:
-    """For one stage after another, the filter of each source. All conditions are checked before the first."""
-    config = corpus.config
-    _check_conditions(config, corpus.ingested_files)
-    excluded = excluded_by_source(config, corpus.exclusions, source_of_shard)
-    passing = None
-    for number, stage in enumerate(config.stages):
-        conditions = {name: config.stage_conditions(number, name) for name in config.sources}
-        if stage.where and not (number and stage.where == config.stages[number - 1].where):
-            passing = _find_passing(corpus, conditions, scratch)
+def stage_filters(
+    corpus: Corpus, config: Config, listed_as: Mapping[str, str], source_of_shard: Array, scratch: Path
+) -> Iterator[dict[str, StageFilter]]:
+    """For one stage after another, the filter of each source. All conditions are checked before the first.
+
+    `config` has the members of a source with `split_by`, and `listed_as` names the source of their files.
+    """
+    conditions = [
+        {name: config.stage_conditions(number, name) for name in listed_as}
+        for number in range(len(config.stages))
+    ]
+    _check_conditions(conditions, listed_as, corpus.ingested_files)
+    by_stage = excluded_by_source(corpus.config, corpus.exclusions, source_of_shard)
+    passing: dict[str, _Passing] = {}
+    for number, by_source in enumerate(conditions):
+        excluded = dict(zip(corpus.config.sources, map(next, by_stage), strict=True))
+        if not (number and by_source == conditions[number - 1]):
+            passing = _find_passing(corpus, by_source, listed_as, scratch)
         yield {
-            name: StageFilter(next(by_stage), conditions[name], passing if conditions[name] else None)
-            for name, by_stage in zip(config.sources, excluded, strict=True)
+            name: StageFilter(excluded[listed], by_source[name], passing.get(name))
+            for name, listed in listed_as.items()
         }
 
 
-def _check_conditions(config: Config, files: Sequence[IngestedFile]) -> None:
+def _check_conditions(
+    conditions: Sequence[Mapping[str, Mapping[str, str]]],
+    listed_as: Mapping[str, str],
+    files: Sequence[IngestedFile],
+) -> None:
+    of_files: dict[str, dict[str, str]] = defaultdict(dict)
+    for by_source in conditions:
+        for name, own in by_source.items():
+            of_files[listed_as[name]] |= own
     for (source, _), (file, *_) in files_by_input(files).items():
-        for number in range(len(config.stages)):
-            for key_path, text in config.stage_conditions(number, source).items():
-                check_condition(text, key_path, file.columns)
+        for key_path, text in of_files[source].items():
+            check_condition(text, key_path, file.columns)
 
 
-def _find_passing(corpus: Corpus, by_source: Mapping[str, Mapping[str, str]], scratch: Path) -> _Passing:
-    first_bytes = np.zeros(len(corpus.ingested_files), np.int64)
+def _find_passing(
+    corpus: Corpus, by_source: Mapping[str, Mapping[str, str]], listed_as: Mapping[str, str], scratch: Path
+) -> dict[str, _Passing]:
+    """The bits of each source that has conditions. Members with the same conditions share theirs."""
+    variants: dict[str, list[Mapping[str, str]]] = defaultdict(
+        list
+    )  # the distinct conditions on a source's files
+    variant_of = {}
+    for name, conditions in by_source.items():
+        if conditions:
+            distinct = variants[listed_as[name]]
+            if conditions not in distinct:
+                distinct.append(conditions)
+            variant_of[name] = distinct.index(conditions)
+    if not variants:
+        return {}
+    first_bytes = np.zeros((max(map(len, variants.values())), len(corpus.ingested_files)), np.int64)
     known: dict[str, int] = {}  # Several sources may read one file, which then needs its bits only once.
     with Scratch(scratch, np.uint8) as bits:
         for number, file in enumerate(corpus.ingested_files):
-            if not (conditions := by_source[file.source]):
-                continue
             columns = {name: [column.key, column.type] for name, column in file.columns.items()}
-            question = digest_of(file.key, columns, conditions)
-            if question not in known:
-                known[question] = bits.count
-                for packed in _as_bits(_passing_in_file(corpus.store, file, conditions)):
-                    bits.append(packed)
-            first_bytes[number] = known[question]
-        return _Passing(first_bytes, bits.finish())
+            for variant, conditions in enumerate(variants[file.source]):
+                question = digest_of(file.key, columns, conditions)
+                if question not in known:
+                    known[question] = bits.count
+                    for packed in _as_bits(_passing_in_file(corpus.store, file, conditions)):
+                        bits.append(packed)
+                first_bytes[variant, number] = known[question]
+        all_bits = bits.finish()
+    return {name: _Passing(first_bytes[variant], all_bits) for name, variant in variant_of.items()}
 
 
 def _passing_in_file(store: Store, file: IngestedFile, conditions: Mapping[str, str]) -> Iterator[Array]:

@@ -1,6 +1,7 @@
 """A stage's mix, and the groups that it may name. steps/weights.py turns a mix into weights.
 
-Sources whose names share a prefix up to a `/` form a group.
+Sources whose names share a prefix up to a `/` form a group. A source with `split_by` is a group too. Its
+members are known only after ingest, and until then it stands for each of them.
 """
 
 from collections.abc import Iterator, Mapping
@@ -33,7 +34,7 @@ class GroupWeight(Settings, frozen=True, kw_only=True):
     def expand(given: ConfigValue) -> dict[str, ConfigValue]:
         """The top level's `mix` is a default for stages, and must not become a group's inner one."""
         if not given.is_mapping:
-            raise given.error(f"expected a number (at least 0), or {{weight: ...}}{given.instead}.")
+            raise given.error(f"expected a number (at least 0){given.instead}.")
         return {"mix": ConfigValue(None, given.path)} | given.entries()
 
 
@@ -87,9 +88,17 @@ def sources_by_name(sources: Mapping[str, "Source"]) -> dict[str, list[str]]:
     found = {name: [name] for name in sources}
     for name in sources:
         for group in groups_above(name):
-            if group not in sources:
+            if group not in sources or sources[group].split_by:
                 found.setdefault(group, []).append(name)
     return found
+
+
+def split_source_of(name: str, sources: Mapping[str, "Source"]) -> str | None:
+    """The source with `split_by` that may turn out to have a member of this name."""
+    group, is_member, _ = name.rpartition("/")
+    return (
+        group if is_member and name not in sources and group in sources and sources[group].split_by else None
+    )
 
 
 def mixed_sources(config: "Config", stage: int) -> list[str]:
@@ -127,12 +136,12 @@ def check_mix(config: "Config", stage: int, mix: Mix, key_path: str) -> None:
                 f"{entry.name} has nothing to give in stage {config.stage_names[stage]}. Take it out of this "
                 "mix, or change `since`."
             )
-        if entry.name not in config.sources:
+        if entry.name not in config.sources or config.sources[entry.name].split_by:
             groups[entry.name] = entry
         elif entry.temperature or entry.has_inner_mix:
             raise PlanfeedError(
                 f"{entry.key_path}: this is a source, and only a group takes a `temperature` or an inner "
-                "`mix`. Give it a weight alone."
+                "`mix`. Give it a weight alone, or make it a group with `split_by`."
             )
     _refuse_overlaps(entries, groups)
 
@@ -141,6 +150,8 @@ def _sources_for(entry: MixEntry, config: "Config", sources_of: Mapping[str, lis
     """The config's sources that an entry draws on."""
     if entry.name in sources_of:
         return sources_of[entry.name]
+    if group := split_source_of(entry.name, config.sources):
+        return [group]
     raise PlanfeedError(f"{entry.key_path}: there is no such source. {choices(entry.name, sources_of)}")
 
 

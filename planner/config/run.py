@@ -14,7 +14,14 @@ from planfeed.formats.storage.settings import Storage, storage_from
 from planfeed.formats.topology import DATA_DIMS
 from planfeed.planner.config.condition import parse_condition
 from planfeed.planner.config.inputs import Field, Input, InputOptions, Limits, SharedInputOptions
-from planfeed.planner.config.mix import Mix, check_mix, groups_above, mixed_sources, sources_by_name
+from planfeed.planner.config.mix import (
+    Mix,
+    check_mix,
+    groups_above,
+    mixed_sources,
+    sources_by_name,
+    split_source_of,
+)
 from planfeed.planner.config.schema import (
     ConditionText,
     Count,
@@ -48,6 +55,11 @@ class Source(SourceOptions, frozen=True, kw_only=True):
     inputs: Annotated[list[Input], Meta(min_length=1)]
     where: ConditionText | None = None  # It holds beside each input's own, so it is not passed down.
     since: Name | None = None  # a stage
+    split_by: Name | None = None  # a column
+
+    def __post_init__(self) -> None:
+        if self.split_by and any(each.choose for each in self.inputs):
+            raise ValueError("`split_by` and `choose` exclude each other. Use `repeat` or `subsample`.")
 
     @staticmethod
     def expand(given: ConfigValue) -> dict[str, ConfigValue]:
@@ -233,7 +245,11 @@ class Config(Settings, frozen=True, kw_only=True):
 
     def groups_of(self, source: str) -> list[str]:
         """The groups that a source is in, the widest first. A name that a source has is no group."""
-        return [group for group in groups_above(source) if group not in self.sources]
+        return [
+            group
+            for group in groups_above(source)
+            if group not in self.sources or self.sources[group].split_by
+        ]
 
 
 def _refuse_input_keys(entries: dict[str, ConfigValue], allowed: Container[str]) -> None:
@@ -273,8 +289,6 @@ def parse_config(raw: Any, overrides: Mapping[str, Any]) -> Config:
         if name in names[:number]:
             raise PlanfeedError(f"stages[{number}].name: an earlier stage is named {name!r} too. Rename one.")
         _check_mix(config, number, f"stages[{number}].mix" if "stages" in given else "mix")
-        if stage.ramp_to is not None:
-            check_mix(config, number, stage.ramp_to, f"stages[{number}].ramp_to")
         _check_where(config, stage, f"stages[{number}].where")
         _check_batch(config, stage, name)
         _check_grouping(config, number, name)
@@ -298,6 +312,13 @@ def _with_batch_columns_on_stages(config: Config) -> Config:
         ends_them = bool(stages and stages[-1].batch_columns)
         stages.append(replace(stage, batch_columns=names if names or ends_them else None))
     return replace(config, batch_columns=None, stages=stages)
+
+
+def check_names(config: Config) -> None:
+    """Check the sources and groups that stages name, once `split_by` has made its members."""
+    for number, stage in enumerate(config.stages):
+        _check_mix(config, number, f"stages[{number}].mix")
+        _check_where(config, stage, f"stages[{number}].where")
 
 
 def storage_of(*layers: Mapping[str, Any]) -> Storage:
@@ -331,6 +352,8 @@ def _check_mix(config: Config, stage: int, key_path: str) -> None:
             f"{key_path}: each of several stages needs a mix, so that a source added later cannot "
             "change it. `planfeed info --json` gives the weights that an existing plan used."
         )
+    if (ramp_to := config.stages[stage].ramp_to) is not None:
+        check_mix(config, stage, ramp_to, f"stages[{stage}].ramp_to")
 
 
 def _check_grouping(config: Config, number: int, name: str) -> None:
@@ -359,7 +382,7 @@ def _check_where(config: Config, stage: Stage, key_path: str) -> None:
         return
     known = sources_by_name(config.sources)
     for name in stage.where:
-        if name not in known:
+        if name not in known and not split_source_of(name, config.sources):
             raise PlanfeedError(
                 f"{key_path}.{name}: there is no such source or group. {choices(name, known)}"
             )

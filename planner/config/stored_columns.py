@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from planfeed.planner.config.condition import parse_condition
 from planfeed.planner.config.inputs import Input
+from planfeed.planner.config.mix import split_source_of
 from planfeed.planner.config.run import Config
 
 
@@ -25,17 +26,25 @@ def columns_to_store(config: Config, source: str, settings: Input) -> ColumnsToS
         required |= dict.fromkeys(parse_condition(text).columns if text else [], key)
     if settings.holdout_by:
         required[settings.holdout_by] = "holdout_by"
+    if split_by := config.sources[source].split_by:
+        required[split_by] = "split_by"
     optional: list[str] = []
     for number, stage in enumerate(config.stages):
-        for key_path, text in config.stage_conditions(number, source).items():
+        in_stage = config.stage_conditions(number, source)
+        for name in stage.where or {}:
+            if split_source_of(name, config.sources) == source:
+                in_stage |= config.stage_conditions(number, name)
+        for key_path, text in in_stage.items():
             required = dict.fromkeys(parse_condition(text).columns, key_path) | required
         optional += [name for entry in stage.exclude if not entry.file for name in entry.columns]
         mixes = stage.mix or {}, stage.ramp_to or {}
         if stage.mix is None or any(mix.get(source) for mix in mixes):
             required = dict.fromkeys(stage.batch_columns or [], "batch_columns") | required
         # An evaluation plan has all the sources, and the first stage's columns.
-        elif any(mix.get(group) for mix in mixes for group in config.groups_of(source)) or (
-            config.holdout and number == 0
+        elif (
+            split_by
+            or any(mix.get(group) for mix in mixes for group in config.groups_of(source))
+            or (config.holdout and number == 0)
         ):
             optional += stage.batch_columns or []
     return ColumnsToStore(required, optional)

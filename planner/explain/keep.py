@@ -1,7 +1,7 @@
 """The guard of `--keep`: the steps that a run in flight has trained on must come out the same."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn, Self
 
@@ -41,7 +41,10 @@ class KeptSteps:
 class KeepGuard:
     """Compares a new plan's steps with the kept steps as they are made, and stops at the first change."""
 
-    def __init__(self, kept: KeptSteps, corpus: Corpus, lines: Sequence[ShardLine]) -> None:
+    def __init__(
+        self, kept: KeptSteps, corpus: Corpus, lines: Sequence[ShardLine], sources: Iterable[str]
+    ) -> None:
+        self._source_ids = {name: number for number, name in enumerate(sources)}
         self._old = kept.plan
         self._until = kept.until
         self._corpus = corpus
@@ -86,14 +89,16 @@ class KeepGuard:
     def _warn_of_source_ids(self) -> None:
         """A step's digest does not cover `source_id`, which numbers the sources as the config lists them."""
         manifest = self._old.manifest
-        sources = list(self._corpus.config.sources)
+        new_ids = self._source_ids
         stages = [stage for stage in manifest.stages if stage.first_step < self._until]
         trained = {name for stage in stages for name, tokens in stage.tokens.items() if tokens}
         moves = [
-            f"{name} was {number}, and is {sources.index(name)}"
-            for number, name in enumerate(manifest.settings["sources"])
-            if name in trained and name in sources and sources.index(name) != number
+            f"{name} was {number}, and is {new_ids[name]}"
+            for number, name in enumerate(manifest.sources)
+            if name in trained and new_ids.get(name, number) != number
         ]
+        if len(moves) > _MOST_CAUSES:
+            moves[_MOST_CAUSES:] = [f"and {len(moves) - _MOST_CAUSES:,} more"]
         if moves:
             warnings.warn(
                 f"The kept steps have the same tokens, but another `source_id`: {'; '.join(moves)}. To keep "

@@ -1,8 +1,8 @@
 """Why some tokens are in no step, found by putting their records through the planner's drop rules again."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -72,6 +72,14 @@ class Gaps:
     is_skipped: Array  # whether a step of `skip_steps` held the range
 
 
+class _Mixing(NamedTuple):
+    """A stage that mixes some source."""
+
+    name: str
+    seq_len: int
+    conditions: tuple[tuple[str, str], ...]  # on that source, each after its key's path
+
+
 class Absence:
     """Explains gaps. Memory grows with the gaps of one call, so ask for some at a time, in their order."""
 
@@ -80,9 +88,13 @@ class Absence:
         for line in plan.lines():
             records_of_input[line.source, line.input] += line.records
         config = config_from(plan.manifest.settings)
+        members = defaultdict(list)
+        for source in plan.manifest.sources:
+            if source not in config.sources:
+                members[plan.manifest.listed_as(source)].append(source)
         # Opening a shard hashes its index, and a large shard is asked about many times in a row.
         self._replay_of = lru_cache(1)(
-            partial(_ShardReplay, plan, config, selections_of(config), records_of_input)
+            partial(_ShardReplay, plan, config, selections_of(config, members), records_of_input)
         )
 
     def reasons(self, shard: int, gaps: Gaps) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -125,15 +137,9 @@ class _ShardReplay:
         if self._rules["too_long"] == ERROR:  # The plan was made, so the run never reached a long record.
             self._rules["too_long"] = DROP
 
-        stages = [stage for stage in manifest.stages if line.source in stage.mix]
-        self._is_mixed = bool(stages)
-        self._stage_conditions = {
-            stage.name: config.stage_conditions(at, line.source)
-            for at, stage in enumerate(manifest.stages)
-            if line.source in stage.mix
-        }
+        self._config = config
+        self._source_of_class = selection.sources_of_classes
         self._passing_at = partial(passing_at, store, line.columns, self._index.offsets)
-        self._seq_lens = [stage.seq_len for stage in stages or manifest.stages]
         self._makes_records_whole = any(
             before.seq_len < stage.seq_len and config.stage_order_version(at) > 1
             for at, (before, stage) in enumerate(pairwise(manifest.stages), 1)
@@ -157,8 +163,7 @@ class _ShardReplay:
         parts = Gaps(gaps.records[gap_numbers], starts, ends, gaps.is_skipped[gap_numbers])
 
         part_classes = classes[record_of_gap[gap_of_part]]
-        masks, later_reasons = zip(*self._after_filter(cataloged, parts, part_classes), strict=True)
-        first_to_apply = np.select([np.broadcast_to(mask, len(starts)) for mask in masks], range(len(masks)))
+        later_reasons, first_to_apply = self._later_reasons(cataloged, parts, part_classes)
         part_verdicts = verdicts[record_of_gap[gap_of_part]]
         columns = gap_numbers, parts.records, starts, ends, part_verdicts, part_classes, first_to_apply
         rows = zip(*(each.tolist() for each in columns), strict=True)
@@ -199,15 +204,42 @@ class _ShardReplay:
             return _reason(verdict)
         return None
 
-    def _after_filter(self, cataloged: Array, gaps: Gaps, classes: Array) -> _Candidates:
+    def _later_reasons(self, cataloged: Array, gaps: Gaps, classes: Array) -> tuple[list[_Reason], Array]:
+        """The reasons from after the filter, and which is each gap's. They depend on its source's stages."""
+        classes_by_stages = defaultdict(list)
+        for number in np.unique(classes).tolist():
+            classes_by_stages[self._stages_of(self._source_of_class[max(number, 0)])].append(number)
+        reasons: list[_Reason] = []
+        first_to_apply = np.zeros(len(classes), np.int64)
+        for stages, numbers in classes_by_stages.items():
+            chosen = np.flatnonzero(np.isin(classes, numbers))
+            some = Gaps(gaps.records[chosen], gaps.starts[chosen], gaps.ends[chosen], gaps.is_skipped[chosen])
+            masks, candidates = zip(
+                *self._after_filter(cataloged, some, classes[chosen], stages), strict=True
+            )
+            applies = [np.broadcast_to(mask, len(chosen)) for mask in masks]
+            first_to_apply[chosen] = len(reasons) + np.select(applies, range(len(masks)))
+            reasons += candidates
+        return reasons, first_to_apply
+
+    def _stages_of(self, source: str) -> tuple[_Mixing, ...]:
+        return tuple(
+            _Mixing(stage.name, stage.seq_len, tuple(self._config.stage_conditions(number, source).items()))
+            for number, stage in enumerate(self._manifest.stages)
+            if source in stage.mix
+        )
+
+    def _after_filter(
+        self, cataloged: Array, gaps: Gaps, classes: Array, stages: Sequence[_Mixing]
+    ) -> _Candidates:
         """The reasons for a gap in a record that the filter keeps. The first that applies is the answer."""
         yield bool(self._manifest.imported), _OMITTED
         yield ~_meets(cataloged, gaps), _reason(HOLDOUT)
-        yield not self._is_mixed, _NOT_MIXED
+        yield not stages, _NOT_MIXED
         by_phase = {
             Phase.DRAW: self._not_drawn(classes),
-            Phase.EXCLUDE: itertools.chain(self._excluded(gaps), self._passed_over(gaps)),
-            Phase.PACK: self._not_packed(cataloged, gaps),
+            Phase.EXCLUDE: itertools.chain(self._excluded(gaps), self._passed_over(gaps, stages)),
+            Phase.PACK: self._not_packed(cataloged, gaps, stages),
             Phase.SKIP: self._skipped(gaps),
         }
         # The last phase goes first. A plan lists what it skipped, but does not say which records were
@@ -230,13 +262,9 @@ class _ShardReplay:
                 explanation += f", by {entry} (stages[{stage}].exclude[{number}])"
             yield np.isin(gaps.records, records) | (WHOLE_FILE in records), _Reason(rule.name, explanation)
 
-    def _passed_over(self, gaps: Gaps) -> _Candidates:
+    def _passed_over(self, gaps: Gaps, stages: Sequence[_Mixing]) -> _Candidates:
         """The stages' conditions that a record fails. If no stage would take it, that is certain."""
-        conditions = [
-            (stage, key_path, text)
-            for stage, of_stage in self._stage_conditions.items()
-            for key_path, text in of_stage.items()
-        ]
+        conditions = [(stage.name, key_path, text) for stage in stages for key_path, text in stage.conditions]
         if not conditions:
             return
         passes = [self._passing_at(text, key_path, gaps.records) for _, key_path, text in conditions]
@@ -244,18 +272,19 @@ class _ShardReplay:
         for pattern in np.unique(fails[fails.any(axis=1)], axis=0):
             failed = list(itertools.compress(conditions, pattern))
             listed = "; ".join(f"{text} in stage {stage} ({key_path})" for stage, key_path, text in failed)
-            is_sure = {stage for stage, _, _ in failed} == self._stage_conditions.keys()
+            is_sure = {stage for stage, _, _ in failed} == {stage.name for stage in stages}
             caveat = "" if is_sure else _IF_DRAWN_THERE
             yield (fails == pattern).all(axis=1), _reason(WHERE, f": {listed}{caveat}")
 
-    def _not_packed(self, cataloged: Array, gaps: Gaps) -> _Candidates:
+    def _not_packed(self, cataloged: Array, gaps: Gaps, stages: Sequence[_Mixing]) -> _Candidates:
         """What does not fit the longest row is surely dropped. What does not fit the shortest may be."""
         if self._rules["too_long"] == SPLIT:  # Packing keeps every token.
             return
         whole_record_rule = TOO_LONG if self._rules["too_long"] == DROP else NO_TARGETS
         catalog = Catalog(cataloged, read_only(self._index.targets), self._rules, self._layout, {}, [])
-        shortest = min(self._seq_lens)
-        cases = [(max(self._seq_lens), ""), (shortest, _IF_PACKED_AT.format(shortest))]
+        seq_lens = [stage.seq_len for stage in stages or self._manifest.stages]
+        shortest = min(seq_lens)
+        cases = [(max(seq_lens), ""), (shortest, _IF_PACKED_AT.format(shortest))]
         if self._makes_records_whole:
             cases[1:] = [(shortest, _IF_CLOSED_AT.format(shortest))] if self._has_drops_for_length() else []
         for seq_len, caveat in cases:

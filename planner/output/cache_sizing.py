@@ -39,9 +39,16 @@ def plan_caching(
     config: Config,
     files: Sequence[IngestedFile],
     accounts: Mapping[str, Account],
+    groups: Mapping[str, Account],
     stages: Sequence[StageSummary],
 ) -> dict[str, Caching]:
-    """Each source's block size, and the cache that lets a node fetch a block only once in an epoch."""
+    """Each source's block size, and the cache that lets a node fetch a block only once in an epoch.
+
+    The members of a source with `split_by` share its files, so it counts as one. `groups` has its account.
+    """
+    members = defaultdict(list)
+    for name, account in accounts.items():
+        members[name if name in config.sources else name.rpartition("/")[0]].append(account)
     shards_of_source = defaultdict(list)
     for file in files:
         shards_of_source[file.source].append(file.shard)
@@ -50,15 +57,17 @@ def plan_caching(
     pack_window = config.pack_window if any(stage.packing == "best_fit" for stage in stages) else 0
 
     caching = {}
-    for name, account in accounts.items():
+    for name, source in config.sources.items():
+        account = groups.get(name) or accounts[name]
         sizes = _sizes(shards_of_source[name], step_tokens)
-        shuffle = config.sources[name].shuffle
-        if isinstance(shuffle, WindowShuffle):
-            block_bytes, live_bytes = _under_window_shuffle(_with_gaps(sizes, account), shuffle.window)
-        elif shuffle:
+        if source.shuffle is True:
             block_bytes, live_bytes = _under_global_shuffle(sizes, account.planned)
         else:
-            block_bytes, live_bytes = _unshuffled(_with_gaps(sizes, account), pack_window)
+            window = source.shuffle.window if isinstance(source.shuffle, WindowShuffle) else pack_window
+            needs_of = _under_window_shuffle if source.shuffle else _unshuffled
+            block_bytes, _ = needs_of(_with_gaps(sizes, account), window)
+            # Each member is at a place of its own in the files.
+            live_bytes = sum(needs_of(_with_gaps(sizes, each), window)[1] for each in members[name])
         whole_source = sizes.total_bytes + account.files * PAGE_BYTES  # A file's last page is short.
         blocks = int(min(whole_source, live_bytes) // block_bytes) + 1
         cache_bytes = blocks * cache_cost(block_bytes) + account.files * cache_cost(0) + _BOOKKEEPING_BYTES

@@ -26,7 +26,7 @@ def _failures(checks: Checks, expect: str | None, manifest: Manifest) -> Iterato
         yield f"checks.max_imbalance is {checks.max_imbalance}, and the imbalance is {imbalance}."
     if checks.max_dropped is None:
         return
-    for name, account in manifest.sources.items():
+    for name, account in (manifest.sources | manifest.groups).items():
         dropped_shares = {
             "tokens to truncation and filters": account.lost,
             "records as bad": account.notes.get("bad_records", 0) / max(1, account.records),

@@ -65,12 +65,17 @@ def shortage_after_catalog(
 
     if _bytes(config, _lengths(config, catalog, whole_epoch)) <= room.size:
         return None  # It fits even if no record is dropped, which spares a pass over the catalog.
-    by_stage = dict(zip(config.sources, excluded_by_source(config, exclusions, source_of_shard), strict=True))
-    excluded = {name: list(stages)[-1] for name, stages in by_stage.items()}  # by the end of the run
+    listed_as = catalog.membership.listed_as
+    by_stage = zip(
+        dict.fromkeys(listed_as.values()),
+        excluded_by_source(config, exclusions, source_of_shard),
+        strict=False,
+    )
+    excluded = {name: list(stages)[-1] for name, stages in by_stage}  # by the end of the run
 
     @cache
     def least_epoch(name: str, seq_len: int) -> _Epoch:
-        return _least_epoch(catalog, catalog.sources[name], seq_len, excluded[name])
+        return _least_epoch(catalog, catalog.sources[name], seq_len, excluded[listed_as[name]])
 
     return _shortage(config, _lengths(config, catalog, least_epoch), room)
 

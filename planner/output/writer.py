@@ -54,7 +54,7 @@ class PlanWriter:
     def add_steps(self, steps: FinalSteps) -> None:
         for field in fields(steps):
             items = getattr(steps, field.name)
-            if 0 not in items.shape[1:]:
+            if items.size or not ARRAYS[field.name].is_optional:
                 self.append(field.name, items)
         if self._unsynced_bytes >= _BYTES_PER_SYNC:
             self._unsynced_bytes = 0

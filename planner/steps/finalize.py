@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.arrays import Array, read_only
 from planfeed.formats.common.hashing import fold
+from planfeed.formats.common.intrinsics import int64
 from planfeed.formats.common.jit import lean_kernel
 from planfeed.formats.plan.checksums import (
     CHECKSUM,
@@ -22,7 +23,7 @@ from planfeed.formats.plan.checksums import (
     step_checksum,
     with_row,
 )
-from planfeed.formats.plan.row_block import NO_CELLS
+from planfeed.formats.plan.row_block import NO_CELLS, NO_SOURCES
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.shard_rules import count_targets
 from planfeed.planner.slices import Rows, length
@@ -41,6 +42,7 @@ class FinalSteps:
     checksums: Array
     steps: Array
     batch_columns: Array  # of width 0 in a plan without that array
+    slice_sources: Array  # empty in a plan without that array
 
 
 class _Chunk(NamedTuple):
@@ -72,6 +74,8 @@ class Finalizer:
         `shape_key` is a hash of the settings that shape their batches, and `cells` are their slices' items of
         batch_columns.npy. If the rows are grouped, the digests also cover their order within each step.
         """
+        membership = self._catalog.membership
+        sources = membership.sources_of(rows.slices) if membership.is_split else NO_SOURCES
         final = FinalSteps(
             boundaries=rows.boundaries[1:] + self.slices,
             samples=np.empty((len(rows.slices), 4), np.uint32),
@@ -79,11 +83,13 @@ class Finalizer:
             checksums=np.empty(len(rows), np.int64),
             steps=np.empty((len(rows) // batch_size, 4), np.int64),
             batch_columns=cells,
+            slice_sources=sources,
         )
         self.digest = _finalize(
             rows.boundaries,
             rows.slices,
             cells,
+            read_only(sources),
             _Chunk(self.steps, self.rows, self.digest, batch_size, shape_key, is_grouped),
             self._table,
             self._catalog.rules,
@@ -105,6 +111,7 @@ def _finalize(
     boundaries: Array,
     slices: Array,
     cells: Array,
+    sources: Array,
     chunk: _Chunk,
     table: Array,
     rules: Array,
@@ -135,7 +142,7 @@ def _finalize(
             positions[i] = position
             targets = count_targets(target_ranges, rules[shard], position, tokens)
             step_targets += targets
-            source_tally = tally[table[shard]["source"]]
+            source_tally = tally[int64(sources[i]) if len(sources) else table[shard]["source"]]
             source_tally["slices"] += 1
             source_tally["records"] += start == 0
             source_tally["tokens"] += tokens
@@ -145,8 +152,9 @@ def _finalize(
         for row in range(first_row, end_row):
             first, end = boundaries[row], boundaries[row + 1]
             if first < end:
-                tally[table[slices[first]["shard"]]["source"]]["rows"] += 1
-            content_hash, position_hash = hash_row(samples, positions, cells, table, first, end)
+                source = int64(sources[first]) if len(sources) else table[slices[first]["shard"]]["source"]
+                tally[source]["rows"] += 1
+            content_hash, position_hash = hash_row(samples, positions, cells, sources, table, first, end)
             checksums[row] = row_checksum(chunk.first_row + row, content_hash, position_hash)
             place = row - first_row if chunk.is_grouped else 0
             rows_hash = with_row(rows_hash, content_hash, chunk.shape_key, place)

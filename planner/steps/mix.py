@@ -37,6 +37,7 @@ from msgspec.structs import replace
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.manifest import StepRun
+from planfeed.planner.catalog.membership import Membership
 from planfeed.planner.config.run import Ramp, Stage
 from planfeed.planner.slices import SLICE, Rows, join, lengths
 from planfeed.planner.steps.balance.bands import Bands
@@ -54,9 +55,9 @@ SLICES_AT_ONCE = 1 << 17
 class Mixer:
     """Mixes stage after stage, and keeps what carries over: the count of shares, and a ramp's progress."""
 
-    def __init__(self, streams: Sequence[SourceStream], source_of_shard: Sequence[str]) -> None:
+    def __init__(self, streams: Sequence[SourceStream], membership: Membership) -> None:
         self._streams = sorted(streams, key=lambda stream: stream.name)  # so that ties go by name
-        self._source_of_shard = source_of_shard
+        self._membership = membership
         self._fair_queue = FairQueue(len(streams))  # with a queue for each stream
         self._shares = ShareCount(self._fair_queue)
         self._ramp: int | Ramp = 0  # the latest stage's `global_batch_size`
@@ -85,7 +86,7 @@ class Mixer:
         self._shares.begin_stage(stage, weights, mix_ramp, order_version)
 
         mixer = _StageMixer(
-            name, stage, weights, self._streams, self._fair_queue, self._source_of_shard, bands, mix_ramp
+            name, stage, weights, self._streams, self._fair_queue, self._membership, bands, mix_ramp
         )
         for run in step_runs(stage, self._ramp_steps):
             yield from mixer.chunks(run)
@@ -111,7 +112,7 @@ class _StageMixer:
         weights: list[int],
         streams: Sequence[SourceStream],
         fair_queue: FairQueue,
-        source_of_shard: Sequence[str],
+        membership: Membership,
         bands: Bands | None,
         mix_ramp: MixRamp | None,
     ) -> None:
@@ -122,7 +123,7 @@ class _StageMixer:
         self._weights = weights
         self._streams = streams
         self._fair_queue = fair_queue
-        self._source_of_shard = source_of_shard
+        self._membership = membership
         self._bands = bands
         self._mix_ramp = mix_ramp
         self._rounds_left = stage.epochs or 0
@@ -321,6 +322,7 @@ class _StageMixer:
     def _by_source(self, rows: Rows) -> dict[str, list[Rows]]:
         rows = Rows(rows.boundaries, join([rows.slices]))  # A copy, so as not to keep the whole chunk alive.
         by_source = defaultdict(list)
-        for row, shard in enumerate(rows.slices["shard"][rows.boundaries[:-1]].tolist()):
-            by_source[self._source_of_shard[shard]].append(rows.between(row, row + 1))
+        names = list(self._membership.listed_as)
+        for row, source in enumerate(self._membership.sources_of(rows.slices[rows.boundaries[:-1]]).tolist()):
+            by_source[names[source]].append(rows.between(row, row + 1))
         return by_source

@@ -6,7 +6,7 @@ each chunk of steps.
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -27,7 +27,7 @@ from planfeed.planner.steps.mix import Mixer
 from planfeed.planner.steps.pack import RowShape
 from planfeed.planner.steps.skip import Skipper
 from planfeed.planner.steps.source_stream import SourceStream
-from planfeed.planner.steps.token_accounts import close_account, cut_records_note, missed_shares_note
+from planfeed.planner.steps.token_accounts import close_accounts, cut_records_note, missed_shares_note
 from planfeed.planner.steps.weights import Weigher
 
 CHUNKS_BEHIND = 2  # mixed, and not yet finalized and written
@@ -43,6 +43,7 @@ class Run:
     imbalance: Imbalance | None
     imported: dict[str, int] | None = None
     order_notes: Sequence[str] = ()
+    groups: dict[str, Account] = field(default_factory=dict)  # of the sources with `split_by`
 
 
 class StepSink(Protocol):
@@ -71,9 +72,9 @@ def plan_run(
     `filters` has those of each stage, by source. `holdout` names the part that the run evaluates, if any.
     """
     streams = [SourceStream(config, name, catalog) for name in config.sources]
-    mixer = Mixer(streams, [each.source for each in catalog.shards])
+    mixer = Mixer(streams, catalog.membership)
     weigher = Weigher(config, catalog)
-    skipper = Skipper(config, table["source"])
+    skipper = Skipper(config, catalog.membership)
     balancer = Balancer(data_parallel_size(config))
     finalizer = Finalizer(catalog, table)
 
@@ -99,7 +100,7 @@ def plan_run(
             weigher.whole_weights(number, stage_filters, stage.ramp_to, "ramp_to") if stage.ramp_to else {}
         )
         mixed = weights | {source: 0 for source in ramp_to if source not in weights}
-        columns.begin_stage(stage, mixed)
+        columns.begin_stage(stage, {catalog.membership.listed_as[source] for source in mixed})
         bands = Bands(stage.group_size, stage, layout.sides, config.limits) if stage.group_size else None
         is_shuffled = all(config.sources[source].shuffle for source in mixed)
         reorder = bool(stage.balance) and is_shuffled and bands is None
@@ -139,14 +140,8 @@ def plan_run(
     order_notes += missed_shares_note(mixer.missed_shares())
     skipper.check(finalizer.steps)
 
-    shards = defaultdict(list)
-    for each in catalog.shards:
-        shards[each.source].append(each.shard)
-    accounts = {
-        stream.name: close_account(stream, shards[stream.name], tally, skipped)
-        for stream, tally, skipped in zip(streams, finalizer.tally, skipper.drops, strict=True)
-    }
-    return Run(summaries, accounts, finalizer, balancer.imbalance(), order_notes=order_notes)
+    accounts, groups = close_accounts(catalog, streams, finalizer.tally, skipper.drops)
+    return Run(summaries, accounts, finalizer, balancer.imbalance(), order_notes=order_notes, groups=groups)
 
 
 def _as_samples(slices: Array) -> Array:

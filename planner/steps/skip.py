@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
+from planfeed.planner.catalog.membership import Membership
 from planfeed.planner.config.run import Config
 from planfeed.planner.drop_reasons import RECORDS, SKIP_STEPS, TOKENS, no_drops
 from planfeed.planner.slices import Rows, lengths
@@ -16,11 +16,11 @@ from planfeed.planner.steps.stages import skipped_edges
 class Skipper:
     """Sees all the run's steps in order, says which are skipped, and counts what those held."""
 
-    def __init__(self, config: Config, source_of_shard: Array) -> None:
+    def __init__(self, config: Config, membership: Membership) -> None:
         self.drops = np.stack([no_drops()] * len(config.sources))  # by source
         self._ranges = config.skip_steps
         self._edges = skipped_edges(config)
-        self._source_of_shard = source_of_shard
+        self._membership = membership
         self._step = 0  # the next, counting the skipped steps too
 
     def split(self, rows: Rows, batch_size: int) -> Iterator[tuple[Rows, bool]]:
@@ -34,7 +34,7 @@ class Skipper:
             self._step = end
             is_skipped = edges_passed % 2 == 1
             if is_skipped:
-                sources = self._source_of_shard[chunk.slices["shard"]]
+                sources = self._membership.sources_of(chunk.slices)
                 np.add.at(self.drops[:, SKIP_STEPS, TOKENS], sources, lengths(chunk.slices))
                 np.add.at(self.drops[:, SKIP_STEPS, RECORDS], sources, chunk.slices["start"] == 0)
             yield chunk, is_skipped

@@ -1,13 +1,16 @@
 """Where each source's tokens went, and notes on what `order_version` 1 cost."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from planfeed.formats.common.arrays import Array
+from planfeed.formats.plan.accounts import sum_of
 from planfeed.formats.plan.manifest import Account, Selection
 from planfeed.formats.shards.shard import Shard
-from planfeed.planner.catalog.build import SourceCatalog
+from planfeed.planner.catalog.build import Catalog, SourceCatalog
 from planfeed.planner.drop_reasons import (
     DROP_RULES,
     HOLDOUT,
@@ -27,7 +30,29 @@ _UNASKED = [number for number, rule in enumerate(DROP_RULES) if rule.is_unasked]
 _BEFORE_PACKING = [*rules_of(Phase.DRAW, Phase.EXCLUDE), WHERE]  # In a cursor, WHERE is a stage's.
 
 
-def close_account(stream: SourceStream, shards: Sequence[Shard], tally: Any, skipped: Array) -> Account:
+def close_accounts(
+    catalog: Catalog, streams: Sequence[SourceStream], tallies: Array, skipped: Array
+) -> tuple[dict[str, Account], dict[str, Account]]:
+    """The account of each source, and that of each group that `split_by` made."""
+    shards = defaultdict(list)
+    for file in catalog.shards:
+        shards[file.source].append(file.shard)
+    accounts = {}
+    members = defaultdict(list)
+    for stream, tally, drops in zip(streams, tallies, skipped, strict=True):
+        listed = catalog.membership.listed_as[stream.name]
+        notes = _ingest_notes(shards[listed]) if listed == stream.name else {}  # A group keeps its own.
+        accounts[stream.name] = _source_account(stream, len(shards[listed]), notes, tally, drops)
+        members[listed].append(accounts[stream.name])
+    groups = {
+        name: _group_account(members[name], rest, shards[name]) for name, rest in catalog.unassigned.items()
+    }
+    return accounts, groups
+
+
+def _source_account(
+    stream: SourceStream, files: int, notes: dict[str, int], tally: Any, skipped: Array
+) -> Account:
     """A source's final account: every token of the epochs that it began is planned, dropped or unread.
 
     `tally` is what the plan holds of the source, and `skipped` is its table of drops to `skip_steps`.
@@ -41,37 +66,67 @@ def close_account(stream: SourceStream, shards: Sequence[Shard], tally: Any, ski
     # The terms are counted independently, so this fails if packing or mixing mislays a token.
     assert tokens_in == tally["tokens"] + drops[:, TOKENS].sum() + unread, f"{stream.name} does not add up"
 
-    dropped = {
-        rule.name: drops[number].tolist() for number, rule in enumerate(DROP_RULES) if number != TRUNCATED
-    }
-    notes = sum((Counter(shard.notes) for shard in shards), Counter[str]())
     return Account(
-        files=len(shards),
-        records=sum(shard.records for shard in shards),
+        files=files,
+        records=source.listed_records,
         epochs=epochs_begun - unread / source.slot_tokens if source.slot_tokens else 0.0,
         tokens_in=tokens_in,
         planned=int(tally["tokens"]),
         truncated=int(drops[TRUNCATED, TOKENS]),
-        dropped={reason: tokens for reason, (tokens, _) in dropped.items() if tokens},
+        dropped=_by_reason(drops[:, TOKENS]),
         unread=unread,
         lost=_unasked_share(source, cursor),
         rows=int(tally["rows"]),
         targets=int(tally["targets"]),
         truncated_records=int(drops[TRUNCATED, RECORDS]),
-        dropped_records={reason: records for reason, (_, records) in dropped.items() if records},
+        dropped_records=_by_reason(drops[:, RECORDS]),
         rows_cut_off=stream.rows_cut_off,
-        notes=dict(notes),
+        notes=notes,
         epoch_records=int(source.inputs["draws"].sum()),
         epoch_tokens=source.size,
         selection=Selection(
-            records_before=sum(shard.records for shard in shards),
-            tokens_before=sum(shard.tokens for shard in shards),
+            records_before=source.listed_records,
+            tokens_before=source.listed_tokens,
             records_after=source.selected_records,
             tokens_after=source.selected_tokens,
             times_seen=int(tally["records"]) / max(1, int(source.inputs["records"].sum())),
             notes=source.notes,
         ),
     )
+
+
+def _group_account(members: Sequence[Account], rest: SourceCatalog, shards: Sequence[Shard]) -> Account:
+    """`rest` has the records that are in no member. They are in no epoch either, so they count once."""
+    total = sum_of(members)
+    assert total.selection
+    return replace(
+        total,
+        files=len(shards),
+        records=total.records + rest.listed_records,
+        tokens_in=total.tokens_in + rest.listed_tokens,
+        dropped=dict(Counter(_by_reason(rest.drops[:, TOKENS])) + Counter(total.dropped)),
+        dropped_records=dict(Counter(_by_reason(rest.drops[:, RECORDS])) + Counter(total.dropped_records)),
+        notes=_ingest_notes(shards),
+        selection=replace(
+            total.selection,
+            records_before=sum(shard.records for shard in shards),
+            tokens_before=sum(shard.tokens for shard in shards),
+            notes=rest.notes,
+        ),
+    )
+
+
+def _by_reason(counts: Array) -> dict[str, int]:
+    """The counts that are not 0, in a column of a table of drops. Truncation has a figure of its own."""
+    return {
+        DROP_RULES[rule].name: count
+        for rule, count in enumerate(counts.tolist())
+        if count and rule != TRUNCATED
+    }
+
+
+def _ingest_notes(shards: Sequence[Shard]) -> dict[str, int]:
+    return dict(sum((Counter(shard.notes) for shard in shards), Counter[str]()))
 
 
 def cut_records_note(stage: str, streams: Sequence[SourceStream], tokens: Mapping[str, int]) -> list[str]:

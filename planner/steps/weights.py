@@ -36,7 +36,7 @@ class Weigher:
         """
         late = late_sources(self._config, stage)
         shares: dict[str, Fraction] = {}
-        for entry in entries_of(mix or self._mix_by_size(), f"stages[{stage}].{key}"):
+        for entry in entries_of(mix or self._mix_by_size(filters), f"stages[{stage}].{key}"):
             if not entry.share or entry.has_inner_mix:
                 continue
             if entry.name in self._config.sources:
@@ -49,9 +49,17 @@ class Weigher:
         total_weight = min(denominator, _MOST_WEIGHT)
         return {name: max(1, math.floor(share * total_weight)) for name, share in shares.items()}
 
-    def _mix_by_size(self) -> Mix:
-        """The mix of a stage that gives none. An empty source gets a weight too, so that it is reported."""
-        return {name: source.size or 1 for name, source in self._catalog.sources.items()}
+    def _mix_by_size(self, filters: Mapping[str, StageFilter]) -> Mix:
+        """The mix of a stage that gives none.
+
+        An empty source gets a weight too, so that it is reported, unless `split_by` made it.
+        """
+        return {
+            name: (self._catalog.sources[name].size or 1)
+            if name == listed
+            else self._size(name, filters[name])
+            for name, listed in self._catalog.membership.listed_as.items()
+        }
 
     def _size(self, source: str, stage_filter: StageFilter) -> int:
         if source not in self._measured or not stage_filter.keeps_same_records(self._measured[source][0]):

@@ -95,11 +95,13 @@ def _table(view: PlanView, block: StepBlock, slices: Array) -> pa.Table:
     samples = block.samples[slices].astype(np.int64)
     shards, shard_of_slice = np.unique(samples[:, SHARD], return_inverse=True)
     lines = [view.plan.shard(shard) for shard in shards.tolist()]
+    sources, source_of_slice = np.unique(block.sources[slices], return_inverse=True)
+    names = list(view.plan.manifest.sources)
     return pa.table(
         {
             **view.slice_coordinates(block, slices),
             "stage": name_column([block.stage.name], np.zeros(len(samples), int)),
-            "source": name_column([line.source for line in lines], shard_of_slice),
+            "source": name_column([names[source] for source in sources.tolist()], source_of_slice),
             "file": name_column([line.file for line in lines], shard_of_slice),
             "shard": samples[:, SHARD],
             "record": samples[:, RECORD],

@@ -17,6 +17,7 @@ from planfeed.formats.plan.manifest import Account, Manifest, StageSummary
 from planfeed.formats.shards.shard import bad_records
 from planfeed.formats.storage.client import RefusedError, UnreachableError
 from planfeed.formats.topology import DATA_DIMS
+from planfeed.tools.audit.folding import account_of, first_few, folded, whole_sources, with_totals
 from planfeed.tools.audit.padding import narrow_windows
 from planfeed.tools.text import counted, printable
 
@@ -67,8 +68,15 @@ def stage_cells(stage: StageSummary) -> list[str]:
     return [stage.name, *counts, stage.packing, f"{sum(stage.tokens.values()):,}"]
 
 
-def source_cells(name: str, account: Account, manifest: Manifest) -> list[str]:
-    """A line of the table under `SOURCE_HEADER`."""
+def source_lines(manifest: Manifest) -> list[list[str]]:
+    """The table under `SOURCE_HEADER`."""
+    return [
+        _source_cells(line.label, account_of(line, manifest), manifest)
+        for line in with_totals(manifest.sources, manifest.groups)
+    ]
+
+
+def _source_cells(name: str, account: Account, manifest: Manifest) -> list[str]:
     counts = (
         account.tokens_in,
         account.planned,
@@ -88,25 +96,40 @@ def selection_lines(manifest: Manifest) -> list[list[str]]:
     if not any(each.get(key) for each in settings for key in _SELECTING_KEYS):
         return []
     lines = []
-    for name, account in manifest.sources.items():
-        if each := account.selection:
+    for line in with_totals(manifest.sources, manifest.groups):
+        if each := account_of(line, manifest).selection:
             counts = each.records_before, each.records_after, each.tokens_before, each.tokens_after
-            lines.append([name, *(f"{count:,}" for count in counts), f"{each.times_seen:,.3f}"])
+            lines.append([line.label, *(f"{count:,}" for count in counts), f"{each.times_seen:,.3f}"])
     return lines
 
 
 def notes(manifest: Manifest) -> list[tuple[str, str]]:
     """(subject, note) pairs on what was truncated, dropped or padded. A subject is usually a source."""
-    found = [(name, note) for name, account in manifest.sources.items() for note in _source_notes(account)]
+    found = [
+        (line.name, note)
+        for line in whole_sources(manifest)
+        for note in _source_notes(account_of(line, manifest))
+    ]
+    found += _most_repeated(manifest)
     found += _exclusion_notes(manifest)
     found += [("order_version", note) for note in manifest.order_notes]
-    found += narrow_windows(manifest)
-    found += _unevaluated(manifest)
+    found += first_few(narrow_windows(manifest), manifest)
+    found += first_few(_unevaluated(manifest), manifest)
     found += _groups_that_miss_the_mesh(manifest)
     if manifest.imported:
         fates = (f"{count:,} {fate.replace('_', ' ')}" for fate, count in manifest.imported.items())
         found.append(("imported", ", ".join(fates)))
     return found
+
+
+def _most_repeated(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    """A folded line gives a mean of epochs, which would hide a small source that is repeated often."""
+    for line in folded(manifest):
+        if line.is_group:
+            epochs = {name: manifest.sources[name].epochs for name in line.sources}
+            most = max(epochs, key=epochs.__getitem__)
+            span = f"{min(epochs.values()):,.3f} to {epochs[most]:,.3f}"
+            yield line.name, f"its sources run for {span} epochs, {most} the most. `info --json` lists each"
 
 
 def _source_notes(account: Account) -> Iterator[str]:
@@ -160,7 +183,7 @@ def bad_record_lines(plan: Plan) -> Iterator[str]:
     """The first few records that `on_error: skip` passed over, and where the others are listed."""
     suspects = itertools.chain.from_iterable(
         _shards_of(plan, source)
-        for source, account in enumerate(plan.manifest.sources.values())
+        for source, account in enumerate(plan.manifest.listed_accounts.values())
         if "bad_records" in account.notes
     )
     lines = list(map(plan.shard, itertools.islice(suspects, _FILES_LOOKED_AT)))

@@ -17,7 +17,7 @@ def narrow_windows(manifest: Manifest) -> Iterator[tuple[str, str]]:
         if not stages or not account.epoch_records:
             continue
         stage = max(stages, key=lambda each: each.seq_len)
-        window, keys = _window(manifest.settings, name)
+        window, keys = _window(manifest.settings, manifest.listed_as(name))
         records_per_row = _records_per_row(account, stage)
         if _share_of_rows_wasted(account.epoch_records, window, records_per_row) >= _WORTH_A_NOTE:
             wider = min(_ROWS_PER_WINDOW * records_per_row, account.epoch_records)

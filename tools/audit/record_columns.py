@@ -20,12 +20,14 @@ from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import explaining
 from planfeed.formats.plan.checksums import RECORD, SHARD
 from planfeed.formats.plan.directory import Plan
+from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.formats.shards.column_types import ARROW_TYPES, convert
 from planfeed.formats.shards.columns import BLOCK_RECORDS, column_chunks, columns_at
 from planfeed.formats.shards.shard import ColumnType, StoredColumn
 from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.locations import first_present
 from planfeed.formats.storage.remote import Remote
+from planfeed.planner.explain import member_name
 
 _FIRST_BATCH = 1 << 12  # records. The size of their values decides how many are read at once after that.
 _BYTES_AT_ONCE = 1 << 26
@@ -37,6 +39,17 @@ _READS_BEFORE_COPY = 3  # how often a shard's columns are read over, before a lo
 def record_keys(samples: Array) -> Array:
     """The key of each slice's record."""
     return np.asarray(samples[:, SHARD].astype(np.int64) << 32 | samples[:, RECORD])
+
+
+def source_of(plan: Plan, line: ShardLine, columns: Mapping[str, Any]) -> str:
+    """The source of a record with these stored columns. It is the group, if its value made no member."""
+    manifest = plan.manifest
+    if line.source not in manifest.groups:
+        return line.source
+    member = member_name(line.source, columns[manifest.settings["sources"][line.source]["split_by"]])
+    return (
+        member if member in manifest.sources and member not in manifest.settings["sources"] else line.source
+    )
 
 
 def column_types(plan: Plan) -> dict[str, ColumnType]:

@@ -69,12 +69,19 @@ def _slices(
 ) -> Iterator[dict[str, Any]]:
     """Describe each slice of a row. `batch` holds that row alone."""
     layout = view.plan.manifest.layout
+    sources = list(view.plan.manifest.sources)
     numbers = np.arange(block.boundaries[row], block.boundaries[row + 1])
     first_columns = view.slice_coordinates(block, numbers)["column"].tolist()
     for side, (number, column) in enumerate(zip(numbers, first_columns, strict=True)):
         shard, record, start, end = block.samples[number].tolist()
         line = view.plan.shard(shard)
-        found = {"source": line.source, "file": line.file, "record": record, "start": start, "end": end}
+        found = {
+            "source": sources[block.sources[number]],
+            "file": line.file,
+            "record": record,
+            "start": start,
+            "end": end,
+        }
         if layout.fields:
             yield {**found, "fields": {each.name: _as_values(batch[each.name])[0] for each in layout.fields}}
             continue

@@ -127,7 +127,11 @@ def command(
             data=data,
         )
     plan = None  # The summary needs the opened plan only to list bad records.
-    if output and not dry_run and any("bad_records" in each.notes for each in manifest.sources.values()):
+    if (
+        output
+        and not dry_run
+        and any("bad_records" in each.notes for each in manifest.listed_accounts.values())
+    ):
         plan = Plan(output, storage=storage_for(config, overrides))
     print_summary(manifest, plan, as_json=as_json)
     outcome = "Dry run: no plan was written" if dry_run else f"Wrote {printable(str(output))}"

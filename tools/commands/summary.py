@@ -17,7 +17,7 @@ from planfeed.tools.audit.info import (
     mesh_text,
     notes,
     selection_lines,
-    source_cells,
+    source_lines,
     stage_cells,
 )
 from planfeed.tools.commands.terminal import table
@@ -56,10 +56,7 @@ def _summary(manifest: Manifest) -> str:
         "",
         *table(STAGE_HEADER, [stage_cells(stage) for stage in manifest.stages]),
         "",
-        *table(
-            SOURCE_HEADER,
-            [source_cells(name, account, manifest) for name, account in manifest.sources.items()],
-        ),
+        *table(SOURCE_HEADER, source_lines(manifest)),
     ]
     if selection := selection_lines(manifest):
         lines += ["", *table(SELECTION_HEADER, selection)]

@@ -25,7 +25,7 @@ from planfeed.tools.audit.locate.wanted import (
     records_of,
     records_passing,
 )
-from planfeed.tools.audit.record_columns import RecordColumns
+from planfeed.tools.audit.record_columns import RecordColumns, source_of
 from planfeed.tools.audit.tables import write_parquet
 from planfeed.tools.named_plan import NamedPlan
 from planfeed.tools.output_kinds import RECORDS
@@ -183,7 +183,11 @@ class Answer:
                 for item, key, columns in zip(items, keys, stored.dicts(np.array(keys)), strict=True):
                     shard, record = divmod(key, 2**32)
                     line = line_of(shard)
-                    origin = {"source": line.source, "file": line.file, "record": record}
+                    origin = {
+                        "source": source_of(self._view.plan, line, columns),
+                        "file": line.file,
+                        "record": record,
+                    }
                     yield {"query": item["query"], **origin, **item, "columns": columns}
 
     def _summaries(self, locator: Locator) -> Iterator[dict[str, Any]]:

@@ -8,12 +8,13 @@ import numpy as np
 from planfeed.executor.view import PlanView, StepBlock
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.parallel import threaded_map
-from planfeed.formats.plan.checksums import END, SHARD, START
+from planfeed.formats.plan.checksums import END, START
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.formats.shards.shard import read_index
 from planfeed.planner.steps.balance.cost import slice_costs
+from planfeed.tools.audit.folding import Line, folded, whole_sources
 
 _PERIODS = 200
 _RECORDS_AT_ONCE = 1 << 20
@@ -25,12 +26,13 @@ LENGTH_EDGES = np.unique(np.append(0, (2 ** (np.arange(4 * 62) / 4)).astype(np.i
 
 
 class Lengths:
-    """For each source, a histogram of the lengths of its records or slices. Empty ones are left out."""
+    """For each source or folded group, a histogram of the lengths of its non-empty records or slices."""
 
-    def __init__(self, sources: int) -> None:
-        self.counts = np.zeros((sources, len(LENGTH_EDGES) - 1))
+    def __init__(self, lines: list[Line]) -> None:
+        self.lines = lines
+        self.counts = np.zeros((len(lines), len(LENGTH_EDGES) - 1))
         self.tokens = np.zeros_like(self.counts)
-        self.longest = np.zeros(sources, np.int64)
+        self.longest = np.zeros(len(lines), np.int64)
 
     def add(self, sources: Array, lengths: Array) -> None:
         sources, lengths = sources[lengths > 0], lengths[lengths > 0]
@@ -45,7 +47,8 @@ class Timeline:
     """Figures for each period of a run. A period is some consecutive steps of one stage."""
 
     edges: Array  # [periods + 1], in steps
-    tokens: Array  # [periods, sources]
+    lines: list[Line]  # the sources, with groups folded
+    tokens: Array  # [periods, lines]
     positions: Array  # tokens and padding together
     mean_cost: Array  # the cost of the mean rank, summed over micro-steps
     max_cost: Array  # that of the costliest rank of each micro-step, for which the others wait
@@ -58,21 +61,23 @@ def measure_timeline(view: PlanView) -> Timeline:
     """Read every step of a plan, and sum it into its period."""
     manifest = view.plan.manifest
     edges = _period_edges(manifest)
-    num_sources = len(manifest.sources)
-    tokens = np.zeros((len(edges) - 1, num_sources))
-    slices = Lengths(num_sources)
+    lines = folded(manifest)
+    line_of = _line_numbers(lines)
+    line_of_source = np.array([line_of[name] for name in manifest.sources])
+    tokens = np.zeros((len(edges) - 1, len(lines)))
+    slices = Lengths(lines)
     positions, mean_cost, max_cost, worst_padding, worst_imbalance = np.zeros((5, len(tokens)))
     for block in view:
         num_rows = len(block.rows)
         num_steps = num_rows // block.batch_size
         periods = np.searchsorted(edges, block.first_step + np.arange(num_steps), side="right") - 1  # by step
         # Each slice's source and length, and its row and step in the block.
-        sources = view.plan.entries()["source"][block.samples[:, SHARD]]
+        sources = line_of_source[block.sources]
         lengths = (block.samples[:, END] - block.samples[:, START]).astype(np.int64)
         rows = np.repeat(np.arange(num_rows), np.diff(block.boundaries))
         steps = rows // block.batch_size
         slices.add(sources, lengths)
-        np.add.at(tokens.ravel(), periods[steps] * num_sources + sources, lengths.astype(float))
+        np.add.at(tokens.ravel(), periods[steps] * len(lines) + sources, lengths.astype(float))
 
         positions_per_step = block.batch_size * manifest.layout.row_positions(block.stage.seq_len)
         np.add.at(positions, periods, positions_per_step)
@@ -85,7 +90,13 @@ def measure_timeline(view: PlanView) -> Timeline:
         np.add.at(mean_cost, periods, means)
         np.add.at(max_cost, periods, maxima)
         np.maximum.at(worst_imbalance, periods, ratio(maxima, means))
-    return Timeline(edges, tokens, positions, mean_cost, max_cost, worst_padding, worst_imbalance, slices)
+    return Timeline(
+        edges, lines, tokens, positions, mean_cost, max_cost, worst_padding, worst_imbalance, slices
+    )
+
+
+def _line_numbers(lines: list[Line]) -> dict[str, int]:
+    return {source: number for number, line in enumerate(lines) for source in line.sources}
 
 
 def _period_edges(manifest: Manifest) -> Array:
@@ -100,18 +111,20 @@ def _period_edges(manifest: Manifest) -> Array:
 
 def record_lengths(plan: Plan) -> Lengths | None:
     """The lengths of all records in the plan's files, or None if the store lacks a shard."""
-    lengths = Lengths(len(plan.manifest.sources))
+    lengths = Lengths(whole_sources(plan.manifest))
+    line_of = {plan.manifest.listed_as(name): number for name, number in _line_numbers(lengths.lines).items()}
 
     def offsets_of(line: ShardLine) -> Array | None:
         return read_index(*plan.described_shard(line)).offsets if plan.shard_folder(line).exists() else None
 
-    with threaded_map(offsets_of, plan.lines(), _READING_THREADS) as indexes:
-        for source, offsets in zip(plan.entries()["source"], indexes, strict=True):
+    shards = plan.lines()
+    with threaded_map(offsets_of, shards, _READING_THREADS) as indexes:
+        for shard, offsets in zip(shards, indexes, strict=True):
             if offsets is None:
                 return None
             for first in range(0, len(offsets) - 1, _RECORDS_AT_ONCE):
                 some = np.diff(offsets[first : first + _RECORDS_AT_ONCE + 1])
-                lengths.add(np.full(len(some), source), some)
+                lengths.add(np.full(len(some), line_of[shard.source]), some)
     return lengths
 
 

@@ -10,6 +10,7 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.tools.audit import info
+from planfeed.tools.audit.folding import account_of
 from planfeed.tools.audit.report.drawing import (
     NUM_COLOURS,
     STYLE,
@@ -61,7 +62,7 @@ def _page(view: PlanView, timeline: Timeline, records: Lengths | None) -> Elemen
     sections = {
         "Mix over steps": _mix(manifest, timeline, colours),
         "Stages": [table("stages", info.STAGE_HEADER, map(info.stage_cells, manifest.stages))],
-        "Epochs": _epochs(manifest, colours),
+        "Epochs": _epochs(manifest, timeline, colours),
         "Record lengths": _lengths(manifest, timeline, records, colours),
         "Padding": _padding(manifest, timeline),
         "Imbalance": _imbalance(view, timeline),
@@ -128,7 +129,8 @@ def _mix(manifest: Manifest, timeline: Timeline, colours: list[str]) -> Iterator
     longest = np.diff(timeline.edges).max()
     grain = f", over up to {longest:,} steps at a time" if longest > 1 else ""
     yield tag("p", f"Each source's share of the {_unit(manifest)}{grain}. Dashed lines begin stages.")
-    names = dict(sorted(zip(colours, manifest.sources, strict=True)))
+    labels = [line.label for line in timeline.lines]
+    names = dict(sorted(zip(colours, labels, strict=True)))
     if colours.count("rest") > 1:
         names["rest"] = f"{colours.count('rest'):,} other sources"
     plot = _over_steps(manifest, timeline, ticks(0, 1, _percent, 0.01), 320)
@@ -143,18 +145,18 @@ def _mix(manifest: Manifest, timeline: Timeline, colours: list[str]) -> Iterator
             f"{by_period.max():.2%}",
             spark(timeline.edges, by_period, css, name),
         ]
-        for name, total, by_period, css in zip(
-            manifest.sources, timeline.tokens.sum(0), shares.T, colours, strict=True
-        )
+        for name, total, by_period, css in zip(labels, timeline.tokens.sum(0), shares.T, colours, strict=True)
     ]
     yield table("mix", ["source", "share", "at its peak", "over steps, scaled to its peak"], rows)
 
 
-def _epochs(manifest: Manifest, colours: list[str]) -> Iterator[Element]:
+def _epochs(manifest: Manifest, timeline: Timeline, colours: list[str]) -> Iterator[Element]:
     yield tag("p", "Passes over each source, the most repeated first.")
-    epochs = [account.epochs for account in manifest.sources.values()]
+    epochs = [account_of(line, manifest).epochs for line in timeline.lines]
     most = max(1, *epochs)
-    ranked = sorted(zip(manifest.sources, epochs, colours, strict=True), key=lambda each: -each[1])
+    ranked = sorted(
+        zip((line.label for line in timeline.lines), epochs, colours, strict=True), key=lambda each: -each[1]
+    )
     rows: list[list[Element | str]] = [
         [name, f"{count:,.3f}", tag("i", css=f"bar {css}", style=f"width: {count / most:.2%}")]
         for name, count, css in ranked
@@ -177,7 +179,10 @@ def _lengths(
         )
     else:
         yield tag("p", tag("strong", _NO_STORE))
-    yield from _histograms(manifest, records or timeline.slices, "records" if records else "slices", colours)
+    lengths = records or timeline.slices
+    colour_of = {line.name: css for line, css in zip(timeline.lines, colours, strict=True)}
+    own_colours = [colour_of.get(line.name, "rest") for line in lengths.lines]
+    yield from _histograms(manifest, lengths, "records" if records else "slices", own_colours)
 
 
 def _histograms(manifest: Manifest, lengths: Lengths, noun: str, colours: list[str]) -> Iterator[Element]:
@@ -204,7 +209,7 @@ def _histograms(manifest: Manifest, lengths: Lengths, noun: str, colours: list[s
     rows: list[list[Element | str]] = [
         [name, f"{by_bin.sum():,.0f}", f"{mean:,.1f}", f"{longest:,}", spark(edges, by_bin, css, name)]
         for name, by_bin, mean, longest, css in zip(
-            manifest.sources, counts, means, lengths.longest, colours, strict=True
+            (line.label for line in lengths.lines), counts, means, lengths.longest, colours, strict=True
         )
     ]
     yield table("lengths", ["source", noun, "mean", "longest", f"{noun}, on the axis above"], rows)
@@ -260,8 +265,7 @@ def _trend(
 def _account(manifest: Manifest) -> Iterator[Element]:
     counted = " Here a record counts as one token." if manifest.layout.fields else ""
     yield tag("p", f"Tokens in = planned + truncated + dropped + unread.{counted}")
-    rows = (info.source_cells(name, account, manifest) for name, account in manifest.sources.items())
-    yield table("account", info.SOURCE_HEADER, rows)
+    yield table("account", info.SOURCE_HEADER, info.source_lines(manifest))
     if selection := info.selection_lines(manifest):
         yield table("selection", info.SELECTION_HEADER, selection)
     if notes := info.notes(manifest):

@@ -6,6 +6,7 @@ import click
 
 from planfeed.formats.plan.directory import Plan
 from planfeed.tools.audit.diff import diff
+from planfeed.tools.audit.folding import with_totals
 from planfeed.tools.commands.options import json_option, storage_option
 from planfeed.tools.commands.terminal import print_json, table
 from planfeed.tools.text import printable
@@ -35,10 +36,10 @@ def command(a: str, b: str, storage: dict[str, Any], as_json: bool) -> int:
             f"The plans have {steps_a:,} and {steps_b:,} steps. They differ from step {step} on, {how}."
         )
         click.echo("".join(f"  {printable(cause)}\n" for cause in found["causes"]))
-        rows = [
-            [name, f"{tokens['a']:,}", f"{tokens['b']:,}", f"{tokens['change']:+,}"]
-            for name, tokens in found["tokens"].items()
-        ]
+        rows = []
+        for line in with_totals(found["tokens"]):
+            in_a, in_b = (sum(found["tokens"][name][plan] for name in line.sources) for plan in "ab")
+            rows.append([line.label, f"{in_a:,}", f"{in_b:,}", f"{in_b - in_a:+,}"])
         click.echo("\n".join(table(["tokens of", a, b, "change"], rows)))
     for note in [] if as_json else found["notes"]:
         click.echo(printable(f"note: {note}"))

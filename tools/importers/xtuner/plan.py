@@ -71,9 +71,14 @@ def _check_config(config: Config, packs: int) -> None:
     if stage.group_size:
         raise PlanfeedError("balance.group: the order file decides the steps. Leave `group` out.")
     for name, source in config.sources.items():
-        if source.where or any(each.where or each.upsample or each.subsample for each in source.inputs):
+        if (
+            source.where
+            or source.split_by
+            or any(each.where or each.upsample or each.subsample for each in source.inputs)
+        ):
             raise PlanfeedError(
-                f"sources.{name}: the order file decides the records. Give no where, upsample or subsample."
+                f"sources.{name}: the order file decides the records. "
+                "Give no where, upsample, subsample or split_by."
             )
     if packs < stage.batch_sizes[0]:
         raise PlanfeedError(f"The order has {packs:,} packs, and a step needs {stage.batch_sizes[0]:,}.")

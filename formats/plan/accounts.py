@@ -1,0 +1,47 @@
+"""The account of a group, from those of its sources."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from planfeed.formats.plan.manifest import Account, Selection
+
+
+def sum_of(accounts: Sequence[Account]) -> Account:
+    """Counts add up. `epochs`, `lost` and `times_seen` are means, in which larger sources weigh more."""
+    return Account(
+        **_sums(
+            accounts, "files", "records", "tokens_in", "planned", "truncated", "unread", "rows", "targets"
+        ),
+        **_sums(accounts, "truncated_records", "rows_cut_off", "epoch_records", "epoch_tokens"),
+        epochs=_mean([(each.epochs, each.epoch_tokens or each.records) for each in accounts]),
+        lost=_mean([(each.lost, each.tokens_in) for each in accounts]),
+        dropped=_merged(each.dropped for each in accounts),
+        dropped_records=_merged(each.dropped_records for each in accounts),
+        notes=_merged(each.notes for each in accounts),
+        selection=_joined([each.selection for each in accounts if each.selection]),
+    )
+
+
+def _joined(selections: Sequence[Selection]) -> Selection | None:
+    if not selections:
+        return None
+    return Selection(
+        **_sums(selections, "records_before", "tokens_before", "records_after", "tokens_after"),
+        times_seen=_mean([(each.times_seen, each.records_after) for each in selections]),
+        notes=list(dict.fromkeys(note for each in selections for note in each.notes)),
+    )
+
+
+def _sums(items: Sequence[object], *names: str) -> dict[str, int]:
+    return {name: sum(getattr(each, name) for each in items) for name in names}
+
+
+def _merged(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    total = Counter[str]()
+    for each in counts:
+        total.update(each)
+    return dict(total)
+
+
+def _mean(weighted: Sequence[tuple[float, int]]) -> float:
+    return sum(value * weight for value, weight in weighted) / max(1, sum(weight for _, weight in weighted))
