@@ -4,6 +4,7 @@ build.py (read it first) runs these packages in turn, and each may import only t
 
 - config/ reads and checks the config, and discovery/ lists the data files.
 - chat/, tokenizer/ and ingest/ turn each data file into a shard in the store.
+- selection/ computes conditions over the columns that are stored beside the shards.
 - corpus/ gathers the shards, from ingest, a lock or an earlier plan.
 - catalog/ lists the records that may be trained on.
 - steps/ orders, packs and mixes those records into steps.

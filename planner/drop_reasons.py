@@ -1,7 +1,9 @@
 """The rules that leave tokens out of a plan, in the order in which the planner applies them.
 
-The planner counts by this list, and explain/why_not_trained.py explains by it. To add a rule, list it
-here, and call `count_drop` with it in the file that its phase names.
+Each constant here is a rule's number, which is its row in a table of drops. The file that a rule's `Phase`
+names applies the rule, and adds what it drops to such a table. steps/token_accounts.py reports the tables,
+and explain/why_not_trained.py finds the rule that dropped a given token. docs/architecture.md lists the steps
+to add a rule.
 """
 
 from dataclasses import dataclass
@@ -44,6 +46,7 @@ def _rule(name: str, phase: Phase, explanation: str, *, is_unasked: bool = False
 BAD = _rule("bad", Phase.INGEST, "on_error skipped the record")
 EMPTY = _rule("empty", Phase.INGEST, "the record is empty")
 PREPROCESS = _rule("preprocess", Phase.INGEST, "`preprocess` left the record out, or gave it no tokens")
+# An input's or a source's `where`. That of a stage is applied with EXCLUDE, and counted under this rule too.
 WHERE = _rule("where", Phase.CATALOG, "the record does not pass `where`")
 SUBSAMPLE = _rule("subsample", Phase.CATALOG, "the record is not in the share that `subsample` keeps")
 MIN_TOKENS = _rule("min_tokens", Phase.CATALOG, "the record is shorter than min_tokens", is_unasked=True)
@@ -65,8 +68,6 @@ TRUNCATED = _rule(
 )
 SKIP_STEPS = _rule("skip_steps", Phase.SKIP, "its step is in skip_steps")
 
-AFTER_SELECTION = [MIN_TOKENS, HOLDOUT, NO_TARGETS]  # the catalog's rules for the selected records
-
 # The columns of a table of drops, which has a row for each rule.
 TOKENS = 0
 RECORDS = 1
@@ -75,6 +76,10 @@ RECORDS = 1
 def rules_of(*phases: Phase) -> list[int]:
     """The numbers of the rules that these phases apply."""
     return [number for number, rule in enumerate(DROP_RULES) if rule.phase in phases]
+
+
+# The catalog's rules that judge only the records which `where` and `subsample` have selected.
+AFTER_SELECTION = [rule for rule in rules_of(Phase.CATALOG) if rule > SUBSAMPLE]
 
 
 def no_drops() -> Array:

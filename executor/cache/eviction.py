@@ -40,9 +40,9 @@ PROTECT_CURRENT = 0  # the blocks that some loop is reading now
 PROTECT_ALL_WANTED = _NEVER - 1
 
 # Choosing victims looks at every block, so an eviction frees more than was asked for, to make the next one
-# come later. These are divisors of the capacity.
-_EXTRA_OF_UNWANTED = 16  # Free a further 1/16, if unwanted blocks are enough for that.
-_LEAST_EXTRA = 128  # Free at least a further 1/128, even from wanted blocks, but never from protected ones.
+# come later. The extra is a share of the capacity.
+_AMPLE_EXTRA_SHARE = 1 / 16  # as far as unwanted blocks reach
+_LEAST_EXTRA_SHARE = 1 / 128  # even from wanted blocks, but never from protected ones
 
 
 def choose_victims(
@@ -58,10 +58,11 @@ def choose_victims(
     freed = np.append(0, held["cost"][candidates].cumsum())  # by the first n candidates
     if freed[-1] < shortfall:
         return None
-    fewest = np.searchsorted(freed, shortfall + capacity // _LEAST_EXTRA)
-    plenty = np.searchsorted(freed, shortfall + capacity // _EXTRA_OF_UNWANTED)
+    # Each of these three is a count of candidates.
+    least = np.searchsorted(freed, shortfall + int(capacity * _LEAST_EXTRA_SHARE))
+    ample = np.searchsorted(freed, shortfall + int(capacity * _AMPLE_EXTRA_SHARE))
     unwanted = np.count_nonzero(next_use == _NEVER)
-    return np.asarray(held[candidates[: max(fewest, min(plenty, unwanted))]])
+    return np.asarray(held[candidates[: max(least, min(ample, unwanted))]])
 
 
 def _next_uses(keys: Array, wants: Sequence[Array]) -> Array:

@@ -60,6 +60,9 @@ ENCODER_DECODER_OUTPUTS = {
     **_OF_EVERY_LAYOUT,
 }
 
+# By `Layout.kind`. The layout of fields has no table, since each plan names its own fields.
+_OUTPUTS_OF_LAYOUT = {"decoder_only": PACKED_OUTPUTS, "encoder_decoder": ENCODER_DECODER_OUTPUTS}
+
 
 def offered_outputs(manifest: Manifest) -> dict[str, Output]:
     """The outputs of a plan. A field hides a common output of the same name."""
@@ -68,7 +71,7 @@ def offered_outputs(manifest: Manifest) -> dict[str, Output]:
         names = [*(field.name for field in layout.fields), "row_mask"]
         own = dict.fromkeys(names, Output("row", is_default=True))
     else:
-        own = PACKED_OUTPUTS if layout.is_packed else ENCODER_DECODER_OUTPUTS
+        own = _OUTPUTS_OF_LAYOUT[layout.kind]
     columns = (name for stage in manifest.stages for name in stage.batch_columns)
     own = own | dict.fromkeys(columns, Output("slice", is_default=True))
     return own | {name: output for name, output in _OF_EVERY_LAYOUT.items() if name not in own}

@@ -31,5 +31,8 @@ def needs_of_lock(lock: Lock) -> list[str]:
 
 
 def _downloads(paths: Iterable[str]) -> Iterator[str]:
-    """The downloads that these data files would be. The store may have moved, so its path is not compared."""
+    """The store's folders under downloads/ that may hold these data files.
+
+    A path's last two names decide, since the store may have moved after the path was recorded.
+    """
     return (f"downloads/{match[1]}" for path in paths if (match := _DOWNLOAD.search(path)))

@@ -80,6 +80,7 @@ def config_from(settings: dict[str, Any]) -> Config:
 
 
 def _input_from(recorded: dict[str, Any]) -> dict[str, Any]:
+    """An input's keys that are read after ingest. One that an older plan lacks takes its default."""
     raw = {key: recorded[key] for key in _AFTER_INGEST if recorded.get(key) is not None}
     if "upsample" in raw:
         raw["upsample"] = dict(raw["upsample"])

@@ -37,7 +37,10 @@ class FileJob:
     def recall_names(
         self, origin: str, sample: Callable[[DataFile], list[str] | None], *more: object
     ) -> list[str] | None:
-        """The column names that `sample` finds, which the store remembers. `more` also decides them."""
+        """The column names that `sample` finds in the file, from a memo if the store has one.
+
+        `more` has any further settings that decide the names, and so belong in the memo's question.
+        """
         # This reading reports no progress, but still calls `advance`, which is where Ctrl-C stops it.
         quiet = replace(self.data, advance=lambda _: self.data.advance(0))
 
@@ -48,6 +51,7 @@ class FileJob:
         file = self.file
         question = ["columns", origin, file.format, msgspec.to_builtins(file.options)]
         question += [*raised_versions(file.format).items(), *more]
+        # An older reader may have found no names in a file that this one can read.
         return self.store.recall(question, find) or self.store.recall([*question, SECOND_TRY], find)
 
     def record_file_origin(self) -> str:

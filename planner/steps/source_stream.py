@@ -22,8 +22,9 @@ window of their own, whose first row is number 4. Then the third window's record
 A stage's `where` passes over some of a window's records, and they count as dropped. On going back to the open
 window, the stream draws it again to find them, and adds them to its unused slices for the new stage to judge.
 
-If the rows grow under `order_version` 2, the unused slices are first made whole (pack.py), and the records
-that the open window dropped for their length join them.
+If `seq_len` grows under `order_version` 2, the cuts that the old length made in the unused slices are undone
+first (`made_whole` in pack.py), and the records that the open window dropped for their length join them.
+Version 1 keeps the cuts. The stream then measures what they cost, so that the summary can warn of it.
 
 Invariants:
 
@@ -109,10 +110,10 @@ class SourceStream:
         # How rows are made in this stage.
         self._shape = RowShape(0, "", 1)
         self._filter = NO_FILTER
-        # Since the rows last grew under version 1: the tokens of the window that was open, as far as no stage
-        # has taken as many, and the share of them that version 2 would have made whole.
-        self._stale_tokens = 0
-        self._stale_cut_share = 0.0
+        # Only for the summary's warning. If `seq_len` grows under `order_version` 1, the open window is
+        # stale: its slices stay cut for the old length.
+        self._stale_tokens = 0  # of that window, less the tokens that stages have taken since
+        self._stale_cut_share = 0.0  # the share of its tokens that lie in slices which version 2 would change
 
         self.taken = 0  # the rows that the mixer has taken, and so the number of the next
         self.queue = Rows.none()
@@ -163,7 +164,7 @@ class SourceStream:
         self._filter = stage_filter
 
     def count_tokens_left_cut(self, tokens: int) -> float:
-        """Of the tokens that a stage took: about how many version 1 left cut or replaced, and 2 would not."""
+        """Note that a stage took `tokens`, and estimate how many of them `order_version` 2 would change."""
         stale = min(tokens, self._stale_tokens)
         self._stale_tokens -= stale
         return stale * self._stale_cut_share
