@@ -54,7 +54,7 @@ def hub():
 def running():
     """The run that the recipes edit."""
     random = Random(0)
-    for name in ("web/0", "web/1", "code/0", "papers/0"):
+    for name in ("web/0", "web/1", "code/0", "papers/0", "preprints/0"):
         write_jsonl(
             f"data/{name}.jsonl",
             [{"text": "the quick brown fox " * random.randint(1, 20)} for _ in range(600)],
@@ -68,6 +68,18 @@ def test_each_recipe_changes_the_future_and_keeps_the_past(running, recipe):
     changed = build_plan("run.yaml", "plan2", overrides=yaml.safe_load(recipe), keep=("plan", 600))
     assert changed.fingerprint != running.fingerprint
     Loader("plan2").load_state_dict(Loader("plan").state_dict(after=600))
+
+
+def test_the_example_of_groups_plans():
+    for folder in "crawl/49", "crawl/50", "code", "math":
+        write_jsonl(
+            f"{folder}/0.jsonl",
+            [{"text": "word " * 30, "language": each} for each in ("python", "rust", "c")],
+        )
+    (example,) = (each for each in blocks("docs/config.md", "yaml") if "split_by" in each)
+    main, later = build_plan(yaml.safe_load(example), None).stages
+    assert list(main.mix) == ["web/2026-49", "code/c", "code/python", "code/rust", "math"]
+    assert later.mix == {"web/2026-49": 7, "web/2026-50": 7, "code/python": 3, "code/rust": 1, "math": 2}
 
 
 def test_the_audit_commands_run(running):
