@@ -131,14 +131,19 @@ def _require_same_plan(output: Location, new: Manifest) -> None:
         raise PlanfeedError(
             f"{output} holds a plan that cannot be read. Use --force to replace it."
         ) from error
-    if old.identity != new.identity:
+    if old.identity == new.identity:
+        return
+    remedy = "Choose another place, or use --force to replace it."
+    if old.fingerprint == new.fingerprint:
         difference = "the same steps, named or dealt out differently"
-        if old.fingerprint != new.fingerprint:
-            difference = f"fingerprint {old.fingerprint}, and this one has {new.fingerprint}"
-        raise PlanfeedError(
-            f"{output} holds a different plan: it has {difference}. Choose another place, or use --force "
-            "to replace it."
+    else:
+        difference = f"fingerprint {old.fingerprint}, and this one has {new.fingerprint}"
+        # After an upgrade, the old plan may be the only record of which shards its run reads.
+        remedy += (
+            f" If a run is training on it, also give `--keep {output}:STEP`, which checks the steps so far, "
+            "and keeps the run's tokens even if an upgrade has corrected how they are read."
         )
+    raise PlanfeedError(f"{output} holds a different plan: it has {difference}. {remedy}")
 
 
 def _same_bytes(a: Path, b: Location) -> bool:

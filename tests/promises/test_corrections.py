@@ -160,6 +160,17 @@ def test_keep_keeps_the_shards_through_several_corrections_and_says_so(running, 
     assert all(words in said for words in ["2 files that keep an older shard", "newer shards", "new source"])
 
 
+def test_planning_onto_a_run_s_plan_after_a_correction_names_keep_and_that_works(running, correct):
+    before = steps_of("old")
+    correct()
+    with pytest.raises(PlanfeedError, match="different plan.*`--keep .*old:STEP`"):
+        build_plan("run.json", "old")
+    save(stages=[{"steps": 9, "mix": {"web": 1}}])
+    assert build_plan("run.json", "old", keep=("old", 6), force=True).steps == 9
+    assert steps_of("old")[:6] == before
+    assert is_corrected("old") == {False}
+
+
 def test_an_evaluation_plan_keeps_the_shards_of_its_run(running, correct):
     correct()
     for number, how in enumerate([{"keep": ("old", 0)}, {"keep": ("old-val", 1)}, {"locked": True}]):
