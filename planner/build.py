@@ -17,7 +17,7 @@ from planfeed.formats.storage.settings import Storage
 from planfeed.planner.arguments import check_arguments, check_keep, check_work, progress_or_silence
 from planfeed.planner.catalog.build import make_catalog
 from planfeed.planner.catalog.stage_filter import stage_filters
-from planfeed.planner.config.run import storage_of
+from planfeed.planner.config.parse import storage_of
 from planfeed.planner.corpus.corpus import Corpus, ingest_corpus, load_config, locked_corpus, store_of
 from planfeed.planner.corpus.from_plan import read_old_plan, recall_files
 from planfeed.planner.corpus.holdout import part_of, without_empty_sources

@@ -8,7 +8,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from planfeed.formats.common.arrays import Array
-from planfeed.planner.config.run import Config, check_names
+from planfeed.planner.config.parse import check_names
+from planfeed.planner.config.run import Config
 from planfeed.planner.ingest.ingested_file import IngestedFile
 
 MEMBER = np.dtype(np.uint16)  # a member's number in its group

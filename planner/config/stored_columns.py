@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from planfeed.planner.config.condition import parse_condition
+from planfeed.planner.config.groups import split_source_of
 from planfeed.planner.config.inputs import Input
-from planfeed.planner.config.mix import split_source_of
 from planfeed.planner.config.run import Config
 
 

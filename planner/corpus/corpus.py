@@ -16,8 +16,9 @@ from planfeed.formats.plan.manifest import Layout
 from planfeed.formats.readers.base import DEFAULT_RECORD_LENGTH
 from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.locations import location
-from planfeed.planner.config.mix import mixed_sources
-from planfeed.planner.config.run import Config, parse_config
+from planfeed.planner.config.groups import mixed_sources
+from planfeed.planner.config.parse import parse_config
+from planfeed.planner.config.run import Config
 from planfeed.planner.config.yaml_file import read_config_file
 from planfeed.planner.corpus.exclude import list_exclusions
 from planfeed.planner.corpus.from_lock import read_lock

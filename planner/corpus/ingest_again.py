@@ -22,7 +22,8 @@ from planfeed.formats.shards.store import Store, tokenizer_name
 from planfeed.formats.storage.locations import Location, is_file, joined, location, url_scheme
 from planfeed.formats.storage.settings import Storage
 from planfeed.planner.config.inputs import FileEntry, Input
-from planfeed.planner.config.run import Config, parse_config
+from planfeed.planner.config.parse import parse_config
+from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.corpus import ingest_corpus
 from planfeed.planner.corpus.from_plan import OldPlan
 from planfeed.planner.corpus.past import past_of_lines

@@ -11,7 +11,8 @@ from planfeed.formats.common.decode import fields
 from planfeed.formats.plan.exclusions import ENTRIES_KEY, RecordedEntry
 from planfeed.formats.plan.manifest import Layout
 from planfeed.formats.storage.settings import Storage
-from planfeed.planner.config.run import Config, parse_config
+from planfeed.planner.config.parse import parse_config
+from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.exclude import describe_exclusions
 from planfeed.planner.discovery.paths import without_secrets
 from planfeed.planner.ingest.ingested_file import IngestedFile

@@ -23,7 +23,8 @@ from planfeed.formats.plan.exclusions import (
     recorded_entries,
 )
 from planfeed.formats.plan.shard_table import ShardLine
-from planfeed.planner.config.mix import entries_of, groups_above, mixed_sources
+from planfeed.planner.config.groups import mixed_sources
+from planfeed.planner.config.mix import entries_of, groups_above
 from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.recorded_settings import config_from
 from planfeed.planner.corpus.setting_changes import changed_settings, is_same_setting, shown

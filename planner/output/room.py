@@ -16,7 +16,7 @@ from planfeed.formats.common.machine import free_bytes
 from planfeed.formats.plan.arrays import item_bytes
 from planfeed.planner.catalog.build import Catalog, SourceCatalog
 from planfeed.planner.catalog.shard_rules import SPLIT, TRUNCATE
-from planfeed.planner.config.mix import mixed_sources
+from planfeed.planner.config.groups import mixed_sources
 from planfeed.planner.config.run import Config, Stage
 from planfeed.planner.corpus.exclude import Excluded, excluded_by_source
 from planfeed.planner.slices import lengths

@@ -8,7 +8,8 @@ from fractions import Fraction
 from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.stage_filter import StageFilter, epoch_tokens
-from planfeed.planner.config.mix import Mix, MixEntry, entries_of, late_sources, sources_by_name
+from planfeed.planner.config.groups import late_sources, sources_by_name
+from planfeed.planner.config.mix import Mix, MixEntry, entries_of
 from planfeed.planner.config.run import Config
 from planfeed.planner.config.schema import exact
 

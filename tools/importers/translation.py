@@ -11,7 +11,7 @@ import yaml
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.locations import url_scheme
-from planfeed.planner.config.run import parse_config
+from planfeed.planner.config.parse import parse_config
 from planfeed.planner.discovery.paths import local_path, matches
 from planfeed.tools.importers.their_settings import Theirs
 from planfeed.tools.output_kinds import CONFIG, CONFIG_START
