@@ -55,13 +55,15 @@ def _fill_plane(
         _fill_with(out, sequence_id)
     elif kind == _SLICE_ID:
         _fill_with(out, slice_id)
-    else:
+    elif kind in (_LABELS, _SHIFT_LABELS):
         shift = int64(kind == _SHIFT_LABELS)
         for i in range(len(out) - shift):
             label = ids[i + shift]
             out[i] = label if label >= 0 else ignore_index
         # Nothing predicts a segment's first token, and its last token predicts nothing.
         out[len(out) - 1 if shift else 0] = ignore_index
+    else:
+        raise AssertionError("A name in PLANES has no branch in _fill_plane.")
 
 
 @inlined_helper

@@ -94,8 +94,9 @@ class FieldShape(msgspec.Struct, frozen=True):
 class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a plan's rows hold.
 
-    `kind` picks the planner's object for the layout (planner/layouts.py) and the executor's collator. All
-    other code asks the methods below.
+    `kind` picks the planner's object for the layout (planner/layouts.py) and the executor's collator and
+    outputs. Other code tells layouts apart by `is_packed`, by `sides`, and by whether `fields` is empty.
+    The audits take a layout that is neither packed nor of fields for an encoder-decoder.
     """
 
     kind: Literal["decoder_only", "encoder_decoder", "fields"]
