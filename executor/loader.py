@@ -21,7 +21,7 @@ from planfeed.executor.read.checked import CheckedReader, refuse_unhashed
 from planfeed.executor.read.mapped import MappedReader
 from planfeed.executor.read.reader import Reader
 from planfeed.executor.schedule import Schedule
-from planfeed.executor.trace import Tracer, describe_attempt
+from planfeed.executor.trace import Tracer, content_hash, describe_attempt
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.common.values import names_in, one_of, read_number, whole_number
 from planfeed.formats.errors import PlanfeedError, brief
@@ -30,7 +30,6 @@ from planfeed.formats.plan.manifest import StageSummary
 from planfeed.formats.storage.locations import check_path, first_present, local_folder
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage
-from planfeed.formats.trace import content_hash
 
 
 class Loader(PicklesAsArguments):

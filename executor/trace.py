@@ -3,15 +3,20 @@
 import os
 import time
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import msgspec
+import numpy as np
+import xxhash
 
 from planfeed.executor.batch import Batch
 from planfeed.executor.collate.options import BatchOptions
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.formats.plan.manifest import Manifest
+from planfeed.formats.plan.checksums import RECORD
+from planfeed.formats.plan.manifest import Layout, Manifest
 from planfeed.formats.topology import Topology
 from planfeed.formats.trace import SUFFIX, Attempt
 
@@ -50,6 +55,21 @@ class Tracer:
             # The write is unbuffered, so the line survives if the process is killed.
             if os.write(descriptor, line) < len(line):
                 raise PlanfeedError(f"Cannot write the trace in {self.folder}: the disk is full.")
+
+
+def content_hash(arrays: Mapping[str, Any], layout: Layout) -> str:
+    """Hash a batch's arrays, for its line in a trace.
+
+    The numbers of sources and shards are left out, since a later plan of the same run may list others first.
+    """
+    fields = [field.name for field in layout.fields]  # A field may have the name of an output.
+    state = xxhash.xxh3_64()
+    for name, value in arrays.items():
+        if name == "source_id" or (name == "slice_source" and name not in fields):
+            continue
+        hashed = value[:, RECORD] if name == "record_ids" and name not in fields else value
+        state.update(np.ascontiguousarray(hashed).view(np.uint8).data)
+    return state.hexdigest()
 
 
 def describe_attempt(

@@ -11,9 +11,9 @@ from planfeed.executor.torch.broadcast import Broadcast
 from planfeed.executor.torch.conventions import CONVENTIONS, Convention, convention_of
 from planfeed.executor.torch.device import Mover, Transfer, TransferPipeline, with_values
 from planfeed.executor.torch.workers import WorkerLoader
+from planfeed.executor.trace import content_hash
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import PathLike
-from planfeed.formats.trace import content_hash
 
 
 class TorchLoader(WorkerLoader):

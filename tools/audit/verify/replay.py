@@ -9,11 +9,12 @@ import msgspec
 import numpy as np
 
 from planfeed.executor import Loader
+from planfeed.executor.trace import content_hash
 from planfeed.executor.view import Schedule, loader_of, offered_outputs, shared_steps
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.storage.client import RefusedError, UnreachableError
-from planfeed.formats.trace import FORMAT_VERSION, SUFFIX, Attempt, content_hash
+from planfeed.formats.trace import FORMAT_VERSION, SUFFIX, Attempt
 from planfeed.tools.audit.runs import runs_of
 from planfeed.tools.audit.verify.coverage import Trace, coverage, repeats
 from planfeed.tools.audit.verify.findings import Finding
