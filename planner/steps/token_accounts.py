@@ -13,9 +13,7 @@ from planfeed.formats.shards.shard import Shard
 from planfeed.planner.catalog.build import Catalog, SourceCatalog
 from planfeed.planner.drop_reasons import (
     DROP_RULES,
-    HOLDOUT,
     RECORDS,
-    SUBSAMPLE,
     TOKENS,
     TRUNCATED,
     WHERE,
@@ -27,6 +25,7 @@ from planfeed.planner.steps.source_stream import Cursor, SourceStream
 
 _NOTED_CUT_SHARE = 0.01  # of a stage's tokens
 _UNASKED = [number for number, rule in enumerate(DROP_RULES) if rule.is_unasked]
+_ASKED_OF_CATALOG = [rule for rule in rules_of(Phase.CATALOG) if rule not in _UNASKED]
 _BEFORE_PACKING = [*rules_of(Phase.DRAW, Phase.EXCLUDE), WHERE]  # In a cursor, WHERE is a stage's.
 
 
@@ -163,7 +162,7 @@ def _unasked_share(source: SourceCatalog, cursor: Cursor) -> float:
 
     The catalog saw every record, but packing saw only the windows so far. So each has a share of its own.
     """
-    considered = _tokens_per_epoch(source) - source.drops[[WHERE, SUBSAMPLE, HOLDOUT], TOKENS].sum()
+    considered = _tokens_per_epoch(source) - source.drops[_ASKED_OF_CATALOG, TOKENS].sum()
     by_catalog = source.drops[_UNASKED, TOKENS].sum() / max(1, considered)
     visited = cursor.epoch * source.slot_tokens + cursor.visited_tokens
     packed = visited - cursor.drops[_BEFORE_PACKING, TOKENS].sum()
