@@ -58,7 +58,7 @@ class ColumnInfo(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def digest(self) -> str:
-        return digest_of(self.type, self.records, [block.digest for block in self.blocks])
+        return _digest(self.type, self.records, self.blocks)
 
 
 class ColumnChunk(NamedTuple):
@@ -87,6 +87,15 @@ def columns_at(
     """Columns of some records of one file, in the order given. Only the blocks that hold them are read."""
     numbers = np.asarray(records, np.int64)
     return {name: _Reader(store, column).take(numbers) for name, column in columns.items()}
+
+
+def is_all_null(column: StoredColumn, records: int) -> bool:
+    """Whether a file of so many records lacks the column, or has only nulls in it. Nothing is read."""
+    return column.digest == _digest("null", records, [])
+
+
+def _digest(kind: ColumnType, records: int, blocks: Sequence[Block]) -> str:
+    return digest_of(kind, records, [block.digest for block in blocks])
 
 
 def store_with(roots: Sequence[Location], column: StoredColumn) -> Store:

@@ -22,6 +22,7 @@ from planfeed.planner.catalog.selection_notes import (
     file_identity,
     holdout_notes,
     input_notes,
+    null_column_notes,
     uneven_holdout_notes,
 )
 from planfeed.planner.catalog.shard_rules import SHARD_RULES, rules_for
@@ -104,7 +105,8 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
     if config.holdout:
         _check_single_record_inputs(config, files, records_of_input)
     selections = selections_of(config, {})
-    for key, input_files in files_by_input(files).items():
+    files_of_input = files_by_input(files)
+    for key, input_files in files_of_input.items():
         with naming_stray_cells(input_files):
             selections[key].check(input_files[0].columns)
     groups = find_members(selections, corpus.store, files)
@@ -152,6 +154,7 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
             chunks = filter_shards(shard_numbers, selection, record_filter)
             _append_by_class(entries, chunks, len(selection.repeats), scratch)
             classes = record_filter.class_totals()
+            notes[source] += null_column_notes(selection, files_of_input[source, input_number])
             notes[source] += input_notes(selection, classes)
             notes[source] += uneven_holdout_notes(selection, classes, part)
             for name, totals in zip(selection.sources_of_classes, classes, strict=True):

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
+from planfeed.formats.shards.columns import is_all_null
 from planfeed.planner.catalog.record_filter import ClassTotals
 from planfeed.planner.config.run import Config
 from planfeed.planner.drop_reasons import AFTER_SELECTION, HOLDOUT, NO_TARGETS, RECORDS, SUBSAMPLE, WHERE
@@ -26,6 +27,21 @@ def input_notes(selection: InputSelection, classes: Sequence[ClassTotals]) -> It
         if not any(each.records for each in classes[number :: selection.classes_per_member]):
             rule = ". A record belongs to the first condition that it passes" if number else ""
             yield f"`upsample` finds no record to train on in {selection.key_path} for `{text}`{rule}"
+
+
+def null_column_notes(selection: InputSelection, files: Sequence[IngestedFile]) -> Iterator[str]:
+    """Say if whole files of an input have no value of a column, as when a later dump renamed it."""
+    for name in files[0].columns:
+        lacking = [
+            file
+            for file in files
+            if file.shard.tokens and is_all_null(file.columns[name], file.shard.records)
+        ]
+        if lacking:
+            yield (
+                f"the column {name!r} is missing or all null in {len(lacking):,} of the {len(files):,} files "
+                f"of {selection.key_path}, such as {lacking[0].path.name}. No comparison with it passes there"
+            )
 
 
 def uneven_holdout_notes(

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import numbered, steps_of, tokens_in, write_tokens
+from support import numbered, steps_of, tokens_in, write_jsonl, write_tokens
 from support.commands import call
 
 
@@ -68,3 +68,30 @@ def test_an_evaluation_goes_on_without_a_source_whose_records_are_all_too_long()
 
     assert "an epoch has no rows" in planned(sources={"long": long, "short": short}, **config).err
     assert "all its records are longer" in planned("--holdout", "val", sources={"long": long}, **config).err
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+@pytest.mark.parametrize(
+    ("source", "stage"),
+    [
+        ({"where": "score > 1"}, {}),
+        ({"split_by": "score"}, {}),
+        ({}, {"where": {"a": "score > 1"}}),
+        ({}, {"exclude": [{"where": "score < 2"}]}),
+    ],
+)
+def test_files_without_a_value_of_a_column_are_noted(suffix, source, stage):
+    files = [[("score", 2), ("score", None)], [("quality", 2)], [("score", None)]]
+    for number, cells in enumerate(files):
+        write_jsonl(f"{number}.jsonl", [{"text": "x", name: value} for name, value in cells])
+        rows = "".join(f"x,{value or ''}\n" for _, value in cells)
+        Path(f"{number}.csv").write_text(f"text,{cells[0][0]}\n{rows}")
+    config = {"tokenizer": "bytes", "stages": [{"steps": 1} | stage]}
+    note = (
+        f"a: the column 'score' is missing or all null in 2 of the 3 files of sources.a, such as 1.{suffix}"
+    )
+    assert note in planned(sources={"a": {"files": f"?.{suffix}"} | source}, **config).out
+    assert note in call("plan", "plan", "-o", "rebuilt").out
+    answer = planned(sources={"a": {"files": f"0.{suffix}"} | source}, **config)
+    assert answer.code == 0
+    assert "all null" not in answer.out
