@@ -49,6 +49,8 @@ class BatchColumnLookup(ExitStack):
         self._scratch = self.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
         # For each column, the types that the stages so far have met, and a file that has each.
         self._types_met: dict[str, dict[BatchColumnType, IngestedFile]] = defaultdict(dict)
+        self._table: Array  # the scratch file, mapped
+        self._first_records: Array  # in the table, by shard
         self._clear()
 
     def begin_stage(self, stage: Stage, sources: Collection[str]) -> None:
@@ -70,13 +72,13 @@ class BatchColumnLookup(ExitStack):
             self._table = np.frombuffer(map_open_file(self._scratch), CELL).reshape(-1, self._width + 1)
         found = self._table.take(self._first_records[shards] + slices["record"], axis=0)
         if not found[:, -1].all():
-            faulty = slices[found[:, -1].argmin()]
-            self._refuse(self._files[faulty["shard"]], int(faulty["record"]))
+            faulty = found[:, -1].argmin()
+            self._refuse(self._files[shards[faulty]], int(slices["record"][faulty]))
         return read_only(np.ascontiguousarray(found[:, :-1]))
 
     def _clear(self) -> None:
         self._table = np.zeros((0, self._width + 1), CELL)
-        self._first_records = np.full(len(self._files), _NOT_COPIED)  # in the table, by shard
+        self._first_records = np.full(len(self._files), _NOT_COPIED)
         self._copies: dict[tuple[StoredColumn, ...], int] = {}  # Several sources may share a file.
         self._scratch.seek(0)
         self._scratch.truncate()

@@ -167,6 +167,17 @@ def test_a_null_in_a_record_that_is_left_out_does_no_harm():
     check_values(Loader("plan", extra_outputs="slice_id"))
 
 
+def test_the_sources_of_a_group_carry_them():
+    sources = {"split": {"files": write_data(), "split_by": "good"}, "web/a": "a.jsonl", "web/b": "a.jsonl"}
+    manifest = plan(**config_of(sources=sources, stages={"steps": 9, "mix": {"split": 1, "web": 1}}))
+    loader = Loader("plan", extra_outputs=["slice_id", "slice_source"])
+    check_values(loader)
+    assert loader.sources == list(manifest["stages"][0]["mix"])
+    for batch in loader:
+        for number, is_good in zip(batch["slice_source"], batch["good"], strict=True):
+            assert loader.sources[number].lower() in ("web/a", "web/b", f"split/{is_good}".lower())
+
+
 def test_plans_of_fields_and_of_pairs_carry_them():
     records = [{"turns": [{"input_ids": [n + 3], "labels": [n + 3]}], "x": n, "y": n / 2} for n in range(4)]
     shape = {"global_batch_size": 4, "shuffle": False, "batch_columns": ["y"]}
