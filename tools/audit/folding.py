@@ -80,7 +80,7 @@ def first_few(notes: Iterable[tuple[str, str]], manifest: Manifest) -> Iterator[
             yield source, note
     for group, count in counts.items():
         if count > _NOTES_PER_GROUP:
-            yield group, f"the like holds for {count - _NOTES_PER_GROUP:,} more of its sources"
+            yield group, f"the same goes for {count - _NOTES_PER_GROUP:,} more of its sources"
 
 
 def account_of(line: Line, manifest: Manifest) -> Account:

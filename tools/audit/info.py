@@ -125,8 +125,8 @@ def notes(manifest: Manifest) -> list[tuple[str, str]]:
 def _most_repeated(manifest: Manifest) -> Iterator[tuple[str, str]]:
     """A folded line gives a mean of epochs, which would hide a small source that is repeated often."""
     for line in folded(manifest):
-        if line.is_group:
-            epochs = {name: manifest.sources[name].epochs for name in line.sources}
+        epochs = {name: manifest.sources[name].epochs for name in line.sources}
+        if len(set(epochs.values())) > 1:
             most = max(epochs, key=epochs.__getitem__)
             span = f"{min(epochs.values()):,.3f} to {epochs[most]:,.3f}"
             yield line.name, f"its sources run for {span} epochs, {most} the most. `info --json` lists each"
