@@ -161,9 +161,11 @@ def _joined_groups(old: Outline, new: Outline, last_step: int) -> Iterator[str]:
         for name in mixed_sources(new.config, stage):
             if name not in known and groups.intersection(groups_above(name)):
                 seen.add(name)
+                since = new.config.sources[name].since
+                advice = "Give it `since: STAGE`, with a stage that is still to come"
                 yield (
                     f"sources.{name} joins its group at step {start:,}, which changes the group's weights. "
-                    "Give it `since: STAGE`, with a stage that is still to come"
+                    + (f"It has `since: {since}`" if since else advice)
                 )
 
 

@@ -159,10 +159,10 @@ def _exclusion_notes(manifest: Manifest) -> Iterator[tuple[str, str]]:
     for stage in range(len(manifest.settings["stages"])):
         for number, entry in recorded_entries(manifest.settings, stage).items():
             note = f"{entry} matches {counted(entry.records, 'record')}"
-            if entry.file:
+            if entry.unmatched:
                 item, place = ("value", "line") if entry.column else ("row", "row")
                 note += f"; {entry.unmatched:,} of its {counted(entry.listed, item)} matched nothing"
-                note += f", the first at {place} {entry.first_unmatched:,}" if entry.unmatched else ""
+                note += f", the first at {place} {entry.first_unmatched:,}"
             if entry.skipped:
                 note += (
                     f"; it skips the inputs without its columns, in {brief(', '.join(entry.skipped), 200)}"

@@ -129,7 +129,9 @@ def test_keep_names_a_missing_since(sources):
     main, later = build_plan(config, "new", keep=("old", 20)).stages
     assert "web/new" not in main.mix
     assert Fraction(later.mix["web/new"], sum(later.mix.values())) == Fraction(1, 4)
-    with pytest.raises(CheckFailedError, match="sources.web/new joins its group at step 20"):
+    with pytest.raises(
+        CheckFailedError, match=r"sources.web/new joins its group at step 20, .* has `since: later`"
+    ):
         build_plan(config, None, keep=("old", 40))
     # An evaluation has every source, whenever it joins.
     assert "web/new" in build_plan(config | {"holdout": {"v": 0.3}}, None, holdout="v").stages[0].mix
