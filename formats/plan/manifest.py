@@ -10,6 +10,7 @@ from planfeed.formats.plan.batch_columns import BatchColumns, BatchColumnType
 from planfeed.formats.shards.shard import FIELD_DTYPES
 
 FORMAT_VERSION = 2
+_MUCH_PADDING = 0.05  # of a stage's positions
 
 
 class StepRun(msgspec.Struct, frozen=True):
@@ -17,6 +18,13 @@ class StepRun(msgspec.Struct, frozen=True):
 
     steps: int
     global_batch_size: int
+
+
+class EpochSize(msgspec.Struct, frozen=True):
+    """What to expect in an epoch of a source."""
+
+    records: int
+    tokens: int
 
 
 class StageSummary(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -34,6 +42,14 @@ class StageSummary(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     group_size: int | None = None  # `balance.group`
     batch_columns: dict[str, BatchColumnType] = {}
     ramp_to: dict[str, int] = {}  # the weights at a ramp's end. A source that only they have is 0 in `mix`.
+    # What its `where` and exclusions leave of the sources that have any. It is measured only if `is_padded`.
+    filtered: dict[str, EpochSize] = {}
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether it has much padding that windows can cause. `concat` carries a row across windows."""
+        positions = self.seq_len * sum(run.steps * run.global_batch_size for run in self.spans)
+        return self.packing == "best_fit" and sum(self.tokens.values()) <= (1 - _MUCH_PADDING) * positions
 
 
 class Selection(msgspec.Struct, frozen=True, kw_only=True):
@@ -206,7 +222,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         unfinished bake records it, so its wording is fixed.
         """
         arrays = [self.files["boundaries.npy"], self.files["samples.npy"], self.row_order_digest]
-        assignment = digest_of(arrays, self.mesh, msgspec.to_builtins(self.stages))
+        stages = [msgspec.structs.replace(stage, filtered={}) for stage in self.stages]
+        assignment = digest_of(arrays, self.mesh, msgspec.to_builtins(stages))
         return f"plan {self.fingerprint}, dealt as {assignment}"
 
     @property

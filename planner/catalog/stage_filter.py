@@ -12,6 +12,7 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import digest_of
+from planfeed.formats.plan.manifest import EpochSize
 from planfeed.formats.shards.shard import read_index
 from planfeed.formats.shards.store import Store
 from planfeed.planner.catalog.build import Catalog
@@ -60,22 +61,29 @@ NO_FILTER = StageFilter(Excluded(np.zeros(0), np.zeros(0)), {}, None)
 
 
 def epoch_tokens(catalog: Catalog, name: str, stage_filter: StageFilter) -> int:
-    """The tokens to expect in an epoch of a source, after a stage's `where` and exclusions.
+    return epoch_size(catalog, name, stage_filter).tokens
+
+
+def epoch_size(catalog: Catalog, name: str, stage_filter: StageFilter) -> EpochSize:
+    """What to expect in an epoch of a source, after a stage's `where` and exclusions.
 
     Like `SourceCatalog.size`, it is after selection, the holdout and `repeat`, and before `too_long`.
     """
     source = catalog.sources[name]
     if stage_filter.keeps_same_records(NO_FILTER):
-        return source.size
-    size = 0
+        return EpochSize(int(source.inputs["draws"].sum()), source.size)
+    epoch_records = epoch_tokens = 0
     for first, count, draws in source.inputs[["first_entry", "records", "draws"]].tolist():
-        tokens = 0
+        records = tokens = 0
         for start in range(first, first + count, _RECORDS_AT_ONCE):
             entries = catalog.entries[start : min(start + _RECORDS_AT_ONCE, first + count)]
             is_out = stage_filter.fails(entries) | stage_filter.excluded.covers(entries)
-            tokens += int(lengths(entries)[~is_out].sum())
-        size += tokens * draws // count
-    return size
+            kept = lengths(entries)[~is_out]
+            records += len(kept)
+            tokens += int(kept.sum())
+        epoch_records += records * draws // count
+        epoch_tokens += tokens * draws // count
+    return EpochSize(epoch_records, epoch_tokens)
 
 
 def stage_filters(

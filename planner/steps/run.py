@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+from msgspec.structs import replace
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.parallel import SerialWorker
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.manifest import Account, Imbalance, Layout, StageSummary, StepRun
 from planfeed.planner.catalog.build import Catalog
-from planfeed.planner.catalog.stage_filter import StageFilter
+from planfeed.planner.catalog.stage_filter import NO_FILTER, StageFilter, epoch_size
 from planfeed.planner.config.run import Config, Stage, data_parallel_size
 from planfeed.planner.slices import Rows
 from planfeed.planner.steps.balance.bands import Bands
@@ -118,30 +119,39 @@ def plan_run(
                         follower.call(finish, chunk, batch_size, stage, reorder, as_mixed)
                         steps_of_size[batch_size] += len(chunk) // batch_size
         tokens = dict(zip(config.sources, (finalizer.tally["tokens"] - tokens_before).tolist(), strict=True))
-        summaries.append(
-            StageSummary(
-                name=name,
-                first_step=first_step,
-                steps=finalizer.steps - first_step,
-                seq_len=stage.seq_len,
-                packing=stage.packing,
-                align=stage.align,
-                micro_batch_size=stage.micro_batch_size,
-                hidden_size=stage.hidden_size,
-                group_size=stage.group_size,
-                batch_columns=columns.types,
-                spans=[StepRun(steps, size) for size, steps in steps_of_size.items()],
-                mix=mixed,
-                ramp_to=ramp_to,
-                tokens={source: tokens[source] for source in mixed},
-            )
+        summary = StageSummary(
+            name=name,
+            first_step=first_step,
+            steps=finalizer.steps - first_step,
+            seq_len=stage.seq_len,
+            packing=stage.packing,
+            align=stage.align,
+            micro_batch_size=stage.micro_batch_size,
+            hidden_size=stage.hidden_size,
+            group_size=stage.group_size,
+            batch_columns=columns.types,
+            spans=[StepRun(steps, size) for size, steps in steps_of_size.items()],
+            mix=mixed,
+            ramp_to=ramp_to,
+            tokens={source: tokens[source] for source in mixed},
         )
+        summaries.append(_with_filtered_sizes(summary, catalog, stage_filters))
         order_notes += cut_records_note(name, streams, tokens)
     order_notes += missed_shares_note(mixer.missed_shares())
     skipper.check(finalizer.steps)
 
     accounts, groups = close_accounts(catalog, streams, finalizer.tally, skipper.drops)
     return Run(summaries, accounts, finalizer, balancer.imbalance(), order_notes=order_notes, groups=groups)
+
+
+def _with_filtered_sizes(
+    stage: StageSummary, catalog: Catalog, filters: Mapping[str, StageFilter]
+) -> StageSummary:
+    """Add what the summary needs to explain a stage's padding. It takes a pass over each filtered source."""
+    if not stage.is_padded:
+        return stage
+    names = [name for name in stage.mix if not filters[name].keeps_same_records(NO_FILTER)]
+    return replace(stage, filtered={name: epoch_size(catalog, name, filters[name]) for name in names})
 
 
 def _as_samples(slices: Array) -> Array:

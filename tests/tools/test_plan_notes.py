@@ -24,6 +24,17 @@ def test_a_window_that_cannot_fill_a_row_is_noted_and_the_remedy_works():
     assert "pack_window" not in out
 
 
+@pytest.mark.parametrize("keys", [{"where": {"a": "score == 0"}}, {"exclude": [{"where": "score > 0"}]}])
+def test_a_stage_that_leaves_little_of_a_window_is_noted_and_the_remedy_works(keys):
+    records = [{"tokens": [1] * 10, "score": number % 20} for number in range(4000)]
+    stages = [{"steps": 1, "mix": {"a": 1}}, {"name": "best", "steps": 10, "mix": {"a": 1}} | keys]
+    config = {"sources": {"a": write_jsonl("a.jsonl", records)}, "stages": stages}
+    out = planned(**config, pack_window=500).out
+    assert "only 25 are packed at once, as stage best leaves out the rest of each 500" in out
+    assert "Raise `pack_window` to about 4,000" in out
+    assert "pack_window" not in planned(**config, pack_window=4000).out
+
+
 def test_a_narrow_shuffle_is_named_too():
     out = planned(sources={"a": write_tokens("a.jsonl", [[1, 2]] * 4000)}, shuffle={"window": 125}).out
     assert "Raise `pack_window` and the shuffle's `window`" in out

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from planfeed.formats.plan.manifest import Account, Manifest, StageSummary
+from planfeed.formats.plan.manifest import Account, EpochSize, Manifest, StageSummary
 
 _WORTH_A_NOTE = 0.1  # the share of a source's rows that a wider window would save
 _ROWS_PER_WINDOW = 100  # A window leaves about one row partly filled, so this many waste 1% at most.
@@ -13,23 +13,32 @@ _ROWS_PER_WINDOW = 100  # A window leaves about one row partly filled, so this m
 def narrow_windows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     """(source, note) for each source that a wider packing window would pad much less."""
     for name, account in manifest.sources.items():
-        stages = [stage for stage in manifest.stages if stage.tokens.get(name) and _is_padded(stage)]
-        if not stages or not account.epoch_records:
+        if not account.epoch_records:
             continue
-        stage = max(stages, key=lambda each: each.seq_len)
         window, keys = _window(manifest.settings, manifest.listed_as(name))
-        records_per_row = _records_per_row(account, stage)
-        if _share_of_rows_wasted(account.epoch_records, window, records_per_row) >= _WORTH_A_NOTE:
-            wider = min(_ROWS_PER_WINDOW * records_per_row, account.epoch_records)
-            cause = f"a row of {stage.seq_len:,} holds about {records_per_row:,} of its records"
-            remedy = f"Raise {keys} to about {wider:,} for less padding; that changes the order"
-            yield name, f"{cause}, and only {window:,} are packed at once. {remedy}"
+        stages = [stage for stage in manifest.stages if stage.tokens.get(name) and stage.is_padded]
+        notes = [note for stage in stages if (note := _stage_note(name, account, stage, window))]
+        if notes:
+            wider, cause = max(notes)
+            yield name, f"{cause}. Raise {keys} to about {wider:,} for less padding; that changes the order"
 
 
-def _is_padded(stage: StageSummary) -> bool:
-    """Whether a stage has much padding that windows can cause. `concat` carries a row across windows."""
-    positions = stage.seq_len * sum(run.steps * run.global_batch_size for run in stage.spans)
-    return stage.packing == "best_fit" and sum(stage.tokens.values()) <= (1 - _WORTH_A_NOTE / 2) * positions
+def _stage_note(name: str, account: Account, stage: StageSummary, window: int) -> tuple[int, str] | None:
+    """If the window is too narrow for a source in one stage: a width that would do, and why this does not."""
+    epoch = stage.filtered.get(name, EpochSize(account.epoch_records, account.epoch_tokens))
+    if not epoch.records:
+        return None
+    # A window draws its records first, and the stage's filter then passes over some of them.
+    packed = max(1, round(window * epoch.records / account.epoch_records))
+    records_per_row = _records_per_row(epoch, stage)
+    if _share_of_rows_wasted(epoch.records, packed, records_per_row) < _WORTH_A_NOTE:
+        return None
+    wider = _ROWS_PER_WINDOW * records_per_row * account.epoch_records // epoch.records
+    cause = f"a row of {stage.seq_len:,} holds about {records_per_row:,} of its records"
+    cause += f", and only {packed:,} are packed at once"
+    if packed < window:
+        cause += f", as stage {stage.name} leaves out the rest of each {window:,}"
+    return min(wider, account.epoch_records), cause
 
 
 def _window(settings: dict[str, Any], source: str) -> tuple[int, str]:
@@ -40,9 +49,9 @@ def _window(settings: dict[str, Any], source: str) -> tuple[int, str]:
     return settings["pack_window"], "`pack_window`"
 
 
-def _records_per_row(account: Account, stage: StageSummary) -> int:
+def _records_per_row(epoch: EpochSize, stage: StageSummary) -> int:
     """How many records of the source's mean length fit in a row."""
-    length = max(account.epoch_tokens / account.epoch_records, 1)
+    length = max(epoch.tokens / epoch.records, 1)
     if stage.align > 1:
         length = math.ceil(length / stage.align) * stage.align
     return max(1, int(stage.seq_len / length))
