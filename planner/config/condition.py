@@ -203,11 +203,12 @@ class _Parser:
         return Term("not", subject.position, (test,)) if is_negated else test
 
     def _literal(self, node: ast.expr) -> bool | int | float | str | None:
+        value: bool | int | float | str | None
         match node:
             case ast.UnaryOp(op=ast.USub() | ast.UAdd(), operand=ast.Constant(int() | float() as number)):
-                value: Any = -number if isinstance(node.op, ast.USub) else +number
-            case ast.Constant(int() | float() | str() | None):
-                value = node.value
+                value = -number if isinstance(node.op, ast.USub) else +number
+            case ast.Constant(int() | float() | str() | None as constant):
+                value = constant
             case _:
                 raise self._error(node, "expected a number, text in quotes, True or False.")
         if isinstance(value, int) and value not in _INTEGERS:
