@@ -6,11 +6,12 @@ from planfeed.planner.config.run import Config
 from planfeed.planner.steps.balance import bands
 from planfeed.planner.steps.mix import ROWS_AT_ONCE, SLICES_AT_ONCE
 from planfeed.planner.steps.run import CHUNKS_BEHIND
-from planfeed.planner.steps.source_stream import window_records
+from planfeed.planner.steps.source_stream import rows_ever_grow, window_records
 
 # Bytes for each slice.
 _QUEUED = 32  # in a stream's queue, even with a row to itself
 _REDRAWN = 24  # in the open window of a source that a stage's `where` filters, kept to look at it again
+_TOO_LONG = 24  # that the open window dropped for its length, kept for when rows grow
 _PACKING = 200  # in all the arrays of the one window that is being packed
 # In the mixer's chunk as it doubles, is balanced and is finalized; and in each earlier chunk that waits.
 _OUTPUT = 120 + 48 * CHUNKS_BEHIND
@@ -49,6 +50,7 @@ def check_planning_memory(config: Config, catalog: Catalog) -> int:
     bound = (
         _QUEUED * (sum(window_slices) + (sum(step_slices) if queues_whole_steps else 0))
         + _REDRAWN * sum(window_slices) * any(stage.where for stage in config.stages)
+        + _TOO_LONG * sum(window_slices) * rows_ever_grow(config)
         + _PACKING * max(window_slices)
         + per_output_slice * (SLICES_AT_ONCE + max(step_slices) + max(ROWS_AT_ONCE, step_rows))
         + _PER_POSITION * longest_row

@@ -35,6 +35,7 @@ Invariants:
 """
 
 import bisect
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -94,6 +95,11 @@ def window_records(config: Config, name: str) -> int:
     )
 
 
+def rows_ever_grow(config: Config) -> bool:
+    """Only then do cursors keep the records that their windows dropped for length."""
+    return any(before.seq_len < stage.seq_len for before, stage in itertools.pairwise(config.stages))
+
+
 class SourceStream:
     """Call `reshape` before each stage. Then `make_rows`, `fill_queue`, read `queue` and advance `taken`."""
 
@@ -104,6 +110,7 @@ class SourceStream:
         self._catalog = catalog
         self._shuffle = shuffle_code(config.sources[name].shuffle)
         self._window_records = window_records(config, name)
+        self._keeps_too_long = rows_ever_grow(config)
         self._order_key = key_of(config.seed, "order", name)
         self._rows_key = key_of(config.seed, "rows", name)
 
@@ -311,6 +318,10 @@ class SourceStream:
         shuffle = RowShuffle(self._rows_key, cursor.epoch, cursor.windows) if self._shuffle else None
         is_last = drawn.next_position == self.source.slots
         rows, carried, too_long = pack(slices, self._catalog, self._shape, shuffle, drops, is_last=is_last)
+        if not self._keeps_too_long:
+            too_long = cursor.too_long  # which is empty
+        elif cursor.repack:
+            too_long = join([cursor.too_long, too_long])
         return rows, Cursor(
             rows=cursor.rows + len(rows),
             epoch=cursor.epoch,
@@ -320,7 +331,7 @@ class SourceStream:
             carried=carried,
             repack=False,
             drops=drops,
-            too_long=join([cursor.too_long, too_long]) if cursor.repack else too_long,
+            too_long=too_long,
             before=replace(cursor, before=None) if self._filter.conditions else None,
         )
 

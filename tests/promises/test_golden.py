@@ -7,7 +7,13 @@ from random import Random
 
 import pytest
 from support import write_jsonl, write_megatron
-from support.random_runs import plan_leniently, random_run, random_selective_run, random_single_record_run
+from support.random_runs import (
+    plan_leniently,
+    random_changing_run,
+    random_run,
+    random_selective_run,
+    random_single_record_run,
+)
 
 from planfeed.planner import build_plan
 
@@ -31,6 +37,15 @@ EXCLUDING = [
 ]
 RAMP = {"start": 4, "end": 16, "increment": 4, "every_steps": 3}
 TWO_STAGES = [{"steps": 5, "mix": MIX}, {"tokens": 9000, "mix": {"web": 1, "pile": 5}}]
+MIX_RAMP = [
+    {"steps": 90, "stop_after": 70, "mix": {"web": 5, "chat": 1}, "ramp_to": {"web": 1, "pile": 2}},
+    {"tokens": 9000, "mix": MIX, "ramp_to": {"chat": 1}, "global_batch_size": RAMP},
+]
+GROWING = [
+    {"steps": 3, "mix": MIX, "seq_len": 16},
+    {"steps": 2, "mix": {"web": 7, "chat": 1, "pile": 2}, "seq_len": 16},
+    {"steps": 12, "mix": {"web": 1, "chat": 3, "pile": 1}, "seq_len": 64},
+]
 
 # The changes to the config, the fingerprint, and a digest of samples.npy.
 GOLDEN = {
@@ -72,6 +87,14 @@ GOLDEN = {
         "9cf477fbfd612a14",
         "8c49cd8ade0faec8",
     ),
+    "ramp_to": ({"stages": MIX_RAMP}, "c6313046f6a8c3f6", "61e247f382703663"),
+    "ramp_to, version 2": ({"stages": MIX_RAMP, "order_version": 2}, "30c39590fe05743d", "83d7396428bbf8a1"),
+    "growing": ({"stages": GROWING, "pile": {"too_long": "drop"}}, "ee751e0e18a7f0dd", "576e0a0762ec2a9c"),
+    "growing, version 2": (
+        {"stages": GROWING, "pile": {"too_long": "drop"}, "order_version": 2},
+        "60bb983e34c54826",
+        "b9bed187e9108a59",
+    ),
     "batch ramp": (
         {"stages": TWO_STAGES, "global_batch_size": RAMP, "mesh": {"dp": 2}},
         "fea90c5dd69f77d2",
@@ -108,6 +131,7 @@ GOLDEN_LAYOUTS = {
 # One digest of the fingerprints and samples of ten random runs of each kind.
 GOLDEN_RANDOM = {
     "plain": (random_run, "1e7116cb91d3747a"),
+    "changing": (random_changing_run, "206210dd3de3d031"),
     "selective": (random_selective_run, "50f2bb73cf567c9d"),
     "fields": (partial(random_single_record_run, layout="fields"), "4a21340f3235761d"),
     "encoder-decoder": (partial(random_single_record_run, layout="encoder_decoder"), "3f2962567c8e7ba1"),

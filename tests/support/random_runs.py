@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from planfeed.formats import PlanfeedError
-from support import plan, write_jsonl, write_megatron
+from support import numbered, plan, write_jsonl, write_megatron
 
 
 @dataclass
@@ -139,6 +139,45 @@ def random_single_record_run(random, layout):
         for source in sources.values():
             source["turns"] = "turns"
     return list(files.values()), config
+
+
+def random_changing_stage(random, names):
+    def mix():
+        return {name: random.choice([0, 0.1, 1, 2.5]) for name in names} | {random.choice(names): 1}
+
+    stage = {
+        "steps": random.randint(1, 8),
+        "mix": mix(),
+        "mix_by": random.choice(["tokens", "tokens", "rows"]),
+        "seq_len": random.choice([4, 8, 16, 64]),
+        "global_batch_size": random.choice([4, 4, {"start": 4, "end": 8, "increment": 4, "every_steps": 3}]),
+        "packing": random.choice(["best_fit", "concat", "none"]),
+        "order_version": random.choice([None, 1, 2, 2]),
+    }
+    stage |= random.choice([{}, {"ramp_to": mix()}])
+    stage |= random.choice([{}, {}, {"balance": {"group": 2}}, {"batching": "per_source"}])
+    return stage | random.choice([{}, {}, {"where": {random.choice(names): "score > 0"}}])
+
+
+def random_changing_run(random):
+    """The lengths of each source's records, and a config whose stages ramp and change everything."""
+    lengths = {
+        name: [2, *random.choices([1, 3, 4, 7, 13, 40, 70], k=random.randint(20, 90))] for name in "abc"
+    }
+    sources = {}
+    for name, own in lengths.items():
+        records = [{"tokens": tokens, "score": (n + 1) % 3} for n, tokens in enumerate(numbered(own))]
+        too_long = random.choice(["split", "truncate", "drop"])
+        sources[name] = {"files": write_jsonl(f"{name}.jsonl", records), "too_long": too_long}
+        sources[name] |= random.choice([{}, {}, {"repeat": 2}])
+    config = {
+        "seed": random.randrange(1000),
+        "order_version": random.choice([1, 2]),
+        "pack_window": random.choice([3, 20, 65_536]),
+        "sources": sources,
+        "stages": [random_changing_stage(random, list(sources)) for _ in range(random.randint(2, 4))],
+    }
+    return list(lengths.values()), config
 
 
 def plan_leniently(config, output="plan"):

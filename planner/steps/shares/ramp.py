@@ -44,7 +44,7 @@ class MixRamp:
         """`first` and `last` are weights by queue. `runs` are the stage's steps without `stop_after`."""
         self._weights = first, last
         self._shares = np.array([_as_shares(first), _as_shares(last)], np.int64)
-        self._is_mixed = self._shares.any(axis=0)
+        self._is_mixed = np.asarray(self._shares.any(axis=0))
         self._steps = sum(run.steps for run in runs)
         self._counts_rows = counts_rows
         self._spans = self._cut_into_spans(runs)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import numbered, plan, write_jsonl, write_tokens
 from support.oracle import planned_steps
+from support.random_runs import random_changing_run, random_changing_stage
 
 from planfeed.formats import CheckFailedError, PlanfeedError
 from planfeed.planner import build_plan
@@ -202,45 +203,6 @@ def test_a_ramp_that_makes_no_sense_is_refused(stage, message):
         plan(sources=one_token_sources("a"), stages=[stage], seq_len=1, global_batch_size=1)
 
 
-def random_stage(random, names):
-    def mix():
-        return {name: random.choice([0, 0.1, 1, 2.5]) for name in names} | {random.choice(names): 1}
-
-    stage = {
-        "steps": random.randint(1, 8),
-        "mix": mix(),
-        "mix_by": random.choice(["tokens", "tokens", "rows"]),
-        "seq_len": random.choice([4, 8, 16, 64]),
-        "global_batch_size": random.choice([4, 4, {"start": 4, "end": 8, "increment": 4, "every_steps": 3}]),
-        "packing": random.choice(["best_fit", "concat", "none"]),
-        "order_version": random.choice([None, 1, 2, 2]),
-    }
-    stage |= random.choice([{}, {"ramp_to": mix()}])
-    stage |= random.choice([{}, {}, {"balance": {"group": 2}}, {"batching": "per_source"}])
-    return stage | random.choice([{}, {}, {"where": {random.choice(names): "score > 0"}}])
-
-
-def random_changing_run(random):
-    """A config whose stages change everything, and the lengths of each source's records."""
-    lengths = {
-        name: [2, *random.choices([1, 3, 4, 7, 13, 40, 70], k=random.randint(20, 90))] for name in "abc"
-    }
-    sources = {}
-    for name, own in lengths.items():
-        records = [{"tokens": tokens, "score": (n + 1) % 3} for n, tokens in enumerate(numbered(own))]
-        too_long = random.choice(["split", "truncate", "drop"])
-        sources[name] = {"files": write_jsonl(f"{name}.jsonl", records), "too_long": too_long}
-        sources[name] |= random.choice([{}, {}, {"repeat": 2}])
-    config = {
-        "seed": random.randrange(1000),
-        "order_version": random.choice([1, 2]),
-        "pack_window": random.choice([3, 20, 65_536]),
-        "sources": sources,
-        "stages": [random_stage(random, list(sources)) for _ in range(random.randint(2, 4))],
-    }
-    return config, list(lengths.values())
-
-
 def assert_every_token_is_accounted_for(manifest, config, lengths):
     slices = slices_in(planned_steps("plan"))
     for shard, (name, account) in enumerate(manifest["sources"].items()):
@@ -261,7 +223,7 @@ def assert_every_token_is_accounted_for(manifest, config, lengths):
 @pytest.mark.parametrize("seed", range(25))
 def test_random_runs_keep_their_past_and_their_tokens_on_any_mesh(seed):
     random = Random(seed)
-    config, lengths = random_changing_run(random)
+    lengths, config = random_changing_run(random)
     manifest = plan(**config)
     assert_every_token_is_accounted_for(manifest, config, lengths)
     steps = planned_steps("plan")
@@ -271,7 +233,9 @@ def test_random_runs_keep_their_past_and_their_tokens_on_any_mesh(seed):
     number = random.randrange(len(config["stages"]))
     kept = random.randint(1, config["stages"][number]["steps"])
     edited["stages"][number]["stop_after"] = kept
-    edited["stages"][number + 1 :] = [random_stage(random, list(config["sources"])) for _ in range(2)]
+    edited["stages"][number + 1 :] = [
+        random_changing_stage(random, list(config["sources"])) for _ in range(2)
+    ]
     assert_every_token_is_accounted_for(plan(**edited), edited, lengths)
     past = manifest["stages"][number]["first_step"] + kept
     assert planned_steps("plan")[:past] == steps[:past]
@@ -298,3 +262,29 @@ def test_version_2_keeps_shares_through_any_changes_of_weights(seed):
         shares += ramp_shares(first, ramp_to, steps, sources)[:kept]
     plan(sources=sources, stages=stages, seq_len=8, global_batch_size=4, packing="none", order_version=2)
     assert worst_miss(costs_by_step(5), shares) <= 2 * 8
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_after_rows_grow_one_window_gives_every_token_that_was_not_trained_or_cut_off(seed):
+    random = Random(seed)
+    lengths = [2, *random.choices([1, 3, 4, 7, 13, 40, 70], k=900)]
+    records = [{"tokens": tokens, "score": (n + 1) % 3} for n, tokens in enumerate(numbered(lengths))]
+    too_long = random.choice(["split", "truncate", "drop"])
+    repeat = random.choice([1, 2])
+    source = {"files": write_jsonl("a.jsonl", records), "too_long": too_long, "repeat": repeat}
+    stages = [random_changing_stage(random, ["a"]) | {"steps": 2} for _ in range(random.randint(1, 3))]
+    stages.append({"epochs": 1, "drop_last": False, "seq_len": 128, "order_version": 2, "mix": {"a": 1}})
+    manifest = plan(sources={"a": source}, stages=stages, global_batch_size=4)
+
+    steps = planned_steps("plan")
+    before = slices_in(steps[: manifest["stages"][-1]["first_step"]])
+    cut_off = [(record, end) for _, record, _, end in before if too_long == "truncate"]
+    wanted = Counter({(record, at): repeat for record, length in enumerate(lengths) for at in range(length)})
+    wanted -= Counter((record, at) for record, end in cut_off for at in range(end, lengths[record]))
+    seen = Counter((record, at) for _, record, start, end in slices_in(steps) for at in range(start, end))
+    assert seen == wanted
+    begun = {record for _, record, _, _ in before}
+    assert all(end - start == lengths[n] for _, n, start, end in slices_in(steps) if n not in begun)
+    account = manifest["sources"]["a"]
+    assert (account["dropped"], account["unread"]) == ({}, 0)
+    assert account["truncated"] == sum(lengths[record] - end for record, end in cut_off)
