@@ -105,6 +105,7 @@ def test_the_two_sides_of_a_record_are_whole_again_and_stay_apart():
     assert manifest["sources"]["a"]["truncated_records"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batching", ["mixed", "per_source"])
 def test_a_small_source_keeps_its_share_through_many_short_stages(batching):
     pick = 1 if batching == "mixed" else 64
