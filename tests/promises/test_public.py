@@ -100,7 +100,7 @@ def defaults():
     functions = [planner.build_plan, planner.build_lock, tools.open_plan]
     for kind in executor.Loader, torch.TorchLoader, formats.Topology, tools.OpenedPlan:
         functions += [getattr(kind, name) for name in vars(kind) if name == "__init__" or name[0] != "_"]
-    for function in filter(inspect.isroutine, functions):
+    for function in filter(callable, filter(inspect.isroutine, functions)):
         for name, parameter in inspect.signature(function).parameters.items():
             if parameter.default is not parameter.empty and not callable(parameter.default):
                 yield f"{function.__qualname__}({name}) = {parameter.default!r}"
