@@ -13,16 +13,13 @@ import numpy as np
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.plan.manifest import EpochSize
-from planfeed.formats.shards.shard import read_index
-from planfeed.formats.shards.store import Store
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.scratch_array import Scratch
-from planfeed.planner.config.condition import parse_condition
 from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.corpus import Corpus
 from planfeed.planner.corpus.exclude import Excluded, excluded_by_source
 from planfeed.planner.ingest.ingested_file import IngestedFile, files_by_input
-from planfeed.planner.selection.chunks import check_condition, chunks_of, passing_in_chunk
+from planfeed.planner.selection.chunks import check_condition, passing_in_file
 from planfeed.planner.slices import lengths
 
 _RECORDS_AT_ONCE = 1 << 16
@@ -58,10 +55,6 @@ class StageFilter:
 
 
 NO_FILTER = StageFilter(Excluded(np.zeros(0), np.zeros(0)), {}, None)
-
-
-def epoch_tokens(catalog: Catalog, name: str, stage_filter: StageFilter) -> int:
-    return epoch_size(catalog, name, stage_filter).tokens
 
 
 def epoch_size(catalog: Catalog, name: str, stage_filter: StageFilter) -> EpochSize:
@@ -149,17 +142,12 @@ def _find_passing(
                 question = digest_of(file.key, columns, conditions)
                 if question not in known:
                     known[question] = bits.count
-                    for packed in _as_bits(_passing_in_file(corpus.store, file, conditions)):
+                    chunks = passing_in_file(corpus.store, file, conditions)
+                    for packed in _as_bits(passes for _, passes in chunks):
                         bits.append(packed)
                 first_bytes[variant, number] = known[question]
         all_bits = bits.finish()
     return {name: _Passing(first_bytes[variant], all_bits) for name, variant in variant_of.items()}
-
-
-def _passing_in_file(store: Store, file: IngestedFile, conditions: Mapping[str, str]) -> Iterator[Array]:
-    names = [name for text in conditions.values() for name in parse_condition(text).names]
-    for chunk in chunks_of(store, file.columns, read_index(file.folder, file.shard).offsets, names):
-        yield np.all([passing_in_chunk(text, key_path, chunk) for key_path, text in conditions.items()], 0)
 
 
 def _as_bits(chunks: Iterator[Array]) -> Iterator[Array]:

@@ -13,9 +13,10 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.decode import naming_key
 from planfeed.formats.shards.column_types import ARROW_TYPES
 from planfeed.formats.shards.columns import ColumnChunk, column_chunks, columns_at
-from planfeed.formats.shards.shard import StoredColumn
+from planfeed.formats.shards.shard import StoredColumn, read_index
 from planfeed.formats.shards.store import Store
 from planfeed.planner.config.condition import NUM_TOKENS, parse_condition
+from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.selection.evaluate import check_types, passing
 
 
@@ -66,8 +67,13 @@ def passing_at(
 
 
 def passing_in_file(
-    text: str, key_path: str, store: Store, columns: Mapping[str, StoredColumn], offsets: Array
+    store: Store, file: IngestedFile, conditions: Mapping[str, str]
 ) -> Iterator[tuple[int, Array]]:
-    """For each chunk of a file, the number of its first record, and whether each of its records passes."""
-    for chunk in chunks_of(store, columns, offsets, parse_condition(text).names):
-        yield chunk.start, passing_in_chunk(text, key_path, chunk)
+    """For each chunk of a file, the number of its first record, and which records pass all `conditions`.
+
+    The conditions are given by their key paths.
+    """
+    names = [name for text in conditions.values() for name in parse_condition(text).names]
+    for chunk in chunks_of(store, file.columns, read_index(file.folder, file.shard).offsets, names):
+        passes = [passing_in_chunk(text, key_path, chunk) for key_path, text in conditions.items()]
+        yield chunk.start, np.all(passes, axis=0)

@@ -15,7 +15,7 @@ from planfeed.formats.common.decode import naming_key
 from planfeed.formats.errors import PlanfeedError, brief, choices
 from planfeed.formats.plan.exclusions import RecordedEntry
 from planfeed.formats.shards.columns import column_chunks
-from planfeed.formats.shards.shard import ColumnType, read_index
+from planfeed.formats.shards.shard import ColumnType
 from planfeed.formats.shards.store import Store
 from planfeed.formats.storage.digests import file_digest
 from planfeed.formats.storage.locations import Location, location, relative
@@ -99,8 +99,7 @@ class Matcher:
             file = self._files[shard]
             place = f"{key_path}.where, in source {file.source}"
             check_condition(text, place, file.columns)
-            offsets = read_index(file.folder, file.shard).offsets
-            for first, passes in passing_in_file(text, place, self._store, file.columns, offsets):
+            for first, passes in passing_in_file(self._store, file, {place: text}):
                 self._add(shard, first + np.flatnonzero(passes))
 
     def _match_values(self, column: str, path: Location, local: Path, shards: list[int]) -> tuple[int, Array]:

@@ -45,7 +45,7 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import key_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.catalog.build import Catalog
-from planfeed.planner.catalog.stage_filter import NO_FILTER, StageFilter, epoch_tokens
+from planfeed.planner.catalog.stage_filter import NO_FILTER, StageFilter, epoch_size
 from planfeed.planner.config.run import Config, WindowShuffle
 from planfeed.planner.drop_reasons import DROP_RULES, EXCLUDE, NOT_DRAWN, RECORDS, WHERE, no_drops
 from planfeed.planner.slices import OPAQUE, SLICE, Rows, join, lengths
@@ -157,7 +157,7 @@ class SourceStream:
 
     def epoch_tokens(self) -> int:
         """The tokens to expect in an epoch, after this stage's `where` and exclusions."""
-        return epoch_tokens(self._catalog, self.name, self._filter)
+        return epoch_size(self._catalog, self.name, self._filter).tokens
 
     def reshape(self, shape: RowShape, stage_filter: StageFilter, order_version: int) -> None:
         """Begin a stage. If it has another row shape, `where` or exclusions, go back to the open window."""

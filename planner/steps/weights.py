@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.catalog.build import Catalog
-from planfeed.planner.catalog.stage_filter import StageFilter, epoch_tokens
+from planfeed.planner.catalog.stage_filter import StageFilter, epoch_size
 from planfeed.planner.config.groups import late_sources, sources_by_name
 from planfeed.planner.config.mix import Mix, MixEntry, entries_of
 from planfeed.planner.config.run import Config
@@ -64,7 +64,7 @@ class Weigher:
 
     def _size(self, source: str, stage_filter: StageFilter) -> int:
         if source not in self._measured or not stage_filter.keeps_same_records(self._measured[source][0]):
-            self._measured[source] = stage_filter, epoch_tokens(self._catalog, source, stage_filter)
+            self._measured[source] = stage_filter, epoch_size(self._catalog, source, stage_filter).tokens
         return self._measured[source][1]
 
 
