@@ -12,7 +12,6 @@ from planfeed.formats.common.decode import ConfigValue, fields
 from planfeed.formats.readers.charsets import check_encoding
 from planfeed.formats.shards.shard import FIELD_DTYPES
 from planfeed.planner.config.column_patterns import columns_in
-from planfeed.planner.config.condition import NUM_TOKENS
 from planfeed.planner.config.roles import check_roles
 from planfeed.planner.config.schema import (
     ByteLimit,
@@ -151,10 +150,6 @@ class Input(SharedInputOptions, frozen=True, kw_only=True):
         self._check_examples()
         for name in "repeat", "upsample", "subsample":
             self._at_most_one(name, "choose")
-        if NUM_TOKENS in (self.columns or ()):
-            raise ValueError(
-                f"`columns` has `{NUM_TOKENS}`, which always means a record's tokens. Leave it out."
-            )
         check_roles(self.roles)
         self._at_most_one("separator", "record_length")
         if self.delimiter and (len(self.delimiter) > 1 or self.delimiter in '"\r\n'):

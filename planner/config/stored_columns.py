@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from planfeed.planner.config.condition import parse_condition
+from planfeed.formats.errors import PlanfeedError
+from planfeed.planner.config.condition import NUM_TOKENS, parse_condition
 from planfeed.planner.config.groups import split_source_of
 from planfeed.planner.config.inputs import Input
 from planfeed.planner.config.run import Config
@@ -47,4 +48,9 @@ def columns_to_store(config: Config, source: str, settings: Input) -> ColumnsToS
             or (config.holdout and number == 0)
         ):
             optional += stage.batch_columns or []
+    if NUM_TOKENS in required or NUM_TOKENS in optional:
+        raise PlanfeedError(
+            f"sources.{source}: `{NUM_TOKENS}` is named as a column, but it always means a record's count of "
+            "tokens, and only a condition can read it. If the files have such a column, rename it there."
+        )
     return ColumnsToStore(required, optional)

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import zstandard
-from support import files_of, plan
+from support import files_of, plan, write_jsonl
 from support.data_files import NESTED, RECORD_FORMATS, arrow, jsonl, mds, notes_of, parquet, save
 from support.stored_columns import SHAPE, lines_of, stored, types_of, values_of
 
@@ -276,3 +276,19 @@ def test_a_stray_cell_is_named_when_its_column_is_compared_with_a_number():
     files = [save("a.csv", "text,score\na,1\n"), save("b.csv", 'text,score\na,2\na,"3,5"\n')]
     with pytest.raises(PlanfeedError, match="'score' is text, since .*b.csv, record 1 has '3,5'"):
         stored({"files": files, "where": "score >= 2"})
+
+
+@pytest.mark.parametrize(
+    ("source", "top_level"),
+    [
+        ({"split_by": "num_tokens"}, {}),
+        ({}, {"holdout_by": "num_tokens", "holdout": {"val": 0.5}}),
+        ({}, {"batch_columns": ["num_tokens"]}),
+        ({}, {"stages": {"epochs": 1, "exclude": [{"column": "num_tokens", "from": "values.txt"}]}}),
+    ],
+)
+def test_no_key_takes_a_files_own_num_tokens(source, top_level):
+    files = write_jsonl("a.jsonl", [{"tokens": [1, 2], "num_tokens": number} for number in range(9)])
+    Path("values.txt").write_text("2\n")
+    with pytest.raises(PlanfeedError, match="`num_tokens` is named as a column"):
+        plan(sources={"a": source | {"files": files}}, seq_len=2, global_batch_size=1, **top_level)
