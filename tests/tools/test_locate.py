@@ -51,6 +51,7 @@ def lines(values):
         ("q.csv", CSV.format("text"), None),
         ("q.csv", CSV.format("question"), "question"),
         ("q.txt.gz", "\n\n".join(TEXTS), None),
+        ("queries", lines({"q": text} for text in TEXTS), "q"),
         ("queries", "\r\n\u3000\r\n".join(TEXTS), None),
     ],
 )
@@ -74,9 +75,10 @@ def test_queries_may_be_token_ids(planned):
     assert searched(mixed) == [FOUND[0], expected[1], FOUND[2]]
 
 
-def test_queries_may_come_through_a_pipe(planned):
+@pytest.mark.parametrize("content", ["\n".join(TEXTS), lines({"text": text} for text in TEXTS)])
+def test_queries_may_come_through_a_pipe(planned, content):
     reading, writing = os.pipe()
-    os.write(writing, "\n".join(TEXTS).encode())
+    os.write(writing, content.encode())
     os.close(writing)
     assert searched(f"/dev/fd/{reading}") == FOUND
     os.close(reading)

@@ -26,7 +26,7 @@ Query = str | list[int]
 
 
 def read_queries(path: Path, column: str | None) -> list[Query]:
-    """A query for each record of a file. If its name implies no format, each line is a text."""
+    """A query for each record of a file."""
     with explaining("read", path):
         if path.is_file():
             return _read(path, path, column)
@@ -38,8 +38,25 @@ def read_queries(path: Path, column: str | None) -> list[Query]:
 
 
 def _read(path: Path, content: Path, column: str | None) -> list[Query]:
-    """`path` gives the format, and the name for messages. `content` holds the bytes."""
-    name = detect(path) or "text"
+    """`path` gives the format, and the name for messages. `content` holds the bytes.
+
+    If the name implies no format, each line is a text, unless all lines are JSON objects. A search for such
+    lines as they stand would wrongly find that the data has none of their texts.
+    """
+    if name := detect(path):
+        return _read_as(name, path, content, column)
+    are_objects = all(map(_is_json_object, _read_as("text", path, content, None)))
+    return _read_as("jsonl" if are_objects else "text", path, content, column)
+
+
+def _is_json_object(line: Query) -> bool:
+    try:
+        return isinstance(parse_json(str(line).encode()), dict)
+    except RecordError:
+        return False
+
+
+def _read_as(name: str, path: Path, content: Path, column: str | None) -> list[Query]:
     reader = FORMATS[name]
     parts = reader.parts(path)
     limits = Limits()
