@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import PurePosixPath
-from typing import TypeVar
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
 
 from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
@@ -28,20 +28,32 @@ def names_in(folder: Location) -> list[str]:
 
 
 def refuse_tables(files: Iterable[P], list_names: Callable[[P], Iterable[str]], key_path: str) -> None:
-    """Refuse Parquet files that lie in a table's folder, at any depth."""
-    one_per_folder = {file.parent: file for file in files if format_by_suffix(file.name) == "parquet"}
-    folders = list(dict.fromkeys(folder for file in one_per_folder.values() for folder in file.parents))
+    """Refuse Parquet files that lie in a table's folder."""
+    if table := describe_table(files, list_names):
+        raise PlanfeedError(
+            f"{key_path}: {table} Export the table to plain Parquet files with its own library."
+        )
+
+
+def describe_table(files: Iterable[P], list_names: Callable[[P], Iterable[str]]) -> str | None:
+    """If any Parquet file lies in a table's folder, at any depth, sentences that say so."""
+    nearest: dict[Any, None] = {
+        file.parent: None for file in files if format_by_suffix(file.name) == "parquet"
+    }
+    # A link may lead into a table from outside it.
+    nearest |= {folder.resolve(): None for folder in nearest if isinstance(folder, Path)}
+    folders = list(dict.fromkeys(each for folder in nearest for each in (folder, *folder.parents)))
     # A folder such as `year=2024` is a partition, and Iceberg keeps its files under `data`.
     suspects = [(folder, kind) for folder in folders if "=" not in folder.name for kind in (_DELTA, _HUDI)]
     suspects += [(folder.parent, _ICEBERG) for folder in folders if folder.name == "data"]
 
-    def check(number: int) -> None:
+    def describe(number: int) -> str | None:
         folder, (kind, metadata, name_pattern) = suspects[number]
-        if any(re.fullmatch(name_pattern, name) for name in list_names(folder / metadata)):  # type: ignore[arg-type]
-            raise PlanfeedError(
-                f"{key_path}: {folder / metadata} shows that this is {kind}. Its Parquet files also hold "
-                "rows that were deleted or replaced. Export the table to plain Parquet files with its own "
-                "library."
-            )
+        if not any(re.fullmatch(name_pattern, name) for name in list_names(folder / metadata)):
+            return None
+        return (
+            f"{folder / metadata} shows that this is {kind}. Its Parquet files also hold rows that were "
+            "deleted or replaced."
+        )
 
-    in_parallel(check, range(len(suspects)))
+    return next(filter(None, in_parallel(describe, range(len(suspects)))), None)

@@ -20,6 +20,7 @@ from planfeed.planner.build import storage_for
 from planfeed.planner.config.inputs import Input, InputOptions
 from planfeed.planner.config.run import Config
 from planfeed.planner.discovery.paths import in_order, is_hidden
+from planfeed.planner.discovery.table_folders import describe_table, names_in
 from planfeed.tools.commands.config_options import (
     executor_at,
     ingest_options,
@@ -165,7 +166,16 @@ def _config_and_overrides(
         raise click.UsageError("Without a config (.yaml or .json), give --seq-len and --global-batch-size.")
     input_only = fields(Input).keys() - fields(InputOptions)  # These cannot stand at the top level.
     input_keys = {name: keys.pop(name) for name in list(keys) if name in input_only}
+    _warn_of_table(inputs)
     return {"sources": {"data": {"files": _as_one_glob(inputs), **input_keys}}}, keys
+
+
+def _warn_of_table(inputs: tuple[str, ...]) -> None:
+    """The planner trusts a table's files if each is named. Here a shell's glob may have named them."""
+    files = [Path(name).absolute() for name in inputs if os.path.isfile(name)]
+    if table := describe_table(files, names_in):
+        remedy = "Unless you chose just its current files, export the table with its own library."
+        click.echo(f"Warning: {printable(table)} {remedy}", err=True)
 
 
 def _as_one_glob(inputs: tuple[str, ...]) -> list[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import fsspec
 import pytest
 from support import records_of
+from support.commands import call
 from support.data_files import texts_of
 from support.dataset_layouts import LAYOUTS, TABLES, Layout, read
 
@@ -80,6 +81,21 @@ def test_a_table_s_folder_is_refused_unless_each_file_is_named(kind, copy_to_url
         with pytest.raises(PlanfeedError, match=f"{kind} table.*deleted"):
             read_files(files)
     assert read_files("set/data/year=1/a.parquet") == ["data/year=1/a.parquet"]
+
+
+def test_a_table_is_refused_through_a_link():
+    Layout("data/year=1/a.parquet", contents=TABLES["Delta"]).write("set")
+    Path("link").symlink_to("set/data/year=1")
+    with pytest.raises(PlanfeedError, match="Delta table"):
+        read_files("link")
+
+
+@pytest.mark.parametrize("is_table", [True, False])
+def test_a_table_s_files_that_a_shell_may_have_listed_get_a_warning(is_table):
+    Layout("a.parquet b.parquet", contents=TABLES["Delta"] if is_table else {}).write("set")
+    flags = "--tokenizer", "bytes", "--seq-len", 8, "--global-batch-size", 1, "--dry-run"
+    answer = call("plan", "set/a.parquet", "set/b.parquet", *flags)
+    assert (answer.code, "Delta table" in answer.err) == (0, is_table), answer
 
 
 def test_a_folder_named_metadata_makes_no_table():
