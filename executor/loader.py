@@ -139,8 +139,8 @@ class Loader(PicklesAsArguments):
             dtype=integer_dtype(dtype),
             ignore_index=ignore_index,
             padding_side=padding_side,
-            trim=trim,
-            flatten=flatten,
+            trim=bool(trim),
+            flatten=bool(flatten),
             context_split=find_context_split(
                 context_split, context_rank, context_size, self.topology, manifest
             ),

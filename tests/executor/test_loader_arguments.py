@@ -25,6 +25,10 @@ def planned(in_own_folder):
     plan_records(numbered([8] * 8), seq_len=8, global_batch_size=2)
 
 
+def test_none_turns_a_switch_off():
+    assert Loader("plan", trim=None, flatten=None).batch(0)["input_ids"].shape == (2, 8)
+
+
 def test_an_argument_of_the_wrong_type_is_refused_by_name():
     for name in sorted(ARGUMENTS):
         for value in (-1.5, [[1]], b"x", object()):
