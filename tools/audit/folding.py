@@ -18,6 +18,7 @@ class Line(NamedTuple):
 
     name: str
     sources: list[str]
+    is_under_total: bool = False  # whether the line of its group stands above it
 
     @property
     def is_group(self) -> bool:
@@ -25,7 +26,9 @@ class Line(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{self.name} ({counted(len(self.sources), 'source')})" if self.is_group else self.name
+        if self.is_group:
+            return f"{self.name} ({counted(len(self.sources), 'source')})"
+        return f"  {self.name}" if self.is_under_total else self.name
 
 
 def folded(manifest: Manifest) -> list[Line]:
@@ -47,7 +50,7 @@ def with_totals(sources: Collection[str], split: Container[str] = ()) -> Iterato
     for line in _outermost(sources, split):
         yield line
         if line.is_group and len(sources) <= _MOST_UNFOLDED:
-            yield from (Line(name, [name]) for name in line.sources)
+            yield from (Line(name, [name], is_under_total=True) for name in line.sources)
 
 
 def _outermost(sources: Collection[str], split: Container[str]) -> list[Line]:

@@ -295,7 +295,8 @@ def test_many_sources_are_folded_in_the_summary_the_report_and_diff():
 
 def test_few_sources_are_listed_under_their_group(config):
     plan(**config)
-    names = [line.split()[0] for line in call("info", "plan").out.split("\n\n")[2].splitlines()]
-    assert names == ["source", "first", "web", *MEMBERS, "last"]
+    lines = call("info", "plan").out.split("\n\n")[2].splitlines()
+    assert [line.split()[0] for line in lines] == ["source", "first", "web", *MEMBERS, "last"]
+    assert [line.split()[0] for line in lines if line.startswith("  ")] == list(MEMBERS)
     assert call("report", "plan", "-o", "a.html").code == 0
-    assert "web/zh" in Path("a.html").read_text()
+    assert "<td>  web/zh</td>" in Path("a.html").read_text()

@@ -166,7 +166,7 @@ i { display: inline-block; width: 11px; height: 11px; margin-right: 6px; backgro
 table { border-collapse: collapse; width: 100%; font-size: 13px; font-variant-numeric: tabular-nums }
 th { position: sticky; top: 0; background: var(--paper); color: var(--faint); font-weight: 600 }
 th, td { padding: 4px 10px; text-align: right; white-space: nowrap; box-shadow: inset 0 -1px var(--rule) }
-tr > :first-child, #notes tr > * { text-align: left; white-space: normal; min-width: 130px }
+tr > :first-child, #notes tr > * { text-align: left; white-space: pre-wrap; min-width: 130px }
 #epochs tr > :last-child { width: 55% }
 .rest { --c: #a3acb7 }
 """ + "".join(f".c{number} {{ --c: {colour} }}\n" for number, colour in enumerate(_COLOURS))
