@@ -105,13 +105,25 @@ def made_whole(unused: Array, dropped: Array, catalog: Catalog, inputs: Array, d
         drops[rule] -= lengths(own).sum(), len(own) // sides
 
     may_be_truncated = too_long[slices["shard"]] == TRUNCATE
-    before = slices[may_be_truncated]
-    records = before[::sides].copy()
-    _find_entries(records, catalog.entries, inputs)
-    slices[may_be_truncated] = after = slices_of_records(records, catalog)
-    regained = (lengths(after) - lengths(before)).reshape(-1, sides).sum(axis=1)
+    slices[may_be_truncated], regained = _untruncated(slices[may_be_truncated], catalog, inputs)
     drops[TRUNCATED] -= regained.sum(), np.count_nonzero(regained)
     return slices
+
+
+def count_truncated(slices: Array, catalog: Catalog, inputs: Array) -> int:
+    """How many records are truncated among some slices of the source that has these `inputs`."""
+    may_be_truncated = catalog.rules["too_long"][slices["shard"]] == TRUNCATE
+    _, regained = _untruncated(slices[may_be_truncated], catalog, inputs)
+    return int(np.count_nonzero(regained))
+
+
+def _untruncated(slices: Array, catalog: Catalog, inputs: Array) -> tuple[Array, Array]:
+    """For the slices of records that are never split: the whole slices, and the tokens that each regains."""
+    sides = catalog.layout.slices_per_record
+    records = slices[::sides].copy()
+    _find_entries(records, catalog.entries, inputs)
+    whole = slices_of_records(records, catalog)
+    return whole, (lengths(whole) - lengths(slices)).reshape(-1, sides).sum(axis=1)
 
 
 def usable_lengths(slices: Array, catalog: Catalog, seq_len: int) -> Array:

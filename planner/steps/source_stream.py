@@ -47,12 +47,22 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.stage_filter import NO_FILTER, StageFilter, epoch_size
 from planfeed.planner.config.run import Config, WindowShuffle
-from planfeed.planner.drop_reasons import DROP_RULES, EXCLUDE, NOT_DRAWN, RECORDS, WHERE, no_drops
+from planfeed.planner.drop_reasons import (
+    DROP_RULES,
+    EXCLUDE,
+    NOT_DRAWN,
+    RECORDS,
+    TOO_LONG,
+    TRUNCATED,
+    WHERE,
+    no_drops,
+)
 from planfeed.planner.slices import OPAQUE, SLICE, Rows, join, lengths
 from planfeed.planner.steps.order import Drawn, EpochOrder, draw, shuffle_code
 from planfeed.planner.steps.pack import (
     RowShape,
     RowShuffle,
+    count_truncated,
     made_whole,
     pack,
     slices_of_records,
@@ -111,6 +121,8 @@ class SourceStream:
         self._shuffle = shuffle_code(config.sources[name].shuffle)
         self._window_records = window_records(config, name)
         self._keeps_too_long = rows_ever_grow(config)
+        self._uses_version_2 = 2 in (config.order_version, *(stage.order_version for stage in config.stages))
+        self._is_in_group = bool(config.groups_of(name))
         self._order_key = key_of(config.seed, "order", name)
         self._rows_key = key_of(config.seed, "rows", name)
 
@@ -317,7 +329,14 @@ class SourceStream:
         slices, _, drawn = self._draw_window(cursor, drops)
         shuffle = RowShuffle(self._rows_key, cursor.epoch, cursor.windows) if self._shuffle else None
         is_last = drawn.next_position == self.source.slots
+        # Version 2 may take a truncation off the count, so a record that is truncated again must count once.
+        recounts = cursor.repack and self._uses_version_2
+        truncated_before = count_truncated(slices, self._catalog, self.source.inputs) if recounts else 0
         rows, carried, too_long = pack(slices, self._catalog, self._shape, shuffle, drops, is_last=is_last)
+        if recounts:
+            packed = join([rows.slices, carried, too_long])
+            newly_truncated = count_truncated(packed, self._catalog, self.source.inputs) - truncated_before
+            drops[TRUNCATED, RECORDS] = cursor.drops[TRUNCATED, RECORDS] + newly_truncated
         if not self._keeps_too_long:
             too_long = cursor.too_long  # which is empty
         elif cursor.repack:
@@ -366,9 +385,15 @@ class SourceStream:
         dropped = (self.source.drops + cursor.drops)[:, RECORDS]
         reasons = ", ".join(rule.name for rule, records in zip(DROP_RULES, dropped, strict=True) if records)
         cause = f"all its records are left out ({reasons})" if reasons else "its files hold no records"
+        seq_len = self._shape.seq_len
+        remedy = "Check its files and options, or take it out of the mix."
+        if dropped[TOO_LONG]:
+            remedy = "Raise seq_len, change `too_long`, or take it out of the mix."
+            if self._is_in_group:
+                where = f"where: {{{self.name}: num_tokens <= {seq_len}}}"
+                remedy += f" Its group gives it no share in a stage with `{where}`."
         raise PlanfeedError(
-            f"sources.{self.name}: an epoch has no rows at seq_len {self._shape.seq_len:,}: {cause}. "
-            "Check its files and options, or take it out of the mix."
+            f"sources.{self.name}: an epoch has no rows at seq_len {seq_len:,}: {cause}. {remedy}"
         )
 
 

@@ -135,3 +135,12 @@ def test_keep_names_a_missing_since(sources):
         build_plan(config, None, keep=("old", 40))
     # An evaluation has every source, whenever it joins.
     assert "web/new" in build_plan(config | {"holdout": {"v": 0.3}}, None, holdout="v").stages[0].mix
+
+
+def test_a_member_whose_records_are_all_too_long_is_refused_with_a_remedy_that_works(sources):
+    sources["web/long"] = {"files": write_tokens("long.jsonl", numbered([9] * 20)), "too_long": "drop"}
+    config = {"sources": sources, "mix": {"web": 1}, **SHAPE}
+    with pytest.raises(PlanfeedError, match="change `too_long`.*`where: {web/long: num_tokens <= 8}`"):
+        plan(**config, stages={"steps": 9})
+    manifest = plan(**config, stages={"steps": 9, "where": {"web/long": "num_tokens <= 8"}})
+    assert list(shares(manifest)) == ["web/a", "web/b/x", "web/b/y"]

@@ -95,6 +95,19 @@ def test_dropped_records_return_even_from_an_earlier_packing_of_the_window():
     assert "too_long" not in str(open_plan("plan").locate(where="num_tokens == 4096"))
 
 
+@pytest.mark.parametrize("last_seq_len", [64, 4096])
+@pytest.mark.parametrize("packing", ["best_fit", "concat"])
+def test_a_record_that_is_truncated_again_counts_once(packing, last_seq_len):
+    lengths = [4096, 200, 100] * 20
+    config = growing("truncate", 2, 1, lengths)
+    config["stages"].insert(1, {"steps": 1, "seq_len": 128})
+    config["stages"][-1] |= {"seq_len": last_seq_len}
+    account = plan(**config, packing=packing)["sources"]["a"]
+    trained = {record: end for _, record, _, end in slices_in(planned_steps("plan"))}
+    cut_off = [length - trained.get(n, min(length, last_seq_len)) for n, length in enumerate(lengths)]
+    assert (account["truncated"], account["truncated_records"]) == (sum(cut_off), np.count_nonzero(cut_off))
+
+
 def test_the_two_sides_of_a_record_are_whole_again_and_stay_apart():
     records = [{"turns": [{"input_ids": [3] * 20, "labels": [4] * 12}]}] * 30
     source = {"files": write_jsonl("a.jsonl", records), "turns": "turns"}
