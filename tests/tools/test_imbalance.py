@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import numbered, plan_records, steps_of, write_tokens
+from support import numbered, plan, plan_records, steps_of, write_tokens
 from support.commands import ask, call
 
 from planfeed.formats import PlanfeedError
@@ -53,3 +53,18 @@ def test_a_grouped_plan_is_verified_rebuilt_baked_and_evaluated():
     assert steps_of("baked") == steps_of("plan")
     (stage,) = build_plan(config, None, holdout="val").stages
     assert (stage.hidden_size, stage.group_size) == (3, None)
+
+
+def test_the_summary_names_a_source_whose_rows_never_fill_a_group():
+    sources = {
+        "full": write_tokens("full.jsonl", numbered([16] * 50)),
+        "rare": write_tokens("rare.jsonl", numbered([8] * 50)),
+    }
+    config = {"sources": sources, "seq_len": 16, "global_batch_size": 8, "packing": "none"}
+    config |= {"balance": {"group": 8}, "order_version": 2}
+    mixes = [{"full": 100 + number, "rare": 1} for number in range(12)]
+    manifest = plan(stages=[{"steps": 4, "mix": mix} for mix in mixes], **config)
+    assert manifest["sources"]["rare"]["planned"] == 0
+    assert "rare: it gets at most 0% of its share under `balance.group`" in call("info", "plan").out
+    plan(stages={"steps": 900}, mix=mixes[0], **config)
+    assert "of its share" not in call("info", "plan").out

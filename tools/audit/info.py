@@ -3,7 +3,8 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -25,6 +26,8 @@ from planfeed.tools.text import counted, printable
 _FILES_LOOKED_AT = 1024
 _FILES_WITH_BAD_RECORDS = 10
 _BAD_RECORDS_PER_FILE = 5
+
+_NOTED_SHORTFALL = 0.1  # of a source's share
 
 STAGE_HEADER = "stage", "first step", "steps", "rows a step", "seq_len", "packing", "tokens"
 SOURCE_HEADER = (
@@ -116,6 +119,7 @@ def notes(manifest: Manifest) -> list[tuple[str, str]]:
     found += first_few(narrow_windows(manifest), manifest)
     found += first_few(_unevaluated(manifest), manifest)
     found += _groups_that_miss_the_mesh(manifest)
+    found += first_few(_kept_waiting(manifest), manifest)
     if manifest.imported:
         fates = (f"{count:,} {fate.replace('_', ' ')}" for fate, count in manifest.imported.items())
         found.append(("imported", ", ".join(fates)))
@@ -152,6 +156,34 @@ def _groups_that_miss_the_mesh(manifest: Manifest) -> Iterator[tuple[str, str]]:
     for size in dict.fromkeys(stage.group_size for stage in manifest.stages):
         if size and size % ranks:
             yield "balance.group", f"{ranks:,} data ranks do not divide {size:,}, so they are not balanced"
+
+
+def _kept_waiting(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    """The sources that fall short of their shares of the tokens in the stages with `balance.group`."""
+    due = defaultdict[str, float](float)
+    given = defaultdict[str, int](int)
+    longest_row = 0
+    for stage, settings in zip(manifest.stages, manifest.settings["stages"], strict=False):
+        if stage.group_size and settings["mix_by"] == "tokens" and not settings["epochs"]:
+            longest_row = max(longest_row, stage.seq_len)
+            first = _as_shares(stage.mix)
+            last = _as_shares(stage.ramp_to or stage.mix)
+            total = sum(stage.tokens.values())
+            for name, tokens in stage.tokens.items():
+                due[name] += total * min(first[name], last.get(name, 0))  # A ramp may stop anywhere.
+                given[name] += tokens
+    for name, tokens in given.items():
+        if due[name] - tokens > max(2 * longest_row, _NOTED_SHORTFALL * due[name]):  # Any mix may owe 2 rows.
+            note = f"it gets at most {tokens / due[name]:.0%} of its share under `balance.group`"
+            yield (
+                name,
+                f"{note}, where rows wait for others of like cost. Use longer stages or smaller groups",
+            )
+
+
+def _as_shares(weights: Mapping[str, int]) -> dict[str, float]:
+    total = sum(weights.values())
+    return {name: weight / total for name, weight in weights.items()}
 
 
 def _exclusion_notes(manifest: Manifest) -> Iterator[tuple[str, str]]:
