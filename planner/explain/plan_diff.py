@@ -113,10 +113,9 @@ def _length_of(plan: Outline, stage: int) -> dict[str, Any]:
 
 
 def _step_settings(plan: Outline, step: int) -> dict[str, Any]:
-    """The settings of a step's stage that decide what each of its steps holds."""
+    """The settings of a step's stage that may decide what each of its steps holds."""
     stage = plan.settings["stages"][plan.stage_at(step)]
-    lengths = ["stop_after"] if stage.get("ramp_to") else _LENGTH_KEYS  # A ramp's length sets its slope.
-    return _without(stage, *lengths, *_HARMLESS, "exclude", "order_version", ENTRIES_KEY)
+    return _without(stage, "stop_after", *_HARMLESS, "exclude", "order_version", ENTRIES_KEY)
 
 
 def _order_version_changes(old: Outline, new: Outline, last_step: int) -> Iterator[str]:
@@ -179,6 +178,8 @@ def _stage_changes(old: Outline, new: Outline, last_step: int) -> Iterator[str]:
         ignored = ["mix"] if _shares_of(old, start) == _shares_of(new, start) else []
         if not _is_grouped(old, start) and not _is_grouped(new, start):
             ignored.append("balance")  # It then only orders the rows within a step.
+        if not all(_step_settings(plan, start).get("ramp_to") for plan in (old, new)):
+            ignored += _LENGTH_KEYS  # Only a ramp's length matters, since it sets the slope.
         settings = (_without(_step_settings(plan, start), *ignored) for plan in (old, new))
         changes = list(_changes("stage", *settings))
         if changes == changes_before:

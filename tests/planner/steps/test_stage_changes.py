@@ -194,6 +194,9 @@ def test_a_ramp_is_shortened_by_stop_after_and_not_by_its_length():
     build_plan(config | {"stages": [ramp | {"stop_after": 20}]}, None, keep=("old", 20))
     with pytest.raises(CheckFailedError, match=r"stages\[0\].steps was 40, and is 20"):
         build_plan(config | {"stages": [ramp | {"steps": 20}]}, None, keep=("old", 20))
+    with pytest.raises(CheckFailedError, match=r"stages\[0\].ramp_to was") as caught:
+        build_plan(config | {"stages": [{"steps": 40, "mix": {"a": 1}}]}, None, keep=("old", 20))
+    assert "steps was" not in str(caught.value)
 
 
 def test_keep_names_a_changed_order_version():
