@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from planfeed.formats.common.arrays import Array
-from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.arrays import ARRAYS, KNOWN_FILES, PlanArray, arrays_of
@@ -100,10 +99,10 @@ class Plan:
         self.storage = path.storage if isinstance(path, Remote) and storage is None else storage_from(storage)
         self.manifest = manifest = read_manifest(path, self.storage)
         self.path = location(path, Path(), self.storage).resolve()
-        self._moved_store = None if store is None else location(store, Path.cwd(), self.storage)
-        self._moved_data = None if data is None else location(data, Path.cwd(), self.storage)
-        self.store_folders = candidates(self.path, manifest.store, self._moved_store, self.storage)
-        self.data_folders = candidates(self.path, manifest.data, self._moved_data, self.storage)
+        moved_store = None if store is None else location(store, Path.cwd(), self.storage)
+        moved_data = None if data is None else location(data, Path.cwd(), self.storage)
+        self.store_folders = candidates(self.path, manifest.store, moved_store, self.storage)
+        self.data_folders = candidates(self.path, manifest.data, moved_data, self.storage)
         # The arrays that training reads. Those for audits are opened at their first use.
         self.files = {
             array.name: _npy_file(self.path, manifest, array)
@@ -158,15 +157,6 @@ class Plan:
         cells = self.array("batch_columns") if "batch_columns" in self.files else NO_CELLS
         sources = self.array("slice_sources") if "slice_sources" in self.files else NO_SOURCES
         return RowBlock(*rows, self.shards, self.steps, self.manifest.key, cells=cells, sources=sources)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """A copy opens the plan again, since pickling a map would copy all of it."""
-        return _reopen, (
-            self.path,
-            [self._moved_store, self._moved_data],
-            self.storage,
-            digest_of(self.manifest.files),
-        )
 
     def array(self, name: str) -> Array:
         if name not in self._arrays:
@@ -321,11 +311,3 @@ def _refuse(folder: Location, manifest: Manifest, symptom: str, *suspects: str) 
     guilty = _damaged(folder, manifest, suspects) if isinstance(folder, Path) else []
     files = (" and " if guilty else " or ").join(str(folder / name) for name in guilty or suspects)
     raise CorruptError(f"Damage in {files}: {symptom}. {_REMEDY}")
-
-
-def _reopen(path: Location, moved: list[Location | None], storage: Storage, files_digest: str) -> Plan:
-    store, data = moved
-    plan = Plan(path, store, data, storage)
-    if digest_of(plan.manifest.files) != files_digest:
-        raise PlanfeedError(f"{path} was replaced by another plan after it was opened. Open it again.")
-    return plan
