@@ -236,8 +236,8 @@ def _check_digests(plan: RowBlock, steps: _StepsToCheck) -> tuple[int, int]:
             is_intact, content_hash = check_row(plan, row, steps.most_tokens)
             if not is_intact:
                 return BAD_ROW, row
-            place = row - first_row if steps.is_grouped else 0
-            rows_hash = with_row(rows_hash, content_hash, steps.shape_key, place)
+            position_in_step = row - first_row if steps.is_grouped else 0
+            rows_hash = with_row(rows_hash, content_hash, steps.shape_key, position_in_step)
         digest = fold(digest, rows_hash)
         stored = plan.steps[step]
         checksum = step_checksum(step, first_row, stored[TARGETS], digest) ^ plan.key

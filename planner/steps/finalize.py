@@ -154,10 +154,10 @@ def _finalize(
             if first < end:
                 source = int64(sources[first]) if len(sources) else table[slices[first]["shard"]]["source"]
                 tally[source]["rows"] += 1
-            content_hash, position_hash = hash_row(samples, positions, cells, sources, table, first, end)
-            checksums[row] = row_checksum(chunk.first_row + row, content_hash, position_hash)
-            place = row - first_row if chunk.is_grouped else 0
-            rows_hash = with_row(rows_hash, content_hash, chunk.shape_key, place)
+            content_hash, location_hash = hash_row(samples, positions, cells, sources, table, first, end)
+            checksums[row] = row_checksum(chunk.first_row + row, content_hash, location_hash)
+            position_in_step = row - first_row if chunk.is_grouped else 0
+            rows_hash = with_row(rows_hash, content_hash, chunk.shape_key, position_in_step)
 
         digest = fold(digest, rows_hash)
         row_in_run = chunk.first_row + first_row
