@@ -7,9 +7,9 @@ Say that step k has served `c[k]` tokens (or rows). A source whose share goes fr
 so two integer sums give every source's due exactly, however long the ramp is.
 
 New weights make the fair queue sort all its sources again, which would take far longer than a small step. So
-it serves a span of steps at their mean weights, and is told before each span what every source is owed. Spans
-are so short that the mean takes no source further than a sixteenth of a row from its due, and that error does
-not add up.
+it serves a period of several steps at their mean weights, and is told before each period what every source is
+owed. Periods are so short that the mean takes no source further than a sixteenth of a row from its due, and
+that error does not add up.
 """
 
 import math
@@ -26,10 +26,11 @@ from planfeed.planner.slices import Rows, lengths
 from planfeed.planner.steps.shares.fair_queue import UNIT, FairQueue
 
 _WHOLE = 2**62  # a share of 1, for the kernel
-_ROUNDING = 8  # More units than the kernel can round off a source's due. The fair queue must not hear less.
+# Added to each source's due, in `UNIT`s. It is more than the kernel can round off, so no due is understated.
+_ROUNDING = 8
 
 
-class _Span(NamedTuple):
+class _Period(NamedTuple):
     first_step: int  # counted from 1
     steps: int
     batch_size: int
@@ -47,9 +48,9 @@ class MixRamp:
         self._is_mixed = np.asarray(self._shares.any(axis=0))
         self._steps = sum(run.steps for run in runs)
         self._counts_rows = counts_rows
-        self._spans = self._cut_into_spans(runs)
-        self._span = _Span(0, 0, 1)
-        self._rows_in_span = 0  # served so far
+        self._periods = self._cut_into_periods(runs)
+        self._period = _Period(0, 0, 1)
+        self._rows_in_period = 0  # served so far
         self._cost = 0  # sum(c[k])
         self._cost_by_step = 0  # sum(c[k] * k)
         self._latest_step = 0
@@ -62,13 +63,13 @@ class MixRamp:
         fair_queue.restart(self._is_mixed)
 
     def rows_at_same_weights(self, fair_queue: FairQueue) -> int:
-        """How many rows the fair queue may serve next. If its span is over, it first gets the next one."""
-        if self._rows_in_span == self._span.steps * self._span.batch_size:
-            self._span = next(self._spans)
-            self._rows_in_span = 0
+        """How many rows the fair queue may serve next. If its period is over, it first gets the next one."""
+        if self._rows_in_period == self._period.steps * self._period.batch_size:
+            self._period = next(self._periods)
+            self._rows_in_period = 0
             self.served += fair_queue.served
             fair_queue.restart(self._mean_weights(), self._owed())
-        return self._span.steps * self._span.batch_size - self._rows_in_span
+        return self._period.steps * self._period.batch_size - self._rows_in_period
 
     def count(self, rows: Rows) -> None:
         """Take note of the rows that were served."""
@@ -78,14 +79,14 @@ class MixRamp:
             costs = np.ones(len(rows), np.int64)
         else:
             costs = np.add.reduceat(lengths(rows.slices), rows.boundaries[:-1])
-        steps, rows_into_step = divmod(self._rows_in_span, self._span.batch_size)
-        first_step = self._span.first_step + steps
-        steps_after_first = (rows_into_step + np.arange(len(rows))) // self._span.batch_size
+        steps, rows_into_step = divmod(self._rows_in_period, self._period.batch_size)
+        first_step = self._period.first_step + steps
+        steps_after_first = (rows_into_step + np.arange(len(rows))) // self._period.batch_size
         cost = int(costs.sum())
         self._cost += cost
         self._cost_by_step += cost * first_step + int(costs @ steps_after_first)
         self._latest_step = first_step + int(steps_after_first[-1])
-        self._rows_in_span += len(rows)
+        self._rows_in_period += len(rows)
 
     def dues(self, cost: int, parts: int) -> list[int]:
         """What each source is due of the stage's `cost`, in so many parts of a token or row, rounded up.
@@ -101,24 +102,29 @@ class MixRamp:
             for first, last in zip(*self._weights, strict=True)
         ]
 
-    def _cut_into_spans(self, runs: Sequence[StepRun]) -> Iterator[_Span]:
-        """Over m steps of B rows, a share that changes by d in all strays m * m * B * d / 8n rows at most."""
+    def _cut_into_periods(self, runs: Sequence[StepRun]) -> Iterator[_Period]:
+        """Cut the ramp into periods in which no source strays over a sixteenth of a row from its due.
+
+        If a share changes by d over the whole ramp, then m steps of B rows at their mean weights take the
+        source at most m * m * B * d / 8n rows away.
+        """
         change = max(1, int(np.abs(self._shares[1] - self._shares[0]).max()))
         step = 1
         for run in runs:
             most = max(1, math.isqrt(self._steps * _WHOLE // (2 * run.global_batch_size * change)))
             for done in range(0, run.steps, most):
-                yield _Span(step + done, min(most, run.steps - done), run.global_batch_size)
+                yield _Period(step + done, min(most, run.steps - done), run.global_batch_size)
             step += run.steps
-        yield _Span(self._steps, 1, _WHOLE)  # `balance.group` mixes ahead, and so beyond the last step.
+        yield _Period(self._steps, 1, _WHOLE)  # `balance.group` mixes ahead, and so beyond the last step.
 
     def _mean_weights(self) -> Array:
-        """A source with no share keeps the least weight, so that it can still get what it is owed."""
-        twice_mean_step = 2 * self._span.first_step + self._span.steps - 1
+        """The period's weights. A source with no share keeps a weight of 1, to get what it is still owed."""
+        twice_mean_step = 2 * self._period.first_step + self._period.steps - 1
         progress = _WHOLE * twice_mean_step // (2 * self._steps)
         return np.asarray(np.maximum(self._blended(_WHOLE - progress, progress), self._is_mixed))
 
     def _owed(self) -> Array:
+        """What each source is owed at the start of a period, in `UNIT`s."""
         at_first = self._cost * self._steps - self._cost_by_step
         dues = self._blended(*(4 * UNIT * cost // self._steps for cost in (at_first, self._cost_by_step)))
         return np.asarray(self._owed_at_start + dues + _ROUNDING * self._is_mixed - UNIT * self.served)
