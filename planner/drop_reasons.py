@@ -1,6 +1,6 @@
 """The rules that leave tokens out of a plan, in the order in which the planner applies them.
 
-Each constant here is a rule's number, which is its row in a table of drops. The file that a rule's `Phase`
+A rule's constant is its number, which is its row in a table of drops. The file that a rule's `Phase`
 names applies the rule, and adds what it drops to such a table. steps/token_accounts.py reports the tables,
 and explain/why_not_trained.py finds the rule that dropped a given token. docs/architecture.md lists the steps
 to add a rule.

@@ -2,6 +2,9 @@
 
 cli.py lists the commands, and is the place to start. commands/ has their flags and their printing, and calls
 audit/, baking/, gc/ and importers/, which do the work and print nothing. opened_plan.py is for Python.
+
+They share named_plan.py, a plan as its user named it; outputs.py and output_kinds.py, which write an output
+safely; progress.py, for reports of progress; and text.py, for wording.
 """
 
 from importlib import import_module

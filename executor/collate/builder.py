@@ -73,7 +73,7 @@ class BatchBuilder:
         return batch
 
     def _describe_slices(self, reader: Reader, scheduled: ScheduledBatch, arrays: dict[str, Any]) -> None:
-        """Add the outputs with a value for each slice. They are copied from rows that the kernel checked."""
+        """Add the outputs with a value for each slice. The collator has already checked the rows."""
         block, slices = reader.rows.slices_of(scheduled)
         viewed_block, viewed_stage, columns = self._columns
         if viewed_block is not block or viewed_stage is not scheduled.stage:

@@ -69,12 +69,12 @@ def offered_outputs(manifest: Manifest) -> dict[str, Output]:
     layout = manifest.layout
     if layout.fields:
         names = [*(field.name for field in layout.fields), "row_mask"]
-        own = dict.fromkeys(names, Output("row", is_default=True))
+        outputs = dict.fromkeys(names, Output("row", is_default=True))
     else:
-        own = _OUTPUTS_OF_LAYOUT[layout.kind]
+        outputs = _OUTPUTS_OF_LAYOUT[layout.kind]
     columns = (name for stage in manifest.stages for name in stage.batch_columns)
-    own = own | dict.fromkeys(columns, Output("slice", is_default=True))
-    return own | {name: output for name, output in _OF_EVERY_LAYOUT.items() if name not in own}
+    outputs = outputs | dict.fromkeys(columns, Output("slice", is_default=True))
+    return outputs | {name: output for name, output in _OF_EVERY_LAYOUT.items() if name not in outputs}
 
 
 def default_outputs(offered: Mapping[str, Output]) -> tuple[str, ...]:

@@ -23,12 +23,12 @@ class Convention:
 
     options: Mapping[str, Any] = field(default_factory=dict)
     arrange: Callable[[_Arrays], _Arrays] = dict
-    own_keys: tuple[str, ...] = ()  # those that `arrange` makes, with the trainer's meaning
+    trainer_keys: tuple[str, ...] = ()  # keys that `arrange` makes, which no extra output may replace
     ravels: bool = False  # whether the trainer takes a batch's positions in one dimension
 
     def check_extra(self, extra_outputs: Iterable[str]) -> None:
         for name in extra_outputs:
-            if name in self.own_keys:
+            if name in self.trainer_keys:
                 raise PlanfeedError(
                     f"extra_outputs: this trainer= has a `{name}` of its own. Leave out one of the two."
                 )
@@ -86,18 +86,18 @@ CONVENTIONS = {
     "transformers": Convention(
         {"outputs": ("input_ids", "labels", "position_ids", "seq_idx", *_FLASH_INPUTS), "flatten": True},
         _for_transformers,
-        own_keys=("use_cache",),
+        trainer_keys=("use_cache",),
     ),
     "megatron": Convention(
         # Megatron's labels must all be token ids. Only `loss_mask` says which of them count.
         {"outputs": ("input_ids", "shift_labels", "loss_mask", "position_ids"), "ignore_index": 0},
         _for_megatron,
-        own_keys=("tokens", "labels", "cu_seqlens", "max_seqlen"),
+        trainer_keys=("tokens", "labels", "cu_seqlens", "max_seqlen"),
     ),
     "torchtitan": Convention(
         {"outputs": ("input_ids", "shift_labels", "position_ids", "attention_mask")},
         _for_torchtitan,
-        own_keys=(
+        trainer_keys=(
             "input",
             "labels",
             "positions",

@@ -7,7 +7,7 @@ from planfeed.formats.plan.manifest import Account, Selection
 
 
 def sum_of(accounts: Sequence[Account]) -> Account:
-    """Counts add up. `epochs`, `lost` and `times_seen` are means, in which larger sources weigh more."""
+    """Add up accounts. `epochs`, `lost` and `times_seen` become means, weighted by the sources' sizes."""
     return Account(
         **_sums(
             accounts, "files", "records", "tokens_in", "planned", "truncated", "unread", "rows", "targets"
@@ -33,13 +33,13 @@ def _joined(selections: Sequence[Selection]) -> Selection | None:
 
 
 def _sums(items: Sequence[object], *names: str) -> dict[str, int]:
-    return {name: sum(getattr(each, name) for each in items) for name in names}
+    return {name: sum(getattr(item, name) for item in items) for name in names}
 
 
 def _merged(counts: Iterable[dict[str, int]]) -> dict[str, int]:
     total = Counter[str]()
-    for each in counts:
-        total.update(each)
+    for by_name in counts:
+        total.update(by_name)
     return dict(total)
 
 

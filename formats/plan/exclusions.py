@@ -15,23 +15,24 @@ from planfeed.formats.common.arrays import Array
 
 STAGE, SHARD, RECORD, ENTRY = range(4)
 WHOLE_FILE = -1
-NAMED_FILE = -1  # as an entry: one that names a data file. A config may have millions, so none is recorded.
+# Stands for the number of an entry that names a data file. A config may have millions, so none is recorded.
+NAMED_FILE = -1
 ENTRIES_KEY = "exclude_entries"  # in the settings of a stage that has a `RecordedEntry`
 
 
 class RecordedEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     """An entry of `exclude` with `where` or `from`, and what it matched, as plan.json holds it."""
 
-    number: int  # its place in the stage's list
+    number: int  # its index in the stage's `exclude`
     where: str | None = None
     column: str | None = None
     file: str | None = msgspec.field(default=None, name="from")
-    digest: str | None = None  # of that file
+    digest: str | None = None  # of the `from` file
     listed: int = 0  # the file's distinct values, or its rows
     unmatched: int = 0  # how many of those match no record
     first_unmatched: int | None = None  # a line from 1, or a row from 0
-    records: int = 0  # that it matched
-    skipped: list[str] = []  # the sources that have an input without its columns
+    records: int = 0  # how many the entry matched
+    skipped: list[str] = []  # the sources that have an input without the entry's columns
 
     def __str__(self) -> str:
         if self.where:

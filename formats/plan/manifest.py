@@ -42,12 +42,12 @@ class StageSummary(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     group_size: int | None = None  # `balance.group`
     batch_columns: dict[str, BatchColumnType] = {}
     ramp_to: dict[str, int] = {}  # the weights at a ramp's end. A source that only they have is 0 in `mix`.
-    # What its `where` and exclusions leave of the sources that have any. It is measured only if `is_padded`.
+    # By source: what the stage's `where` and exclusions leave of an epoch. It is set only if `is_padded`.
     filtered: dict[str, EpochSize] = {}
 
     @property
     def is_padded(self) -> bool:
-        """Whether it has much padding that windows can cause. `concat` carries a row across windows."""
+        """Whether the stage has much padding under `best_fit`, which wider windows may reduce."""
         positions = self.seq_len * sum(run.steps * run.global_batch_size for run in self.spans)
         return self.packing == "best_fit" and sum(self.tokens.values()) <= (1 - _MUCH_PADDING) * positions
 
@@ -208,9 +208,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def row_order_digest(self) -> str:
-        """A digest of the rows and their order within steps, which the fingerprint covers only in groups.
+        """A digest of the rows and their order within steps.
 
-        It is the same in every format version. Traces record it as `deal`.
+        The fingerprint covers that order only under `balance.group`. This digest is the same in every format
+        version. Traces record it as `deal`.
         """
         return self.unkeyed_checksums or self.files["checksums.npy"]
 

@@ -25,7 +25,7 @@ class RowBlock(NamedTuple):
     first_row: int = 0  # Checksums cover a row's and a step's number in the whole plan.
     first_step: int = 0
     cells: Array = NO_CELLS  # the slices' items of batch_columns.npy, if the plan has it
-    sources: Array = NO_SOURCES  # the same of slice_sources.npy, which a plan with `split_by` has
+    sources: Array = NO_SOURCES  # their items of slice_sources.npy, in a plan with `split_by`
     addresses: Array = NOT_GATHERED  # of each slice's bytes, if they were brought into memory beforehand
 
     def sources_of(self, slices: slice) -> Array:

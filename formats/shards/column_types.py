@@ -21,7 +21,7 @@ ARROW_TYPES: dict[ColumnType, pa.DataType] = {
     "text": pa.string(),
 }
 
-# What a value asks of its column's type. An "int64" is not negative, so a uint64 could hold it too.
+# The kinds of a column's values decide its type. An "int64" is not negative, so a uint64 could hold it too.
 ValueKind: TypeAlias = Literal["bool", "negative", "int64", "uint64", "float32", "float64", "text"]
 
 # The spellings in a CSV's cells. Case and surrounding spaces are ignored. `007` and `+1` spell no number.
@@ -68,7 +68,7 @@ def examples_in(values: pa.Array, first_record: int, *, is_untyped: bool) -> lis
         is_large = pc.greater_equal(values, pa.scalar(2**63, pa.uint64()))
         masks = {"uint64": is_large, "int64": pc.invert(is_large)}
     else:
-        kind = next(name for name, each in ARROW_TYPES.items() if each == values.type)
+        kind = next(name for name, arrow_type in ARROW_TYPES.items() if arrow_type == values.type)
         assert kind != "null"
         masks = {kind: values.is_valid()}
     firsts = sorted((pc.index(mask, True).as_py(), kind) for kind, mask in masks.items())
@@ -108,7 +108,7 @@ def _words(cells: pa.Array) -> pa.Array:
 
 
 def convert(values: pa.Array, to: ColumnType) -> pa.Array:
-    """Values in the type that they have in common with others. Text is converted only if it is a CSV's."""
+    """Convert values to a type that holds them all. The only text that needs this is a CSV's cells."""
     target = ARROW_TYPES[to]
     if values.type == target:
         return values

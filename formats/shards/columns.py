@@ -99,7 +99,7 @@ def _digest(kind: ColumnType, records: int, blocks: Sequence[Block]) -> str:
 
 
 def store_with(roots: Sequence[Location], column: StoredColumn) -> Store:
-    """Of the places where a plan's store may be, the one that has this column."""
+    """The store that has this column, among the locations where a plan's store may be."""
     folders = [Store(root).column_folder(column.key) for root in roots]
     return Store(roots[folders.index(first_present(folders, COLUMN_FILE))])
 

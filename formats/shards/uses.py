@@ -1,6 +1,6 @@
 """What planners and `planfeed gc` tell each other through a store, so that nothing in use is removed.
 
-    uses/lists/ab12...        the names of some things that a planner looked up. Its time is that of the use
+    uses/lists/ab12...        the names of some things that a planner looked up, when the file was written
     uses/planners/ID.began    a planner. It rewrites ID.alive while it runs, and then writes ID.ended
     uses/removers/ID.began    a `gc` that is removing things, likewise
 
@@ -84,7 +84,10 @@ def files_under(root: Location, folder: str) -> Iterator[StoreFile]:
 
 
 def can_record_uses(root: Location) -> bool:
-    """A web server takes no files, on the hub each would be a commit, and a baked plan never changes."""
+    """Whether planners may write to a store's uses/.
+
+    A web server takes no files, on the hub each file would be a commit, and a baked plan never changes.
+    """
     if isinstance(root, Remote):
         return url_scheme(root.url) not in ("http", "https", "hf")
     return os.path.isdir(root) and not os.path.exists(root.parent / "baked.npy")
@@ -102,17 +105,20 @@ def planning_in(root: Location) -> Iterator[None]:
 
 
 def record_use(root: Location, names: Sequence[str], memos: Sequence[str]) -> None:
-    """Keep `gc` from removing the things of these names, and the `memos`, which may be lost without harm."""
+    """Keep `gc` from removing the things of these names, and the `memos`, which only save time."""
     if can_record_uses(root):
         with _unless_read_only():
-            # A second run overwrites the lists of the first, so they do not pile up.
+            # A second run overwrites the lists of the first, so their number does not grow.
             write_whole(root / LISTS / digest_of(names), "\n".join([*names, *memos]).encode())
             _wait_for_removers(root)
 
 
 @contextmanager
 def announcing(root: Location, role: str) -> Iterator[Callable[[], bool]]:
-    """Show that this process runs. The function that is yielded says whether others still believe so."""
+    """Show that this process runs, by a heartbeat in the folder `role`.
+
+    It yields a function that says whether the heartbeat has been steady, so that no one presumes it dead.
+    """
     stem = f"{role}/{HOST}-{uuid4().hex}"
     stop = threading.Event()
     last_beat = time.time()
@@ -156,7 +162,7 @@ def processes(root: Location, role: str) -> list[Process]:
 
 
 def _is_running(folder: Location, name: str, files: Sequence[StoreFile]) -> bool:
-    """On its own host, a process's lock tells at once if it was killed. Elsewhere its heartbeat must."""
+    """Whether a process still runs. On the same host its lock tells at once, and elsewhere its heartbeat."""
     if any(file.name.endswith(".ended") for file in files):
         return False
     if isinstance(folder, Path) and name.startswith(HOST):

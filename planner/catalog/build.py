@@ -41,9 +41,9 @@ _INDEXES_AHEAD = 8  # From a bucket, each index is a slow download.
 _MOST_EPOCH_TOKENS = 2**60
 _TARGET_RANGE = np.dtype((np.int64, 2))  # a start and an end, in a shard's payload
 
-# An input's place in an epoch. It has `records` catalog entries, from `first_entry` on. The epoch passes
+# An input's slots in an epoch. It has `records` catalog entries, from `first_entry` on. The epoch passes
 # over them a whole number of times, in slots from `first_slot` on, and draws `draws` of those slots.
-# Each class of an input's `upsample` is an input here.
+# Each class of a config's input (see `InputSelection`) counts as an input here.
 _INPUT = np.dtype([(name, "i8") for name in ("first_slot", "first_entry", "records", "draws")])
 
 # For each chunk of records: their labels, the kept ones as slices, and the filter's verdicts.
@@ -161,7 +161,8 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
                 classes_of_source[name].append((first_entry, totals))
                 first_entry += totals.records
         sources = {
-            name: _source_catalog(name, each, notes.get(name, [])) for name, each in classes_of_source.items()
+            name: _source_catalog(name, classes, notes.get(name, []))
+            for name, classes in classes_of_source.items()
         }
         unassigned = {name: sources.pop(name) for name in groups}
         membership = Membership.of(files, groups, members.finish())

@@ -55,7 +55,7 @@ class Membership:
             return config
         unsplit = {name: replace(source, split_by=None) for name, source in config.sources.items()}
         config = replace(config, sources={name: unsplit[listed] for name, listed in self.listed_as.items()})
-        check_names(config)  # Only now can a misspelled member be told.
+        check_names(config)  # A misspelled member shows only once the members are known.
         return config
 
 

@@ -73,15 +73,15 @@ class GroupedScratch(ExitStack):
         """Map all the items, group after group, and within a group in the order of appending."""
         items = self._items.finish()
         groups = self._groups.finish()
-        next_places = np.cumsum(self._sizes) - self._sizes
+        next_positions = np.cumsum(self._sizes) - self._sizes
         for start in range(0, len(items), _SORTED_AT_ONCE):
             chunk = slice(start, start + _SORTED_AT_ONCE)
             in_order = items[chunk].take(np.argsort(groups[chunk], kind="stable"))
             counts = np.bincount(groups[chunk], minlength=len(self._sizes))
             ends = np.cumsum(counts)
             for group in np.flatnonzero(counts).tolist():
-                self._sorted.seek(next_places[group] * items.itemsize)
+                self._sorted.seek(next_positions[group] * items.itemsize)
                 self._sorted.write(in_order[ends[group] - counts[group] : ends[group]].data)
-            next_places += counts
+            next_positions += counts
         self._sorted.flush()
         return np.frombuffer(map_open_file(self._sorted), items.dtype)

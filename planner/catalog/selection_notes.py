@@ -16,15 +16,15 @@ _FEWEST_TO_JUDGE = 20  # With fewer records to expect in the holdout, chance alo
 
 def input_notes(selection: InputSelection, classes: Sequence[ClassTotals]) -> Iterator[str]:
     """Say if `where` or `subsample` keeps nothing of an input, or if a class of `upsample` is empty."""
-    if not any(each.records or each.drops[AFTER_SELECTION].any() for each in classes):
-        if any(each.drops[SUBSAMPLE, RECORDS] for each in classes):
+    if not any(totals.records or totals.drops[AFTER_SELECTION].any() for totals in classes):
+        if any(totals.drops[SUBSAMPLE, RECORDS] for totals in classes):
             yield f"`subsample` keeps no record of {selection.key_path}"
         elif classes[-1].drops[WHERE, RECORDS]:
             conditions = " and ".join(f"`{text}`" for text in selection.where.values())
             yield f"`where` keeps no record of {selection.key_path}: none passes {conditions}"
         return
     for number, text in enumerate(selection.upsample):
-        if not any(each.records for each in classes[number :: selection.classes_per_member]):
+        if not any(totals.records for totals in classes[number :: selection.classes_per_member]):
             rule = ". A record belongs to the first condition that it passes" if number else ""
             yield f"`upsample` finds no record to train on in {selection.key_path} for `{text}`{rule}"
 
@@ -49,8 +49,8 @@ def uneven_holdout_notes(
 ) -> Iterator[str]:
     """In a training plan, say if `holdout_by` holds out under half of the share asked, or over twice it."""
     share, end = part
-    held = sum(int(each.drops[HOLDOUT, RECORDS]) for each in classes)
-    records = held + sum(each.records + int(each.drops[NO_TARGETS, RECORDS]) for each in classes)
+    held = sum(int(totals.drops[HOLDOUT, RECORDS]) for totals in classes)
+    records = held + sum(totals.records + int(totals.drops[NO_TARGETS, RECORDS]) for totals in classes)
     expected = share * records
     is_uneven = expected >= _FEWEST_TO_JUDGE and not expected / 2 <= held <= expected * 2
     if selection.options.holdout_by and end == 1 and is_uneven:
@@ -64,7 +64,7 @@ def holdout_notes(config: Config, files: Sequence[IngestedFile]) -> dict[str, li
     """By source, say if `holdout_by` has no effect, or if one file is held out in two ways."""
     notes: dict[str, dict[str, str]] = defaultdict(dict)  # One note of each kind is enough.
     first_use: dict[object, tuple[str, str | None]] = {}
-    is_used = any(each.holdout_by for source in config.sources.values() for each in source.inputs)
+    is_used = any(options.holdout_by for source in config.sources.values() for options in source.inputs)
     for file in files if is_used else ():
         column = config.sources[file.source].inputs[file.input].holdout_by
         source, first_column = first_use.setdefault(file_identity(file), (file.source, column))

@@ -46,8 +46,8 @@ class StageFilter:
         if self.passing is None:
             return np.zeros(len(slices), bool)
         records = slices["record"]
-        their_bytes = self.passing.bits[self.passing.first_bytes[slices["shard"]] + (records >> 3)]
-        return np.asarray((their_bytes >> (records & 7)) & 1 == 0)
+        packed_bits = self.passing.bits[self.passing.first_bytes[slices["shard"]] + (records >> 3)]
+        return np.asarray((packed_bits >> (records & 7)) & 1 == 0)
 
     def keeps_same_records(self, earlier: "StageFilter") -> bool:
         has_same_conditions = set(self.conditions.values()) == set(earlier.conditions.values())
@@ -108,10 +108,11 @@ def _check_conditions(
     listed_as: Mapping[str, str],
     files: Sequence[IngestedFile],
 ) -> None:
+    """Refuse any stage's condition that does not fit the types of an input's columns."""
     of_files: dict[str, dict[str, str]] = defaultdict(dict)
     for by_source in conditions:
-        for name, own in by_source.items():
-            of_files[listed_as[name]] |= own
+        for name, by_key_path in by_source.items():
+            of_files[listed_as[name]] |= by_key_path
     for (source, _), (file, *_) in files_by_input(files).items():
         for key_path, text in of_files[source].items():
             check_condition(text, key_path, file.columns)
@@ -121,9 +122,8 @@ def _find_passing(
     corpus: Corpus, by_source: Mapping[str, Mapping[str, str]], listed_as: Mapping[str, str], scratch: Path
 ) -> dict[str, _Passing]:
     """The bits of each source that has conditions. Members with the same conditions share theirs."""
-    variants: dict[str, list[Mapping[str, str]]] = defaultdict(
-        list
-    )  # the distinct conditions on a source's files
+    # For each listed source, the distinct sets of conditions on its files.
+    variants: dict[str, list[Mapping[str, str]]] = defaultdict(list)
     variant_of = {}
     for name, conditions in by_source.items():
         if conditions:

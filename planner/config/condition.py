@@ -19,7 +19,7 @@ NUM_TOKENS = "num_tokens"  # the one name that is not a stored column
 _MOST_CHARACTERS = 100_000
 _MOST_DEPTH = 50
 _INTEGERS = range(-(2**63), 2**64)
-_SHOWN_AROUND = 40  # characters on each side of the place of an error
+_SHOWN_AROUND = 40  # characters on each side of an error
 
 _OPERATORS: dict[type, str] = {
     ast.And: "and",
@@ -45,7 +45,7 @@ _TEXT_OR_SPECIAL = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`[^`]+`|
 
 
 class ConditionError(PlanfeedError):
-    """A condition cannot be read or computed. The message shows it, and marks the place."""
+    """A condition cannot be read or computed. The message quotes the condition and points at the error."""
 
     def __init__(self, text: str, position: int, problem: str) -> None:
         super().__init__(text, position, problem)

@@ -12,7 +12,7 @@ from planfeed.planner.config.run import Config, Source
 
 
 def sources_by_name(sources: Mapping[str, Source]) -> dict[str, list[str]]:
-    """The sources that each name in a mix stands for. A source with exactly a group's name wins."""
+    """The sources that each name in a mix stands for. If a source has a group's name, it is meant."""
     found = {name: [name] for name in sources}
     for name in sources:
         for group in groups_above(name):
@@ -23,10 +23,8 @@ def sources_by_name(sources: Mapping[str, Source]) -> dict[str, list[str]]:
 
 def split_source_of(name: str, sources: Mapping[str, Source]) -> str | None:
     """The source with `split_by` that may turn out to have a member of this name."""
-    group, is_member, _ = name.rpartition("/")
-    return (
-        group if is_member and name not in sources and group in sources and sources[group].split_by else None
-    )
+    group, slash, _ = name.rpartition("/")
+    return group if slash and name not in sources and group in sources and sources[group].split_by else None
 
 
 def mixed_sources(config: Config, stage: int) -> list[str]:

@@ -49,22 +49,23 @@ def entries_of(
 ) -> Iterator[MixEntry]:
     """The entries of a mix and of its inner mixes. `group` is the entry that holds `mix`, if any does."""
     weights = {
-        key: each if isinstance(each, GroupWeight) else GroupWeight(weight=each) for key, each in mix.items()
+        key: value if isinstance(value, GroupWeight) else GroupWeight(weight=value)
+        for key, value in mix.items()
     }
-    total = sum(exact(each.weight) for each in weights.values())
+    total = sum(exact(given.weight) for given in weights.values())
     if not total:
         raise PlanfeedError(f"{key_path}: no source has a weight above 0.")
-    for key, each in weights.items():
+    for key, given in weights.items():
         entry = MixEntry(
             key_path=f"{key_path}.{key}",
             name=f"{group.name}/{key}" if group else key,
-            share=exact(each.weight) / total * (group.share if group else 1),
-            temperature=each.temperature,
-            has_inner_mix=each.mix is not None,
+            share=exact(given.weight) / total * (group.share if group else 1),
+            temperature=given.temperature,
+            has_inner_mix=given.mix is not None,
         )
         yield entry
-        if each.mix is not None:
-            yield from entries_of(each.mix, f"{entry.key_path}.mix", entry)
+        if given.mix is not None:
+            yield from entries_of(given.mix, f"{entry.key_path}.mix", entry)
 
 
 def groups_above(name: str) -> list[str]:
@@ -73,4 +74,4 @@ def groups_above(name: str) -> list[str]:
     >>> groups_above("web/2026/en")
     ['web', 'web/2026']
     """
-    return [name[:place] for place, character in enumerate(name) if character == "/"]
+    return [name[:end] for end, character in enumerate(name) if character == "/"]

@@ -1,4 +1,4 @@
-"""Raw values become a `Config`, with the checks that span its top level, sources and stages."""
+"""Raw values become a `Config`, with the checks between its top level, sources and stages."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -65,9 +65,9 @@ def _with_batch_columns_on_stages(config: Config) -> Config:
                 f"batch_columns: {clash!r} is the name of an output of batches. Give the column another "
                 "name, in its files or in `attributes`."
             )
-        # An empty list is kept only where it ends the columns, so that other plans' settings stay equal.
-        ends_them = bool(stages and stages[-1].batch_columns)
-        stages.append(replace(stage, batch_columns=names if names or ends_them else None))
+        # An empty list stays only where it ends earlier columns, so other plans' settings stay equal.
+        follows_columns = bool(stages and stages[-1].batch_columns)
+        stages.append(replace(stage, batch_columns=names if names or follows_columns else None))
     return replace(config, batch_columns=None, stages=stages)
 
 

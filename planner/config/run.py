@@ -12,10 +12,7 @@ from planfeed.formats.storage.settings import Storage
 from planfeed.formats.topology import DATA_DIMS
 from planfeed.planner.config.condition import parse_condition
 from planfeed.planner.config.inputs import Field, Input, InputOptions, Limits, SharedInputOptions
-from planfeed.planner.config.mix import (
-    Mix,
-    groups_above,
-)
+from planfeed.planner.config.mix import Mix, groups_above
 from planfeed.planner.config.schema import (
     ConditionText,
     Count,
@@ -237,7 +234,7 @@ class Config(Settings, frozen=True, kw_only=True):
         return {f"stages[{stage}].where.{name}": where[name] for name in names if name in where}
 
     def groups_of(self, source: str) -> list[str]:
-        """The groups that a source is in, the widest first. A name that a source has is no group."""
+        """The groups that a source is in, the widest first. A source is a group only under `split_by`."""
         return [
             group
             for group in groups_above(source)

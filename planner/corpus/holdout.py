@@ -39,10 +39,13 @@ def evaluation_config(config: Config, name: str) -> Config:
         batch_columns=first.batch_columns,
         balance=Balance(hidden_size=first.hidden_size) if first.hidden_size else True,
     )
-    each_once = dict.fromkeys(["repeat", "choose", "upsample", "subsample"])
+    no_resampling = dict.fromkeys(["repeat", "choose", "upsample", "subsample"])
     sources = {
         key: replace(
-            source, shuffle=False, since=None, inputs=[replace(each, **each_once) for each in source.inputs]
+            source,
+            shuffle=False,
+            since=None,
+            inputs=[replace(each, **no_resampling) for each in source.inputs],
         )
         for key, source in config.sources.items()
     }

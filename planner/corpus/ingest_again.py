@@ -46,7 +46,7 @@ _MOST_SHOWN = 20  # files, in a message
 
 @dataclass(frozen=True)
 class _Search:
-    """Finds a file that the config named by a path from its own folder, which no plan records."""
+    """Finds a file that the config named. Its path starts at the config's folder, which no plan records."""
 
     data: Location
     plan: Location
@@ -180,7 +180,7 @@ def _with_named_files(settings: Input, search: _Search, template: str | None, ke
 def _with_tokenizer(
     config: Config, settings: Mapping[str, Any], search: _Search, store: Store, given: str | None
 ) -> Config:
-    """The config with the first tokenizer that is the plan's."""
+    """The config with the `given` tokenizer, or else the first one found that has the plan's digest."""
     name = settings["tokenizer"]
     digest = settings["tokenizer_digest"]
     revision = settings["tokenizer_revision"]
@@ -192,11 +192,11 @@ def _with_tokenizer(
         paths = [*search.candidates(name), store.root / tokenizer_name(digest)]
         names = (str(path) for path in paths if _is_readable(path) or _is_readable(path / MAIN))
     wrong = []
-    for each in names:
-        asked_revision = None if url_scheme(each) or os.path.exists(each) else revision
-        if load_tokenizer(each, Path.cwd(), search.storage, asked_revision).digest == digest:
-            return replace(config, tokenizer=each, tokenizer_revision=asked_revision)
-        wrong.append(each)
+    for candidate in names:
+        asked_revision = None if url_scheme(candidate) or os.path.exists(candidate) else revision
+        if load_tokenizer(candidate, Path.cwd(), search.storage, asked_revision).digest == digest:
+            return replace(config, tokenizer=candidate, tokenizer_revision=asked_revision)
+        wrong.append(candidate)
     remedy = f"Give --tokenizer with the one that the config named {name}."
     if wrong:
         raise CheckFailedError(f"The tokenizer {wrong[0]} differs from the plan's. {remedy}")

@@ -77,7 +77,7 @@ class _Mixing(NamedTuple):
 
     name: str
     seq_len: int
-    conditions: tuple[tuple[str, str], ...]  # on that source, each after its key's path
+    conditions: tuple[tuple[str, str], ...]  # on that source, as (key path, text)
 
 
 class Absence:
@@ -129,9 +129,8 @@ class _ShardReplay:
         part = part_of(config, manifest.settings["holdout_used"])
         is_single_record = records_of_input[line.source, line.input] == 1
         self._filter = RecordFilter(selection, part, is_single_record=is_single_record)
-        self._is_sampled = np.array(
-            [bool(options.choose or each % 1) for each in selection.repeats]
-        )  # by class
+        # For each class, whether an epoch draws only a sample of its records.
+        self._is_sampled = np.array([bool(options.choose or repeat % 1) for repeat in selection.repeats])
         self._layout = LAYOUTS[manifest.layout.kind]
         self._rules = rules_for(self._shard, options, self._layout)
         if self._rules["too_long"] == ERROR:  # The plan was made, so the run never reached a long record.
@@ -205,7 +204,10 @@ class _ShardReplay:
         return None
 
     def _later_reasons(self, cataloged: Array, gaps: Gaps, classes: Array) -> tuple[list[_Reason], Array]:
-        """The reasons from after the filter, and which is each gap's. They depend on its source's stages."""
+        """The reasons that come after the record filter, and for each gap the index of the first to apply.
+
+        The reasons depend on the stages that mix a gap's source, which under `split_by` its class tells.
+        """
         classes_by_stages = defaultdict(list)
         for number in np.unique(classes).tolist():
             classes_by_stages[self._stages_of(self._source_of_class[max(number, 0)])].append(number)
@@ -263,7 +265,7 @@ class _ShardReplay:
             yield np.isin(gaps.records, records) | (WHOLE_FILE in records), _Reason(rule.name, explanation)
 
     def _passed_over(self, gaps: Gaps, stages: Sequence[_Mixing]) -> _Candidates:
-        """The stages' conditions that a record fails. If no stage would take it, that is certain."""
+        """The stages' conditions that a record fails. Only failing in every stage is a sure reason."""
         conditions = [(stage.name, key_path, text) for stage in stages for key_path, text in stage.conditions]
         if not conditions:
             return
@@ -295,7 +297,7 @@ class _ShardReplay:
             yield is_dropped, _reason(whole_record_rule, caveat)
 
     def _has_drops_for_length(self) -> bool:
-        """By the plan's accounts. It has none if every such record was made whole again."""
+        """Whether the accounts show drops for length. They do not if every such record was made whole."""
         accounts = self._manifest.sources.values()
         if self._rules["too_long"] == DROP:
             return any(DROP_RULES[TOO_LONG].name in account.dropped for account in accounts)

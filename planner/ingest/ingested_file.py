@@ -42,7 +42,7 @@ class IngestedFile:
     shard: Shard
     listing_version: int | None = None  # of the rules that chose the file, if it is a data set's
     columns: Mapping[str, StoredColumn] = field(default_factory=dict)  # All files of an input have the same.
-    # All that were looked for, which a lock records. `columns` follows from those of all the input's files.
+    # Every column that was looked for, as a lock records it. `with_typed_columns` makes `columns` of these.
     found_columns: Mapping[str, FoundColumn] = field(default_factory=dict)
 
     def with_notes(self, notes: Mapping[str, int]) -> "IngestedFile":

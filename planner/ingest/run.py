@@ -124,10 +124,10 @@ def _ingest_file(job: FileJob, attributes: Attributes | None, earlier: EarlierSh
     reader = FORMATS[file.format]
     if isinstance(reader, TokenFormat):
         spec = spec_of_token_file(job, reader)
-        own = columns_of_data_file(job, spec.origin, attributes)
+        data_columns = columns_of_data_file(job, spec.origin, attributes)
     else:
-        own = columns_of_data_file(job, job.record_file_origin(), attributes)
-        spec = spec_of_record_file(job, reader, own, earlier)
+        data_columns = columns_of_data_file(job, job.record_file_origin(), attributes)
+        spec = spec_of_record_file(job, reader, data_columns, earlier)
     key, shard, is_kept = find_or_make_shard(job, spec, earlier)
 
     # A stored shard serves any config, so what this config asks of it is checked on every run.
@@ -137,7 +137,7 @@ def _ingest_file(job: FileJob, attributes: Attributes | None, earlier: EarlierSh
             raise bad_record_error(file.path, bad)
     check_declared(file.declared, "rows", file.declared.rows, shard.records)
 
-    columns = find_columns(job, shard.records, own, attributes)
+    columns = find_columns(job, shard.records, data_columns, attributes)
     notes = [*file_notes, *spec.notes, *([KEPT_SHARD] if is_kept else [])]
     ingested = IngestedFile(
         file.source, file.input, file.path, file.parts, key, folder, shard, found_columns=columns

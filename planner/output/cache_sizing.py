@@ -66,7 +66,7 @@ def plan_caching(
             window = source.shuffle.window if isinstance(source.shuffle, WindowShuffle) else pack_window
             needs_of = _under_window_shuffle if source.shuffle else _unshuffled
             block_bytes, _ = needs_of(_with_gaps(sizes, account), window)
-            # Each member is at a place of its own in the files.
+            # The members read the same files at different positions, so their needs add up.
             live_bytes = sum(needs_of(_with_gaps(sizes, each), window)[1] for each in members[name])
         whole_source = sizes.total_bytes + account.files * PAGE_BYTES  # A file's last page is short.
         blocks = int(min(whole_source, live_bytes) // block_bytes) + 1

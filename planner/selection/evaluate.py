@@ -25,7 +25,7 @@ _ANY_INTEGER = pa.decimal128(20, 0)  # holds both int64 and uint64
 
 
 class _MisuseError(Exception):
-    """An operator got values that it cannot take. `_value` adds the place."""
+    """An operator got values that it cannot take. `_value` adds its position in the condition."""
 
 
 def passing(condition: Condition, columns: Mapping[str, Value], count: int) -> Array:

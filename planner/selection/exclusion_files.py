@@ -22,7 +22,7 @@ from planfeed.planner.config.limits import require_memory
 Value: TypeAlias = bool | int | float | str
 
 _BUFFER_BYTES = 1 << 20
-_BYTES_PER_VALUE = 300  # beside its text: Python's objects for it, and its place in a dict
+_BYTES_PER_VALUE = 300  # beside its text: Python's objects for it, and its entry in a dict
 _LINES_BETWEEN_CHECKS = 1 << 14  # of memory
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _TABLE_TYPES = {"file_digest": pa.string(), "record": pa.int64(), "file": pa.string()}
@@ -51,7 +51,7 @@ def read_values(path: Location, local: Path, limits: Limits) -> dict[str, int]:
     size = 0
     for number, line in numbered_lines(file, utf8_chunks(file)):
         try:
-            text = line.decode().removesuffix("\r").removeprefix("\ufeff")  # Joined files keep their marks.
+            text = line.decode().removesuffix("\r").removeprefix("\ufeff")  # Joined files have many BOMs.
         except UnicodeDecodeError:
             raise PlanfeedError(
                 f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8, with a value on "

@@ -97,9 +97,9 @@ class Matcher:
     def _match_condition(self, text: str, key_path: str, shards: list[int]) -> None:
         for shard in shards:
             file = self._files[shard]
-            place = f"{key_path}.where, in source {file.source}"
-            check_condition(text, place, file.columns)
-            for first, passes in passing_in_file(self._store, file, {place: text}):
+            where_path = f"{key_path}.where, in source {file.source}"
+            check_condition(text, where_path, file.columns)
+            for first, passes in passing_in_file(self._store, file, {where_path: text}):
                 self._add(shard, first + np.flatnonzero(passes))
 
     def _match_values(self, column: str, path: Location, local: Path, shards: list[int]) -> tuple[int, Array]:
@@ -112,14 +112,14 @@ class Matcher:
         is_readable = np.zeros(len(lines), bool)
         is_matched = np.zeros(len(lines), bool)
         for kind, of_type in by_type.items():
-            places, line_indexes, line_places = _distinct_values(lines, kind)
-            is_found = np.zeros(len(places), bool)
+            number_of, line_indexes, value_numbers = _distinct_values(lines, kind)
+            is_found = np.zeros(len(number_of), bool)
             for shard in of_type:
-                for records, their_places in self._find_values(self._files[shard], column, places):
+                for records, found_numbers in self._find_values(self._files[shard], column, number_of):
                     self._add(shard, records)
-                    is_found[their_places] = True
+                    is_found[found_numbers] = True
             is_readable[line_indexes] = True
-            is_matched[line_indexes[is_found[line_places]]] = True
+            is_matched[line_indexes[is_found[value_numbers]]] = True
         if by_type and not is_readable.all():
             line, number = next(itertools.compress(lines.items(), ~is_readable))
             raise PlanfeedError(
@@ -129,14 +129,14 @@ class Matcher:
         return len(lines), np.fromiter(lines.values(), np.int64)[~is_matched]
 
     def _find_values(
-        self, file: IngestedFile, column: str, places: dict[Value, int]
+        self, file: IngestedFile, column: str, number_of: dict[Value, int]
     ) -> Iterator[tuple[Array, Array]]:
-        """For each chunk of a file, the records whose value is in `places`, and those places."""
+        """For each chunk of a file, the records whose value is in `number_of`, and the values' numbers."""
         for chunk in column_chunks(self._store, {column: file.columns[column]}, file.shard.records):
             values = chunk.columns[column]
             records = chunk.start + np.flatnonzero(values.is_valid().to_numpy(zero_copy_only=False))
             in_python = values.drop_null().to_numpy(zero_copy_only=False).tolist()
-            found = np.fromiter(map(places.get, in_python, itertools.repeat(_NOT_LISTED)), np.int64)
+            found = np.fromiter(map(number_of.get, in_python, itertools.repeat(_NOT_LISTED)), np.int64)
             yield records[found != _NOT_LISTED], found[found != _NOT_LISTED]
 
     def _match_table(self, path: Location, local: Path) -> tuple[int, Array]:
@@ -194,15 +194,16 @@ class Matcher:
 
 
 def _distinct_values(lines: Iterable[str], kind: ColumnType) -> tuple[dict[Value, int], Array, Array]:
-    """A place for each value that the lines stand for. With it, pairs of a line's index and a value's place.
+    """Number the distinct values that the lines stand for.
 
-    They are in a dict because pyarrow's `is_in` would hash them all again for every chunk of every file.
+    Returns each value's number, and two arrays that pair a line's index with the number of one of its values.
+    The values are in a dict because pyarrow's `is_in` would hash them again for every chunk of every file.
     """
-    places: dict[Value, int] = {}
+    number_of: dict[Value, int] = {}
     line_indexes = []
-    line_places = []
+    value_numbers = []
     for index, line in enumerate(lines):
         for value in values_of(line, kind):
             line_indexes.append(index)
-            line_places.append(places.setdefault(value, len(places)))
-    return places, np.array(line_indexes, np.int64), np.array(line_places, np.int64)
+            value_numbers.append(number_of.setdefault(value, len(number_of)))
+    return number_of, np.array(line_indexes, np.int64), np.array(value_numbers, np.int64)

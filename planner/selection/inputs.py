@@ -48,7 +48,7 @@ class Labels(NamedTuple):
 
 @dataclass(frozen=True)
 class InputSelection:
-    """An input's records are divided into classes, and each class is an input of its own in an epoch.
+    """Divides an input's records into classes. An epoch draws each class as if it were an input.
 
     There is a class for each condition of `upsample`, and a last one for the records that pass none.
     Under `split_by` each member has such classes, and one more at the end holds the records of no member.
@@ -97,7 +97,7 @@ class InputSelection:
             if self.split_by:
                 in_member, encoded = _encode(chunk, self.split_by, classes, offsets)
                 numbers = [
-                    self.members[member_name(self.source, each)] for each in encoded.dictionary.to_pylist()
+                    self.members[member_name(self.source, value)] for value in encoded.dictionary.to_pylist()
                 ]
                 classes[in_member] += (
                     np.array(numbers, np.int32)[encoded.indices.to_numpy()] * self.classes_per_member
@@ -117,7 +117,7 @@ class InputSelection:
         return [*names, *filter(None, [self.options.holdout_by, self.split_by])]
 
     def _conditions(self) -> list[tuple[str, str]]:
-        """Each condition, after its key's path."""
+        """The conditions of `where` and then of `upsample`, as (key path, text)."""
         return [*self.where.items(), *((f"{self.key_path}.upsample", text) for text in self.upsample)]
 
     def _classes(self, chunk: ColumnChunk) -> Array:
@@ -146,8 +146,8 @@ def selections_of(config: Config, members: Mapping[str, Sequence[str]]) -> dict[
     selections = {}
     for source, number, key_path, options in inputs_of(config):
         shared = config.sources[source].where
-        own_path = f"sources.{source}.inputs[{number}]" if shared else key_path
-        keys = {f"sources.{source}.where": shared, f"{own_path}.where": options.where}
+        input_path = f"sources.{source}.inputs[{number}]" if shared else key_path
+        keys = {f"sources.{source}.where": shared, f"{input_path}.where": options.where}
         where = {path: text for path, text in keys.items() if text}
         selections[source, number] = InputSelection(
             source, key_path, options, where, config.sources[source].split_by, numbers.get(source, {})

@@ -173,7 +173,7 @@ class _StageMixer:
     def _rules_for(self, batch_size: int) -> ServeRules:
         return ServeRules(
             rows_per_pick=batch_size if self._stage.batching == "per_source" else 1,
-            batch_size=batch_size if self._bands is None else 1,  # Then a chunk may end at any row.
+            batch_size=batch_size if self._bands is None else 1,  # With bands, a chunk may end anywhere.
             seq_len=self._stage.seq_len,
             counts_rows=self._stage.mix_by == "rows",
             enough_slices=SLICES_AT_ONCE,
@@ -311,10 +311,10 @@ class _StageMixer:
         """Return rows of any age to their streams, and take them off their sources' shares."""
         by_source = self._by_source(rows)
         for number, stream in enumerate(self._streams):
-            if own := by_source[stream.name]:
-                stream.give_back_older(own)
-                tokens = int(lengths(Rows.joined(own).slices).sum())
-                cost = len(own) if self._rules.counts_rows else tokens
+            if returned := by_source[stream.name]:
+                stream.give_back_older(returned)
+                tokens = int(lengths(Rows.joined(returned).slices).sum())
+                cost = len(returned) if self._rules.counts_rows else tokens
                 if self._stage.epochs:  # Some rows may be from before the round's count began.
                     cost = min(cost, int(self._fair_queue.served[number]))
                 self._fair_queue.refund(number, cost)

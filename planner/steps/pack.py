@@ -91,9 +91,10 @@ def pack(
 
 
 def made_whole(unused: Array, dropped: Array, catalog: Catalog, inputs: Array, drops: Array) -> Array:
-    """A source's unused slices, uncut as far as they are neighbours, and then its records in `dropped`.
+    """Undo the cuts in a source's unused slices, and append the records in `dropped`.
 
-    What returns is taken off `drops`. `inputs` are the source's, in the catalog.
+    Neighbouring slices of a record are joined, and truncated ones get their tokens back. All that comes back
+    is taken off `drops`. `inputs` are the source's, in the catalog.
     """
     sides = catalog.layout.slices_per_record
     too_long = catalog.rules["too_long"]
@@ -101,8 +102,8 @@ def made_whole(unused: Array, dropped: Array, catalog: Catalog, inputs: Array, d
     slices = join([join_neighbours(unused) if sides == 1 else unused, dropped])
 
     for rule, action in (TOO_LONG, DROP), (NO_TARGETS, TRUNCATE):
-        own = dropped[too_long[dropped["shard"]] == action]
-        drops[rule] -= lengths(own).sum(), len(own) // sides
+        returning = dropped[too_long[dropped["shard"]] == action]
+        drops[rule] -= lengths(returning).sum(), len(returning) // sides
 
     may_be_truncated = too_long[slices["shard"]] == TRUNCATE
     slices[may_be_truncated], regained = _untruncated(slices[may_be_truncated], catalog, inputs)

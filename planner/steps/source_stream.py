@@ -91,7 +91,7 @@ class Cursor:
     repack: bool  # whether those slices are the whole next window
     drops: Array  # since the start of the run
     too_long: Array  # the slices that its window dropped for their length, in any of its packings
-    before: "Cursor | None" = None  # what its window was made from, if this stage's filter made that window
+    before: "Cursor | None" = None  # the cursor before its window, if this stage's `where` filtered it
 
 
 def window_records(config: Config, name: str) -> int:
@@ -106,7 +106,7 @@ def window_records(config: Config, name: str) -> int:
 
 
 def rows_ever_grow(config: Config) -> bool:
-    """Only then do cursors keep the records that their windows dropped for length."""
+    """Whether `seq_len` ever grows. Only then do cursors keep the records that were dropped for length."""
     return any(before.seq_len < stage.seq_len for before, stage in itertools.pairwise(config.stages))
 
 
@@ -255,7 +255,7 @@ class SourceStream:
     def _add_cursor(self, cursor: Cursor, returnable: int) -> None:
         """Add the latest window's cursor, and forget those that the stream can never go back to."""
         del self._cursors[: self._first_cursor_with(self.taken - returnable)]
-        # A selective filter makes many windows without rows. Of several in a row, only the last is needed.
+        # A selective filter makes many windows without rows. Of a run of those, only the last is kept.
         if [(each.rows, each.epoch) for each in self._cursors[-2:]] == 2 * [(cursor.rows, cursor.epoch)]:
             self._cursors.pop()
         self._cursors.append(cursor)

@@ -40,7 +40,7 @@ def close_accounts(
     members = defaultdict(list)
     for stream, tally, drops in zip(streams, tallies, skipped, strict=True):
         listed = catalog.membership.listed_as[stream.name]
-        notes = _ingest_notes(shards[listed]) if listed == stream.name else {}  # A group keeps its own.
+        notes = _ingest_notes(shards[listed]) if listed == stream.name else {}  # or else the group has them
         accounts[stream.name] = _source_account(stream, len(shards[listed]), notes, tally, drops)
         members[listed].append(accounts[stream.name])
     groups = {
@@ -95,7 +95,10 @@ def _source_account(
 
 
 def _group_account(members: Sequence[Account], rest: SourceCatalog, shards: Sequence[Shard]) -> Account:
-    """`rest` has the records that are in no member. They are in no epoch either, so they count once."""
+    """The account of a source with `split_by`.
+
+    `rest` has the records that are in no member. They are in no epoch either, so they count once.
+    """
     total = sum_of(members)
     assert total.selection
     return replace(
@@ -129,7 +132,10 @@ def _ingest_notes(shards: Sequence[Shard]) -> dict[str, int]:
 
 
 def cut_records_note(stage: str, streams: Sequence[SourceStream], tokens: Mapping[str, int]) -> list[str]:
-    """Call this after each stage, with the tokens that it took of each source."""
+    """A note if `order_version` 1 left many of a stage's tokens cut. Call it once after each stage.
+
+    `tokens` has what the stage took of each source.
+    """
     left_cut = sum(stream.count_tokens_left_cut(tokens[stream.name]) for stream in streams)
     share = left_cut / max(1, sum(tokens.values()))
     if share <= _NOTED_CUT_SHARE:
@@ -141,7 +147,7 @@ def cut_records_note(stage: str, streams: Sequence[SourceStream], tokens: Mappin
 
 
 def missed_shares_note(multiples: Mapping[str, float]) -> list[str]:
-    """`multiples` has the sources that missed their shares, with the multiple of its share that each got."""
+    """A note on the sources that missed their shares. `multiples` has what each got, over its share."""
     if not multiples:
         return []
     worst = max(multiples, key=lambda source: abs(multiples[source] - 1))

@@ -20,7 +20,7 @@ _LARGEST_POWER = 10**24
 
 
 class Weigher:
-    """Resolves the mixes of one run. It measures a source again only when a stage filters it otherwise."""
+    """Resolves the mixes of one run. It measures a source again only when a stage's filter differs."""
 
     def __init__(self, config: Config, catalog: Catalog) -> None:
         self._config = config

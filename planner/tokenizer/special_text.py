@@ -17,7 +17,7 @@ class SpecialText:
     def __init__(self, spellings: Iterable[str] = ()) -> None:
         # A pattern for each first character, since `re` is fast only at finding a fixed beginning.
         by_first = groupby(sorted(filter(None, spellings)), lambda spelling: spelling[0])
-        self._patterns = {first: _pattern(first, [each[1:] for each in group]) for first, group in by_first}
+        self._patterns = {first: _pattern(first, [text[1:] for text in group]) for first, group in by_first}
 
     def __bool__(self) -> bool:
         return bool(self._patterns)

@@ -100,9 +100,11 @@ def selection_lines(manifest: Manifest) -> list[list[str]]:
         return []
     lines = []
     for line in with_totals(manifest.sources, manifest.groups):
-        if each := account_of(line, manifest).selection:
-            counts = each.records_before, each.records_after, each.tokens_before, each.tokens_after
-            lines.append([line.label, *(f"{count:,}" for count in counts), f"{each.times_seen:,.3f}"])
+        if selection := account_of(line, manifest).selection:
+            records = selection.records_before, selection.records_after
+            tokens = selection.tokens_before, selection.tokens_after
+            counts = *records, *tokens
+            lines.append([line.label, *(f"{count:,}" for count in counts), f"{selection.times_seen:,.3f}"])
     return lines
 
 
@@ -127,13 +129,13 @@ def notes(manifest: Manifest) -> list[tuple[str, str]]:
 
 
 def _most_repeated(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    """A folded line gives a mean of epochs, which would hide a small source that is repeated often."""
+    """The range of epochs in each folded group, whose mean would hide a small source that repeats often."""
     for line in folded(manifest):
         epochs = {name: manifest.sources[name].epochs for name in line.sources}
         if len(set(epochs.values())) > 1:
             most = max(epochs, key=epochs.__getitem__)
-            span = f"{min(epochs.values()):,.3f} to {epochs[most]:,.3f}"
-            yield line.name, f"its sources run for {span} epochs, {most} the most. `info --json` lists each"
+            extent = f"{min(epochs.values()):,.3f} to {epochs[most]:,.3f}"
+            yield line.name, f"its sources run for {extent} epochs, {most} the most. `info --json` lists each"
 
 
 def _source_notes(account: Account) -> Iterator[str]:
@@ -192,9 +194,9 @@ def _exclusion_notes(manifest: Manifest) -> Iterator[tuple[str, str]]:
         for number, entry in recorded_entries(manifest.settings, stage).items():
             note = f"{entry} matches {counted(entry.records, 'record')}"
             if entry.unmatched:
-                item, place = ("value", "line") if entry.column else ("row", "row")
+                item, unit = ("value", "line") if entry.column else ("row", "row")
                 note += f"; {entry.unmatched:,} of its {counted(entry.listed, item)} matched nothing"
-                note += f", the first at {place} {entry.first_unmatched:,}"
+                note += f", the first at {unit} {entry.first_unmatched:,}"
             if entry.skipped:
                 note += (
                     f"; it skips the inputs without its columns, in {brief(', '.join(entry.skipped), 200)}"

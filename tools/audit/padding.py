@@ -24,7 +24,7 @@ def narrow_windows(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 
 def _stage_note(name: str, account: Account, stage: StageSummary, window: int) -> tuple[int, str] | None:
-    """If the window is too narrow for a source in one stage: a width that would do, and why this does not."""
+    """If the window is too narrow for a source in one stage: a width that would do, and the cause."""
     epoch = stage.filtered.get(name, EpochSize(account.epoch_records, account.epoch_tokens))
     if not epoch.records:
         return None

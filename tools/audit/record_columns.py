@@ -105,7 +105,10 @@ class RecordColumns:
             yield from (dicts[at] for at in positions.tolist())
 
     def added_to(self, table: pa.Table, keys: Array, types: Mapping[str, ColumnType]) -> Iterator[pa.Table]:
-        """A table with a line for each key, in parts, with more columns. They are null where not stored."""
+        """Add the columns in `types` to a table that has a line for each key, and yield it in parts.
+
+        A column is null for the records whose input does not store it.
+        """
         headings = _headings(types, table.column_names)
         if not (types and len(keys)):
             for name, kind in types.items():
@@ -191,14 +194,14 @@ def _read_copy(copy: _Copy, records: Array) -> dict[str, pa.Array]:
     return dict(zip(taken.column_names, taken.columns, strict=True))
 
 
-def _headings(names: Collection[str], ours: Sequence[str]) -> dict[str, str]:
-    """The name of each stored column in a table that has columns of its own.
+def _headings(names: Collection[str], existing: Sequence[str]) -> dict[str, str]:
+    """The name of each stored column in a table that already has the columns `existing`.
 
     >>> _headings(["url", "source"], ["step", "source"])
     {'url': 'url', 'source': 'stored_source'}
     """
     headings = {name: name for name in names}
-    for name in filter(headings.__contains__, ours):
+    for name in filter(headings.__contains__, existing):
         heading = f"stored_{name}"
         while heading in names:
             heading = f"stored_{heading}"

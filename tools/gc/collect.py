@@ -50,7 +50,7 @@ class _Activity:
 
 def collect(root: Location, keep: Sequence[Location], *, older_than: float, delete: bool) -> Collected:
     """Sort a store's things, and with `delete` remove the unneeded. `older_than` is in seconds."""
-    # A planner that ends after this moment counts as recent, so it may replace a kept plan that was read.
+    # Taken first, so that a planner counts as recent if it replaces a kept plan after that plan is read.
     cutoff = time.time() - older_than
     with explaining("list the store", root):
         things, foreign = _contents(root)
@@ -58,9 +58,9 @@ def collect(root: Location, keep: Sequence[Location], *, older_than: float, dele
     needs: set[str] = set()
     notes = []
     for kept in keep:
-        own_needs = _needs_of(kept)
-        needs.update(own_needs)
-        if not any(name in names for name in own_needs if name.startswith("shards/")):
+        needs_of_kept = _needs_of(kept)
+        needs.update(needs_of_kept)
+        if not any(name in names for name in needs_of_kept if name.startswith("shards/")):
             notes.append(f"{kept} does not use this store: none of its shards is here.")
 
     candidates = [thing for thing in things if thing.name not in needs]
@@ -106,7 +106,7 @@ def _contents(root: Location) -> tuple[list[Thing], list[str]]:
 
 
 def _remove_idle(root: Location, things: Sequence[Thing], cutoff: float) -> tuple[_Activity, list[Thing]]:
-    """Remove the things that no planner used lately. Planners wait meanwhile, but not for the trash."""
+    """Remove the things that no planner used lately. Planners go on while the trash is emptied."""
     with (
         drafting(Store(root).drafts, sweep=False) as trash,
         uses.announcing(root, uses.REMOVERS) as is_believed,

@@ -38,50 +38,55 @@ def columns_of_data_file(job: FileJob, origin: str, attributes: Attributes | Non
     if attributes is None:
         return FileColumns(job, origin, asked)
     in_data = [name for name in sampled_names(job, origin) or [] if not name.startswith(ATTRIBUTES)]
-    theirs = attributes.columns
+    of_attributes = attributes.columns
     return FileColumns(
-        job, origin, [name for name in theirs if name in (in_data if theirs[name].is_present else asked)]
+        job,
+        origin,
+        [name for name in of_attributes if name in (in_data if of_attributes[name].is_present else asked)],
     )
 
 
 def find_columns(
-    job: FileJob, records: int, of_data_file: FileColumns, attributes: Attributes | None
+    job: FileJob, records: int, data_columns: FileColumns, attributes: Attributes | None
 ) -> dict[str, FoundColumn]:
     """The columns of a data file of `records` records, each from its attribute file if that has it."""
     path = job.file.path
-    own = of_data_file.find(records)
-    for name, column in own.items():
+    of_data = data_columns.find(records)
+    for name, column in of_data.items():
         if column.info.records != records:
             raise PlanfeedError(
                 f"{path} has {column.info.records:,} values of {name!r}, and its shard has {records:,} "
                 "records, so they cannot be matched. Give its columns in `attributes`."
             )
     if attributes is None:
-        return own
-    theirs = attributes.columns
-    if (count := theirs[_ID].info.records) != records:
+        return of_data
+    of_attributes = attributes.columns
+    if (count := of_attributes[_ID].info.records) != records:
         raise PlanfeedError(
             f"{attributes.path} has {count:,} records, and its data file {path} has {records:,}. "
             + _SAME_ORDER
         )
-    for name in sorted(own, key=lambda name: name != _ID):
-        if difference := _first_difference(job.store, own[name], theirs[name]):
+    for name in sorted(of_data, key=lambda name: name != _ID):
+        if difference := _first_difference(job.store, of_data[name], of_attributes[name]):
             record, in_data, in_attributes = difference
             remedy = f"Write `{ATTRIBUTES}{name}` for the attribute file's column, or rename it there."
             raise PlanfeedError(
                 f"{attributes.path}, record {record}: {name!r} is {in_attributes}, and in its data file "
                 f"{path} it is {in_data}. {_SAME_ORDER if name == _ID else remedy}"
             )
-    return {name: _choose(own.get(name), theirs[name], attributes.path) for name in job.file.columns}
+    return {
+        name: _choose(of_data.get(name), of_attributes[name], attributes.path) for name in job.file.columns
+    }
 
 
-def _choose(own: FoundColumn | None, theirs: FoundColumn, path: Location) -> FoundColumn:
-    if own is None or theirs.is_present:
-        return FoundColumn(theirs.key, theirs.info, path)
-    if own.is_present:
-        return own
-    names = [*(own.info.other_names or []), *(theirs.info.other_names or [])]
-    return FoundColumn(own.key, msgspec.structs.replace(own.info, other_names=names))
+def _choose(of_data: FoundColumn | None, of_attributes: FoundColumn, path: Location) -> FoundColumn:
+    """The attribute file's column if it has one, or else the data file's. `path` is the attribute file."""
+    if of_data is None or of_attributes.is_present:
+        return FoundColumn(of_attributes.key, of_attributes.info, path)
+    if of_data.is_present:
+        return of_data
+    names = [*(of_data.info.other_names or []), *(of_attributes.info.other_names or [])]
+    return FoundColumn(of_data.key, msgspec.structs.replace(of_data.info, other_names=names))
 
 
 def _first_difference(store: Store, a: FoundColumn, b: FoundColumn) -> tuple[int, str, str] | None:

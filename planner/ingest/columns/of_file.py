@@ -25,7 +25,7 @@ _MOST_NAMES = 200  # of a file's other columns, which are kept for a message
 
 
 class FileColumns:
-    """Some columns of one file. The pass for tokens stores them with `storing`, or else `find` does."""
+    """Some columns of one file. The pass that makes its shard stores them, or else `find` does."""
 
     def __init__(
         self, job: FileJob, origin: str, names: Sequence[str], *, holds_attributes: bool = False
@@ -56,7 +56,7 @@ class FileColumns:
 
     @contextmanager
     def storing(self) -> Iterator[Wanted]:
-        """Give what to ask of the reader for the missing columns. Publish them unless that fails."""
+        """Yield what to ask of the reader for the missing columns, and publish them on a clean exit."""
         job = self._job
         is_untyped = isinstance(self._reader, RecordFormat) and self._reader.is_untyped
         with ExitStack() as drafts:
@@ -107,7 +107,7 @@ def split_off_stored(records: Records) -> tuple[Records, Records]:
 
 
 def _attribute_values(found: list[Column]) -> Column:
-    """Each record's value at the first path that it has. A tag of a whole Dolma document gives its score."""
+    """Each record's value at the first path that it has. A Dolma attribute of one span gives its score."""
     values = found[0]
     if isinstance(values, list):
         values = [second if first is ABSENT else first for first, second in zip(*found, strict=True)]

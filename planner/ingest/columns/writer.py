@@ -148,11 +148,13 @@ def _cut_into_blocks(arrays: Iterable[pa.Array]) -> Iterator[pa.Array]:
 def mixed_types_error(name: str, examples: Sequence[tuple[Location, Example]]) -> PlanfeedError:
     """The error for values that have no common type. `examples` has the first of each kind, and its file."""
     (first_path, first), (path, other) = next(
-        pair for pair in itertools.combinations(examples, 2) if not common_type([x.kind for _, x in pair])
+        pair
+        for pair in itertools.combinations(examples, 2)
+        if not common_type([example.kind for _, example in pair])
     )
-    place = f"record {first.record}" + ("" if first_path == path else f" of {first_path}")
+    first_record = f"record {first.record}" + ("" if first_path == path else f" of {first_path}")
     return PlanfeedError(
-        f"{path}, record {other.record}: the column {name!r} is {other.value}, and in {place} it is "
+        f"{path}, record {other.record}: the column {name!r} is {other.value}, and in {first_record} it is "
         f"{first.value}. A column has one type in an input, and none holds both. Write them alike, with "
         "null for a missing value."
     )

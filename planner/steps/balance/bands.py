@@ -1,9 +1,9 @@
 """`balance.group`: each mixed row waits in its band of cost, until the band has a group of N rows.
 
 The first band ends at the highest cost that a row can have, and each further band at 4/5 of the one before.
-Groups enter steps in the order in which they fill, and a group's members keep the order in which they came.
-With G groups a step, member i of group g is row iG + g. So if the data ranks divide N, each has the same
-number of members of every group, at the same places in its share.
+Groups enter steps in the order in which they fill, and a group's rows keep the order in which they came.
+With G groups a step, row i of group g is row iG + g of the step. So if the data ranks divide N, each rank has
+the same number of rows of every group, at the same positions in its share.
 
 With groups of 2 and steps of 4 rows, in bands a, b and c:
 
@@ -63,7 +63,7 @@ class Bands:
         return int((self._counts - self._counts % self._group).sum())
 
     def fewest_rows_to_fill(self, rows: int) -> int:
-        """The fewest further rows that could put so many in full groups. Adding these never adds too many."""
+        """The fewest further rows that could bring the rows in full groups up to `rows`, and never beyond."""
         groups = (rows - self.rows_in_full_groups()) // self._group
         vacancies = np.sort(self._group - self._counts % self._group)[:groups]
         return int(vacancies.sum()) + (groups - len(vacancies)) * self._group

@@ -29,7 +29,7 @@ class Balancer:
     ) -> Rows:
         """Measure the imbalance of some whole steps, and if `reorder`, lower it.
 
-        If the rows are grouped, `costs_as_mixed` are those of the rows that would else be in their places.
+        If the rows are grouped, `costs_as_mixed` are the costs that the steps would have without grouping.
         """
         if self._ranks == 1:
             return rows

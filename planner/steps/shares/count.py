@@ -51,7 +51,7 @@ class ShareCount:
                 self._lapsed += np.array(carried, float) / (row_cost * _PARTS)
                 carried = [0] * len(weights)
             self._owed_at_start = carried
-            in_units = np.array([-(-each * UNIT // _PARTS) for each in carried], np.int64)
+            in_units = np.array([-(-amount * UNIT // _PARTS) for amount in carried], np.int64)
             if stage.epochs:
                 self._fair_queue.restart(0)  # A weight of 0 closes every queue. Each round opens them.
             elif ramp:
@@ -85,15 +85,15 @@ class ShareCount:
 
 
 def _carried(owed: Sequence[int], weights: Sequence[int], limit: int) -> list[int]:
-    """What the sources that have weights take into a stage: each within `limit`, and together nothing.
+    """What each source with a weight is still owed in a new stage. The amounts lie within `limit` either way.
 
-    One source is owed only what others are ahead. So what lapses is made up by the rest, in proportion to
-    their weights, which spares the small ones, and as far as the limit lets each.
+    They must balance, since a source can be owed only what others are ahead. So whatever lapses is spread
+    over the sources that are not at the limit. It goes by their weights, which spares the small sources.
     """
     mixed = [number for number, weight in enumerate(weights) if weight]
-    wanted = [each if weight else 0 for each, weight in zip(owed, weights, strict=True)]
+    wanted = [amount if weight else 0 for amount, weight in zip(owed, weights, strict=True)]
     while True:
-        carried = [max(-limit, min(each, limit)) for each in wanted]
+        carried = [max(-limit, min(amount, limit)) for amount in wanted]
         excess = sum(carried)
         free = [number for number in mixed if carried[number] != (-limit if excess > 0 else limit)]
         free_weight = sum(weights[number] for number in free)

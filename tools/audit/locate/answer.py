@@ -133,7 +133,7 @@ class Answer:
     def records(self, limit: int | None) -> Iterator[dict[str, Any]]:
         """Each record in the files' order, with its first `places`, and one of its `gaps` for each reason.
 
-        It has a place for each step, and for one more than `LISTED_STEPS` at most.
+        `places` has the first place in each step that holds the record, for up to `LISTED_STEPS + 1` steps.
         """
         return self._described(itertools.islice(self._records(), limit))
 

@@ -181,8 +181,8 @@ def _lengths(
         yield tag("p", tag("strong", _NO_STORE))
     lengths = records or timeline.slices
     colour_of = {line.name: css for line, css in zip(timeline.lines, colours, strict=True)}
-    own_colours = [colour_of.get(line.name, "rest") for line in lengths.lines]
-    yield from _histograms(manifest, lengths, "records" if records else "slices", own_colours)
+    line_colours = [colour_of.get(line.name, "rest") for line in lengths.lines]
+    yield from _histograms(manifest, lengths, "records" if records else "slices", line_colours)
 
 
 def _histograms(manifest: Manifest, lengths: Lengths, noun: str, colours: list[str]) -> Iterator[Element]:
