@@ -8,6 +8,7 @@ A planner first writes a list, then waits until no remover runs, and only then l
 first announces itself, and then reads the lists. Whichever of the two writes first, the other one sees it.
 """
 
+import errno
 import fcntl
 import os
 import re
@@ -98,7 +99,7 @@ def planning_in(root: Location) -> Iterator[None]:
     """Announce a planner. While it runs, `gc` spares all that was made or used since it began."""
     with ExitStack() as stack:
         if can_record_uses(root):
-            with _unless_read_only():
+            with _unless_refused(root):
                 stack.enter_context(announcing(root, PLANNERS))
                 _wait_for_removers(root)
         yield
@@ -107,7 +108,7 @@ def planning_in(root: Location) -> Iterator[None]:
 def record_use(root: Location, names: Sequence[str], memos: Sequence[str]) -> None:
     """Keep `gc` from removing the things of these names, and the `memos`, which only save time."""
     if can_record_uses(root):
-        with _unless_read_only():
+        with _unless_refused(root):
             # A second run overwrites the lists of the first, so their number does not grow.
             write_whole(root / LISTS / digest_of(names), "\n".join([*names, *memos]).encode())
             _wait_for_removers(root)
@@ -185,11 +186,17 @@ def _wait_for_removers(root: Location) -> None:
 
 
 @contextmanager
-def _unless_read_only() -> Iterator[None]:
+def _unless_refused(root: Location) -> Iterator[None]:
     """Go on if the store refuses a write. It still serves what it has."""
     try:
         yield
     except UnreachableError:
         raise
-    except (OSError, PlanfeedError):
-        pass
+    except (OSError, PlanfeedError) as error:
+        # A full disk is just when someone runs `gc`. A store that is read-only is no news to its user.
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            warnings.warn(
+                f"The store {root} is full, so it cannot record what this planner uses. Do not run "
+                "`planfeed gc --delete` until the plan is written, and then --keep it.",
+                stacklevel=1,
+            )

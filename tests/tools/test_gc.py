@@ -1,5 +1,6 @@
 """`planfeed gc`: what it removes, and all that it must not."""
 
+import errno
 import json
 import os
 import shutil
@@ -290,3 +291,13 @@ def test_a_store_in_a_bucket(bucket):
     bucket.fail(403, method="PUT")  # A login that may only read can still plan.
     build_plan(config("b", **keys), "b", locked="b.lock")
     build_plan(config("a", **keys), None)
+
+
+def test_a_planner_says_when_a_full_store_cannot_record_what_it_uses(monkeypatch):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    fingerprint = make("first").fingerprint
+    monkeypatch.setattr(uses, "write_whole", no_space)
+    with pytest.warns(UserWarning, match="is full.*gc --delete"):
+        assert make("first").fingerprint == fingerprint
