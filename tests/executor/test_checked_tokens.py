@@ -55,6 +55,7 @@ def replace(path):
     os.replace("new", path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("io", ["mmap", "read"])
 @pytest.mark.parametrize("kind", ["bin", "npy", "megatron", "store"])
 def test_a_file_that_was_replaced_gives_no_batch(kind, io):
@@ -177,6 +178,7 @@ def test_check_tokens_catches_a_change_under_a_running_loader(change):
         loader.batch(6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", LAYOUTS)
 def test_checking_changes_no_batch_of_any_layout(make, monkeypatch):
     monkeypatch.setattr(checking_reader, "_SLICES_AT_ONCE", 2)
@@ -195,6 +197,7 @@ def test_check_tokens_holds_in_the_workers_of_a_torch_loader():
         list(DataLoader(TorchLoader("plan", check_tokens=True), batch_size=None, num_workers=1))
 
 
+@pytest.mark.slow
 def test_check_tokens_names_a_file_that_has_no_hashes():
     for name in "ab":
         np.save(name, TOKENS)

@@ -54,6 +54,7 @@ def saved(loader):
     return json.loads(json.dumps(loader.state_dict()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["int64", np.int32])
 def test_every_output_of_a_worked_example(example, dtype):
     batch = Loader("plan", outputs=EXAMPLE, dtype=dtype).batch(0)
@@ -296,6 +297,7 @@ def test_a_running_loop_survives_a_fork(fifty_steps, io):
     child.join()
 
 
+@pytest.mark.slow
 def test_a_fork_while_another_thread_loads_a_kernel_leaves_the_child_able_to(fifty_steps):
     program = """
 import os, signal, threading, time

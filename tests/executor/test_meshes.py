@@ -190,6 +190,7 @@ def test_targets_are_shifted_before_the_context_split():
     assert Loader("plan", mesh={"dp": 1, "cp": 2}, rank=0).batch(0)["input_ids"].shape == (1, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["contiguous", "zigzag", "zigzag_per_slice"])
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("style", [{}, {"trim": True}, {"flatten": True}])

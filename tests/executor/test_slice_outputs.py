@@ -65,6 +65,7 @@ FORMS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_each_token_leads_to_its_record_in_every_form_of_batch(seed):
     data, config = random_run(Random(seed))

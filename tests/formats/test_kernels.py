@@ -32,6 +32,7 @@ def result_and_cache_hits(argument="1", first="pass", **environment):
     return tuple(map(int, run_python(code, environment).split()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decorator", ["kernel", "lean_kernel"])
 def test_a_cached_kernel_follows_a_change_in_a_helper_of_its_helper(decorator):
     write_function("top", decorator, "middle(x) + 1", needs="middle")
@@ -42,6 +43,7 @@ def test_a_cached_kernel_follows_a_change_in_a_helper_of_its_helper(decorator):
     assert result_and_cache_hits() == (203, 0)
 
 
+@pytest.mark.slow
 def test_a_cached_kernel_follows_a_change_in_an_imported_constant_or_in_the_fields_of_an_argument():
     def call(step, fields):
         Path("step.py").write_text(f"step = {step}")
@@ -52,6 +54,7 @@ def test_a_cached_kernel_follows_a_change_in_an_imported_constant_or_in_the_fiel
     assert [call(10, "a b"), call(20, "a b"), call(20, "b a")] == [(11, 0), (21, 0), (22, 0)]
 
 
+@pytest.mark.slow
 def test_a_cached_kernel_is_not_used_on_a_cpu_with_other_features():
     write_function("top", "lean_kernel", "x + 1")
     result_and_cache_hits()
@@ -59,6 +62,7 @@ def test_a_cached_kernel_is_not_used_on_a_cpu_with_other_features():
     assert len(list(Path("cache").rglob("*.nbi"))) == 2
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_halfway_does_not_bring_back_the_old_kernel():
     write_function("top", "lean_kernel", "x + 1")
     result_and_cache_hits()
@@ -69,6 +73,7 @@ def test_a_save_that_fails_halfway_does_not_bring_back_the_old_kernel():
     assert result_and_cache_hits() == (3, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pattern", "kept_bytes"), [("*.nbi", 0), ("*.nbc", 500)])
 def test_a_damaged_cache_is_a_miss_and_is_then_mended(pattern, kept_bytes):
     write_function("top", "lean_kernel", "x + 1")
@@ -78,6 +83,7 @@ def test_a_damaged_cache_is_a_miss_and_is_then_mended(pattern, kept_bytes):
     assert [result_and_cache_hits(), result_and_cache_hits()] == [(2, 0), (2, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels_done", [1, 3])
 def test_ctrl_c_during_the_first_compile_ends_the_command_cleanly(kernels_done):
     data = write_tokens("data.jsonl", numbered([3, 5] * 4))

@@ -39,6 +39,7 @@ def test_text_comes_back_exactly_from_every_format(name):
     assert read_texts(RECORD_FORMATS[name](records)) == TEXTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORD_FORMATS | TOKEN_FORMATS)
 def test_the_same_tokens_give_the_same_batches_from_every_format(name):
     def batches(source):
@@ -58,6 +59,7 @@ def test_a_plan_s_fingerprint_does_not_depend_on_the_format_of_its_file():
     assert len(fingerprints) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*RECORD_FORMATS, *TOKEN_FORMATS])
 def test_records_that_span_chunks_give_the_same_shard_as_in_one_piece(name):
     rng = np.random.default_rng(0)
@@ -95,6 +97,7 @@ def test_why_a_record_is_bad_does_not_depend_on_those_beside_it(kind, mark, reas
         records_of(write.parquet("a.parquet", table, row_group_size=rows_per_group))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NESTED)
 def test_a_dotted_path_leads_into_a_record_and_a_literal_key_wins(name):
     records = [{"a": {"b": {"c": f"deep {n}"}, "d": "nested"}, "a.d": f"literal {n}"} for n in range(5)]
@@ -114,6 +117,7 @@ def test_a_misspelt_column_lists_the_real_ones(name):
         read_texts(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORD_FORMATS)
 @pytest.mark.parametrize("wrong", [None, [1, None], [1, -5]])
 def test_a_bad_value_names_its_file_and_record_or_is_skipped_and_counted(name, wrong):
@@ -126,6 +130,7 @@ def test_a_bad_value_names_its_file_and_record_or_is_skipped_and_counted(name, w
         records_of(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORD_FORMATS)
 def test_masks_and_labels_mark_the_targets_in_every_format(name):
     record = {"input_ids": [5, 6, 7, 8], "mask": [False, False, True, True], "labels": [X, 6, X, 8]}
@@ -194,6 +199,7 @@ def test_nan_in_another_column_does_not_spoil_a_record():
     assert read_texts(write.save("a.jsonl", '{"score": NaN, "text": "a"}\n')) == ["a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("records", "expected"),
     [

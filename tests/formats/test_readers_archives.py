@@ -36,6 +36,7 @@ def lz4(data):
     return pa.compress(data, "lz4", asbytes=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLEAN)
 def test_a_zip_of_one_file_and_lz4_frames_read_like_the_file(name):
     data = CLEAN[name].encode()
@@ -45,6 +46,7 @@ def test_a_zip_of_one_file_and_lz4_frames_read_like_the_file(name):
     assert read(write.save(f"{name}.lz4", lz4(data[:9]) + lz4(data[9:]))) == TEXTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["zip", "lz4"])
 def test_every_cut_is_refused(suffix):
     data = CLEAN["a.jsonl"].encode()

@@ -57,6 +57,7 @@ def change(data, rng):
     return data[:at] + bytes([data[at] ^ rng.choice([1, 16, 128, 255])]) + data[at + 1 :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORD_FORMATS | TOKEN_FORMATS)
 def test_a_cut_file_is_never_read_as_a_shorter_one(name):
     for records in outcomes(name, cut):
@@ -66,6 +67,7 @@ def test_a_cut_file_is_never_read_as_a_shorter_one(name):
             assert records == DOCUMENTS[: len(records) if name in HIDES_A_CUT_BETWEEN_RECORDS else None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORD_FORMATS | TOKEN_FORMATS)
 def test_a_changed_byte_loses_no_record_in_silence(name):
     for records in outcomes(name, change):

@@ -54,6 +54,7 @@ def read(files, **keys):
     return texts_of(records_of({"files": files, **keys}, tokenizer="bytes"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLEAN)
 def test_every_way_of_saving_a_text_file_gives_the_same_records(name):
     for number, (way, change) in enumerate(WAYS.items()):
@@ -100,6 +101,7 @@ def test_the_second_header_of_joined_files_is_not_trained_on(header):
     assert read("a.csv", on_error="skip") == TEXTS * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_wide_text_without_a_mark_is_not_taken_for_utf8(encoding):
     for number, text in enumerate(["one", "один", "я и", "ενα"]):

@@ -87,6 +87,7 @@ KINDS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("record", "settings", "expected"), KINDS)
 def test_a_version_is_in_the_keys_of_just_the_shards_that_it_decides(monkeypatch, record, settings, expected):
     Path("mine.py").write_text("def same(record): return record")
@@ -245,6 +246,7 @@ def test_a_file_that_a_corrected_reader_refuses_keeps_its_shard(running, monkeyp
     assert steps_of("new") == steps_of("old")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [{}, {"text": "text"}])
 def test_a_file_that_could_not_be_read_at_all_stays_unread(running, monkeypatch, columns):
     Path("web/2.jsonl").write_text('{"text": "read by a later planfeed"}\n')

@@ -128,6 +128,7 @@ def test_a_record_beyond_token_2_to_the_32_reads_right(io):
     assert steps_of(io=io) == [[[[7, 8, 9]]]]
 
 
+@pytest.mark.slow
 def test_5000_shards_work_with_256_descriptors():
     for number in range(5000):
         write_tokens(f"data/{number}.jsonl", [[number]])
@@ -161,6 +162,7 @@ def test_shards_open_lazily_and_maps_are_capped():
     assert maps() == 0
 
 
+@pytest.mark.slow
 def test_a_killed_reader_leaves_nothing_behind_and_readers_write_nothing():
     plan_records(RECORDS, drop_last=False, **SHAPE)
     before = sorted(Path().rglob("*"))
@@ -183,6 +185,7 @@ def test_a_program_may_end_in_the_middle_of_a_loop():
     )
 
 
+@pytest.mark.slow
 def test_8_cold_processes_share_one_compile_cache():
     plan_records(RECORDS, drop_last=False, **SHAPE)
     cache = {"NUMBA_CACHE_DIR": os.path.abspath("cache")}
@@ -199,6 +202,7 @@ def test_8_cold_processes_share_one_compile_cache():
     assert cached == {path: path.stat().st_mtime_ns for path in cached}
 
 
+@pytest.mark.slow
 def test_a_process_with_no_writable_folder_reads():
     plan_records(RECORDS, drop_last=False, **SHAPE)
     for package in (

@@ -100,6 +100,7 @@ def rows_by_step(folder, ranks=1):
     return list(steps.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_groups_keep_the_promises(seed):
     random = Random(seed)

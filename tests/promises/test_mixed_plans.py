@@ -109,6 +109,7 @@ def outcome_of(folder, **options):
         return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("baked", [False, True])
 @pytest.mark.parametrize("versions", [(2, 2), (1, 1), (1, 2)], ids=str)
 @pytest.mark.parametrize(("seed", "difference"), [*enumerate(["seed", "mesh", "data", "numbering"])])
@@ -125,6 +126,7 @@ def test_every_mix_of_two_plans_files(seed, difference, versions, baked):
     assert whole >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("baked", [False, True])
 @pytest.mark.parametrize("versions", [(2, 2), (1, 1), (2, 1)], ids=str)
 @pytest.mark.parametrize(("seed", "difference"), [*enumerate(["seed", "mesh"], 10)])

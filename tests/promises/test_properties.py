@@ -36,6 +36,7 @@ def unordered(steps):
     return [sorted(step) for step in steps]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make_run", "seed"), RUNS)
 def test_batches_equal_a_plain_rebuilding(make_run, seed):
     random = Random(seed)
@@ -95,6 +96,7 @@ def test_batches_for_an_encoder_decoder_equal_a_plain_rebuilding(seed):
         assert batch["labels"].tolist() == [fitted([*each[1], eos] if each else [], X) for each in records]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_the_arrays_depend_on_config_and_data_alone(seed, monkeypatch):
     _, config = random_run(Random(seed))
@@ -107,6 +109,7 @@ def test_the_arrays_depend_on_config_and_data_alone(seed, monkeypatch):
         assert Path(f"a/b/{name}.npy").read_bytes() == Path(f"../plan/{name}.npy").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_the_mesh_decides_only_who_gets_which_row(seed):
     _, config = random_run(Random(seed))
@@ -132,12 +135,14 @@ def check_account(data, config, manifest, folder):
         assert sum(max(0, epochs_begun - 1 - seen[token]) for token in tokens) <= lost
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_every_token_is_accounted_for(seed):
     data, config = random_run(Random(seed))
     check_account(data, config, plan_leniently(config), "plan")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_a_selective_run_accounts_for_its_tokens_and_trains_on_none_that_it_left_out(seed):
     data, config = random_selective_run(Random(seed))
@@ -166,6 +171,7 @@ def test_a_selective_run_accounts_for_its_tokens_and_trains_on_none_that_it_left
         assert not held_out & seen.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_the_past_is_fixed_when_a_run_is_cut_and_extended(seed):
     random = Random(seed)
@@ -210,6 +216,7 @@ def test_the_past_is_fixed_when_a_run_is_cut_and_extended(seed):
             assert len(set(epoch)) == len(epoch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(15))
 def test_a_weight_does_not_change_the_rows_of_any_source(seed):
     random = Random(seed)
@@ -231,6 +238,7 @@ def test_a_weight_does_not_change_the_rows_of_any_source(seed):
         assert a[:shared] == b[:shared]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_a_damaged_plan_gives_right_batches_or_an_error_that_names_the_file(seed):
     random = Random(seed)

@@ -17,6 +17,7 @@ def reference_ids(name, texts):
     return [encoder.encode(text).ids for text in texts]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", ["best_fit", "concat", "none"])
 def test_every_document_comes_back_exactly_on_any_number_of_ranks(packing):
     path = outside_data("real/c4-sample.jsonl")

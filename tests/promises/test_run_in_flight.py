@@ -201,6 +201,7 @@ def test_keep_names_what_changed_the_past_and_writes_nothing(running, change, ca
     assert {path.name for path in Path().iterdir()} == {".planfeed", "web", "code.jsonl", "old"}
 
 
+@pytest.mark.slow
 def test_keep_exits_1_and_a_dry_run_writes_no_plan(running):
     write_jsonl("run.json", [running])
     changed = run("plan", "run.json", "-o", "new", "--seed", "1", "--keep", "old:10")

@@ -28,6 +28,7 @@ def plan_texts(texts, **config):
     return plan(sources={"s": source}, **{"tokenizer": "bytes", "drop_last": False, **SHAPE, **config})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_show_locate_export_and_the_loader_agree(seed):
     random = Random(seed)
@@ -137,6 +138,7 @@ def test_show_flags_long_repeated_runs():
     assert "! repeated: 3 tokens, 20 times, in columns 6:66" in call("show", "plan", "--step", 0).out
 
 
+@pytest.mark.slow
 def test_text_is_found_with_a_hub_tokenizer_that_the_store_kept(monkeypatch):
     texts = ["Paris is the capital of France.", "They say Paris is the capital of love.", "Nothing here."]
     plan_texts(texts, tokenizer="openai-community/gpt2", seq_len=4, shuffle=False, packing="concat")
@@ -168,6 +170,7 @@ def test_locate_gives_the_last_checkpoint_that_never_saw_a_text():
     assert ([each["first_step"] for each in answer["queries"]], len(answer["places"])) == ([1, None], 1)
 
 
+@pytest.mark.slow
 def test_a_search_finds_every_match_in_a_large_file():
     tokens = np.ones(2**22 + 70_000, np.uint16)
     tokens[[0, 2**22 - 1, len(tokens) - 3]] = 2
@@ -323,6 +326,7 @@ def test_verify_names_each_damaged_file():
     assert "plan.json is damaged" in faults()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_what_remains_without_the_arrays_and_the_data_rebuilds_the_plan(seed):
     data, config = random_run(Random(seed))

@@ -69,6 +69,7 @@ def rows_as_bytes(data, config):
     return [b"".join(slices[first:last]) for first, last in np.c_[boundaries[:-1], boundaries[1:]]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_a_random_plan_bakes_to_the_documented_bytes_and_the_same_batches(seed, monkeypatch):
     random = Random(seed)
@@ -99,6 +100,7 @@ def test_a_random_plan_bakes_to_the_documented_bytes_and_the_same_batches(seed, 
     assert (batches(moved := leave_only_baked(), rank=1), answers(moved, names)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", LAYOUTS)
 def test_every_layout_keeps_its_batches_traces_and_audits(make):
     make()
@@ -115,6 +117,7 @@ def test_every_layout_keeps_its_batches_traces_and_audits(make):
     assert files_under("copy") == files_under(moved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_a_search_of_a_baked_plan_finds_every_match_that_is_wholly_trained(seed, monkeypatch):
     random = Random(seed)
@@ -170,6 +173,7 @@ cli.run(sys.argv[2:])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files_left", [1000, 12, 1])
 def test_a_killed_bake_does_not_open_and_goes_on_where_it_stopped(files_left):
     plan_records(RECORDS * 3, **SHAPE)

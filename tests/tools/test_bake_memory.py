@@ -3,12 +3,14 @@
 import tracemalloc
 
 import numpy as np
+import pytest
 
 from planfeed.formats.plan.directory import Plan
 from planfeed.planner import build_plan
 from planfeed.tools.baking.bake import bake
 
 
+@pytest.mark.slow
 def test_a_part_of_many_short_records_is_written_in_less_than_a_number_for_each():
     records = 1 << 20
     np.save("data.npy", np.ones(records, np.uint16))

@@ -15,6 +15,7 @@ SHORT_FORM = ["--tokenizer", "bytes", "--seq-len", "4", "--global-batch-size", "
 MEGATRON_SCRIPT = "--data-path web --seq-length 8 --micro-batch-size 1 --global-batch-size 4 --train-iters 3"
 
 
+@pytest.mark.slow
 def test_the_short_form_plans_files_and_info_repeats_the_summary():
     files = [
         write_jsonl("a.jsonl", [{"text": "abc"}]),
@@ -52,6 +53,7 @@ def test_the_short_form_plans_files_and_info_repeats_the_summary():
     assert ["data", "100.00%", *figures] in [line[:-1] for line in lines]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -191,6 +193,7 @@ def test_a_file_url_is_a_local_path():
     assert "seq_len: 8" in Path("my run.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_skipped_records_are_listed_and_users_text_stays_text():
     path = write_jsonl("\x1b[2J[bold].jsonl", [{"tokens": [1]}, {"tokens": "\x1b[31m"}])
     plan(sources={"\x1b[5m[red]": path}, on_error="skip", seq_len=1, global_batch_size=1)
@@ -200,6 +203,7 @@ def test_skipped_records_are_listed_and_users_text_stays_text():
     assert r"skipped \x1b[2J[bold].jsonl, line 2 (record 1)" in printed
 
 
+@pytest.mark.slow
 def test_progress_shows_on_a_terminal_and_stays_out_of_the_json():
     write_tokens("a.jsonl", [[1] * 8])
     ours, terminal = pty.openpty()
@@ -220,6 +224,7 @@ def test_reading_a_plan_imports_none_of_the_planners_libraries():
     assert not unwanted & set(run_python(code).split())
 
 
+@pytest.mark.slow
 def test_the_demo_runs():
     printed = subprocess.run(
         [sys.executable, ROOT / "examples/demo.py"], capture_output=True, text=True, check=True

@@ -28,6 +28,7 @@ def ids_of(**options):
     return [batch["id"][batch["row_mask"]].tolist() for batch in Loader("plan", **options)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["jsonl_gz", "msgpack_zstf", "parquet"])
 def test_o41_configs_give_the_batches_of_its_own_reader(encoding):
     expected = json.loads(outside_data("o41/expected_batches.json").read_text())

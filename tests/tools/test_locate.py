@@ -147,6 +147,7 @@ def use_small_pieces(monkeypatch, size):
     monkeypatch.setattr(spill, "_READ_BYTES", 12 * size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_answers_do_not_depend_on_how_much_is_held_at_once(seed, monkeypatch):
     random = Random(seed)
@@ -173,6 +174,7 @@ def peak_bytes(*arguments):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", ["unread", "skipped", "trained"])
 def test_memory_does_not_grow_with_the_records(fate, monkeypatch):
     use_small_pieces(monkeypatch, 1 << 12)

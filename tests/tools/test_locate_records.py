@@ -28,6 +28,7 @@ def named(lines):
     return [(each["file"], each["record"]) for each in lines]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_condition_finds_what_a_plain_filter_finds(seed, monkeypatch):
     for module in spill, locator:

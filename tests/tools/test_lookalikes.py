@@ -68,6 +68,7 @@ def random_config(random, identity):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("identity", ["content", "index"])
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_plan_of_lookalikes_bakes_to_its_own_batches(seed, identity, monkeypatch):

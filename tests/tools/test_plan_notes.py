@@ -81,6 +81,7 @@ def test_an_evaluation_goes_on_without_a_source_whose_records_are_all_too_long()
     assert "all its records are longer" in planned("--holdout", "val", sources={"long": long}, **config).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["jsonl", "csv"])
 @pytest.mark.parametrize(
     ("source", "stage"),

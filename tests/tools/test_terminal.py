@@ -40,6 +40,7 @@ def test_a_latin_1_terminal_gets_escapes_for_the_letters_that_it_lacks():
     assert r"\u6570" in in_latin_1("info", "plan")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "status"),
     [("locate plan --file data.jsonl", 141), ("diff plan plan --json", 141), ("--help", 141), ("info no", 2)],

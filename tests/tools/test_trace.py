@@ -41,6 +41,7 @@ def verdict(code, *flags):
     return [(each["kind"], each["ranges"]) for each in answer["faults"] or answer["notes"]]
 
 
+@pytest.mark.slow
 def test_a_run_that_was_killed_and_resumed_on_another_mesh_verifies():
     code = """
 import os, signal, sys

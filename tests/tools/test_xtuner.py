@@ -29,6 +29,7 @@ def data():
     write_tokens("a.jsonl", numbered([4] * 6, first=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_export_and_import_give_the_same_steps_and_each_rank_the_same_rows(seed):
     _, config = random_run(Random(seed))

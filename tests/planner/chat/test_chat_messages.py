@@ -129,6 +129,7 @@ def test_parquet_and_csv_give_the_conversations_that_json_does():
     assert shown("data.parquet", None, template) == shown("data.csv", None, template) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("turn", "problem"),
     [

@@ -37,6 +37,7 @@ PROMPT = "{% if add_generation_prompt %}<assistant>{% endif %}"
 SIMPLE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}" + PROMPT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", SPECIAL)
 def test_targets_are_the_responses_and_their_stop_tokens(family):
     records, reference = conversations(), Reference(write_tokenizer(family))
@@ -56,6 +57,7 @@ def test_targets_are_the_responses_and_their_stop_tokens(family):
     assert checksum(examples) == CHECKSUMS[family]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sharegpt-identity.json", "glaive-toolcall.json"])
 def test_real_conversations_plan_with_no_settings(name):
     path, reference = outside_data(f"real/{name}"), Reference(hf_hub_download(SMOL, "tokenizer.json"))
@@ -287,6 +289,7 @@ def test_conversations_need_a_tokenizer_and_a_template(config, message):
         plan_examples(TWO_TURNS, **{"tokenizer": "bytes"} | config)
 
 
+@pytest.mark.slow
 def test_special_tokens_in_messages_and_all_that_the_template_leaves_out_are_reported():
     reference = Reference(write_tokenizer("qwen"))
     Path("qwen/chat_template.jinja").write_text(

@@ -101,6 +101,7 @@ def test_options_pass_down_unless_overridden():
     assert found == [("drop", False), ("split", False), ("truncate", True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -44,6 +44,7 @@ def excluding(records):
     return build_plan("run.yaml", None).fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_libyaml", {False, yaml.__with_libyaml__})
 def test_lists_and_their_errors_are_the_same_with_either_parser(monkeypatch, has_libyaml):
     monkeypatch.setattr(yaml, "__with_libyaml__", has_libyaml)

@@ -92,6 +92,7 @@ def test_a_dry_run_needs_no_writable_store(config):
     assert build_plan(config, None).fingerprint == expected
 
 
+@pytest.mark.slow
 def test_keep_warns_if_it_gives_past_steps_another_source_id(config):
     config["stages"] = [{"steps": 3, "mix": {"a": 1}}]
     build_plan(config, "old")

@@ -56,6 +56,7 @@ def test_a_file_of_the_user_is_not_taken_for_its_namesake():
         trained_without(files[:2], "0.jsonl")
 
 
+@pytest.mark.slow
 def test_long_lists_in_many_stages():
     random, count = Random(0), 20_000
     files = [write_tokens(f"{n}.jsonl", [[n * count + i] for i in range(count)]) for n in range(2)]

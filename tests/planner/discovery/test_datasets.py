@@ -237,6 +237,7 @@ def test_a_run_in_flight_keeps_its_files_from_the_hub_until_there_is_a_new_commi
     assert build_plan(config, None, keep=("old", 0)).sources["s"].files == 2
 
 
+@pytest.mark.slow
 def test_a_hub_tokenizer_is_read_at_a_commit_which_the_plan_records(server):
     for commit, family in (OLD, "qwen"), (NEW, "mistral"):
         write_tokenizer(family)
@@ -327,6 +328,7 @@ def test_on_the_hub_too_the_card_may_be_in_yaml_and_a_table_is_refused(server):
         read("org/set", revision="v1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["hub", "url"])
 def test_ctrl_c_ends_a_stalled_download(server, where):
     server.commits[NEW] = {"train1.jsonl": record("a"), "train2.jsonl": record("b")}

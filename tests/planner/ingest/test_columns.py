@@ -44,6 +44,7 @@ def table_with(**columns):
     return pa.table({"text": ["a"] * len(next(iter(columns.values()))), **columns})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORD_FORMATS)
 def test_every_format_gives_the_same_values_and_types(name):
     records = records_with(**VALUES)
@@ -60,6 +61,7 @@ def test_every_format_gives_the_same_values_and_types(name):
     assert stored(source, *VALUES) == VALUES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NESTED)
 def test_dotted_paths_and_files_without_the_column(name):
     first = NESTED[name](records_with(meta=[{"a": {"b": 1}}, {"a": None}, None]))

@@ -123,6 +123,7 @@ def test_an_example_has_one_bos_and_one_eos_and_its_sides_are_tokenized_apart(pr
     assert notes() == ({"messages_that_spell_a_special_token": 2} if "<" in prompt else {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "prompt", "response"),
     [

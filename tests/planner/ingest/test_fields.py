@@ -43,6 +43,7 @@ def ragged(rng, depth, leaf):
     return [ragged(rng, depth - 1, leaf) for _ in range(rng.randint(0, 4))] if depth else leaf()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORD_FORMATS)
 def test_ragged_values_are_cut_and_padded_on_each_axis_in_every_format(name):
     rng = random.Random(0)
@@ -73,6 +74,7 @@ def exceeds(value, dims):
     return bool(dims) and (len(value) > dims[0] or any(exceeds(item, dims[1:]) for item in value))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["jsonl", "parquet", "zstf", "csv"])
 @pytest.mark.parametrize(
     ("values", "dtype", "expected"),
@@ -109,6 +111,7 @@ def test_what_is_cut_off_is_not_checked():
     assert converted([[1, None, 2**40]], "parquet", dtype="i32", length=1) == [[1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["jsonl", "parquet"])
 @pytest.mark.parametrize(
     ("good", "bad", "field", "message"),

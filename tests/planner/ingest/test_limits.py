@@ -82,6 +82,7 @@ BOMBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BOMBS)
 def test_a_small_file_that_expands_hugely_is_refused_before_it_has(name):
     bounds(write.json_array("warm.json", [{"text": "a"}]))  # Compiling takes memory too.

@@ -41,6 +41,7 @@ def leftovers():
     return list(Path().glob("**/.planfeed-draft*"))
 
 
+@pytest.mark.slow
 def test_any_number_of_workers_gives_the_same_shards_of_one_large_file():
     random = np.random.default_rng(0)
     texts = [random.bytes(random.integers(1, 4000)).hex() for _ in range(1500)]
@@ -227,6 +228,7 @@ def large_run():
     return ["plan", "run.json", "-o", "plan"]
 
 
+@pytest.mark.slow
 def test_planners_may_share_a_store_and_an_output(large_run):
     planners = [subprocess.Popen([*COMMAND, *large_run], stdout=subprocess.PIPE) for _ in range(3)]
     assert len({planner.communicate()[0] for planner in planners}) == 1
@@ -235,6 +237,7 @@ def test_planners_may_share_a_store_and_an_output(large_run):
     assert Loader("plan").batch(0)["input_ids"].shape == (64, 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
 @pytest.mark.parametrize(
     "sign", [".planfeed/drafts/*/payload.bin", ".planfeed-draft*/samples.npy"], ids=["ingest", "plan"]
@@ -263,6 +266,7 @@ def test_a_stopped_planner_leaves_nothing_half_made_and_can_go_on(large_run, sto
     assert Loader("plan").fingerprint == build_plan("run.json", None, overrides={"store": "new"}).fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("most_bytes", "place"), [(10**6, "write to the store"), (15 * 10**6, "write the plan")]
 )

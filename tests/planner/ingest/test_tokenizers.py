@@ -73,6 +73,7 @@ def notes_of(records, tokenizer, **options):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen", "llama", "gemma", "mistral"])
 def test_special_tokens_gives_the_librarys_ids_and_without_it_the_documents_are_counted(family):
     folder = write_family(family)
@@ -113,6 +114,7 @@ def test_a_bos_or_eos_that_a_document_gets_twice_is_counted():
     assert notes_of(records, folder, special_tokens=True, strip_tokens=[1, 2]) == {"stripped_tokens": 4}
 
 
+@pytest.mark.slow
 def test_locate_finds_text_whose_markers_became_tokens():
     notes_of([{"text": "a b"}, {"text": "c a <pad> b"}], write_tokenizer(), special_tokens=True)
     assert [each["record"] for each in ask("locate", "plan", "--text", "a <pad> b")["places"]] == [1]
@@ -169,6 +171,7 @@ def test_the_fingerprint_follows_the_tokenizers_content_and_not_its_name():
     assert small_plan(write_tokenizer(words=[*WORDS[:-1], "changed"]))["fingerprint"] != first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "ids", "pad_id"),
     [

@@ -107,6 +107,7 @@ def test_the_config_may_say_how_much_room_there_is(disks):
         build_plan(config_of(stages={"steps": 100}, limits={"plan_bytes": "512B"}), "plan")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_a_plan_fits_in_its_own_size(seed):
     rng = random.Random(seed)

@@ -47,6 +47,7 @@ def write_table(**columns):
     return {"from": "hits.parquet"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_each_kind_gives_the_plan_that_a_list_of_the_same_records_gives(seed):
     random = Random(seed)

@@ -64,6 +64,7 @@ def size(records):
     return sum(len(record["tokens"]) for record in records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_random_selections_agree_with_a_python_filter(seed):
     random = Random(seed)
@@ -191,6 +192,7 @@ def test_an_evaluation_heeds_where_and_ignores_upsample_and_subsample():
     assert build_plan("plan", None).steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forms",
     [

@@ -93,6 +93,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_members_train_as_sources_with_a_where_would(config, name):
     top_level, source = VARIANTS[name]

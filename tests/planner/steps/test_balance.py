@@ -45,6 +45,7 @@ def varied_sources(random, records=150):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_grouping_equals_plain_queues(seed):
     random = Random(seed)
@@ -105,6 +106,7 @@ def check_no_token_outruns_its_epochs(data, manifest):
         assert account["planned"] + left_out == account["tokens_in"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_a_run_that_is_shortened_and_extended_keeps_its_past_on_every_mesh(seed):
     random = Random(seed)
@@ -135,6 +137,7 @@ def test_a_run_that_is_shortened_and_extended_keeps_its_past_on_every_mesh(seed)
         assert "balance" not in stage or steps[own] == steps_on_mesh[own]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_rows_that_waited_are_trained_on_once_in_later_stages(seed):
     random = Random(seed)
@@ -159,6 +162,7 @@ def test_rows_that_waited_are_trained_on_once_in_later_stages(seed):
         assert len(counts) == account["epoch_tokens"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("mix_by", ["tokens", "rows"])
 def test_shares_keep_their_bound_through_many_short_stages(seed, mix_by):

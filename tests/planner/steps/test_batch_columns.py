@@ -50,6 +50,7 @@ def check_values(loader):
     assert len(loader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_runs_carry_the_values_of_each_slices_record(seed):
     random = Random(seed)
@@ -207,6 +208,7 @@ def test_they_are_in_evaluations_rebuilds_locked_plans_and_bakes():
     assert ask("verify", "baked", "--deep")["faults"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reading", [{}, {"cache": "cache"}])
 @pytest.mark.parametrize("fault", ["a value", "an unused cell", "another plan's", "cut short", "missing"])
 def test_damage_is_refused(fault, reading):

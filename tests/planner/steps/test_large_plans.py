@@ -40,6 +40,7 @@ def leftovers():
     return [*threads, *Path().glob(".planfeed-draft*")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", ["best_fit", "concat"])
 def test_a_slow_writer_still_writes_every_token_once(config, packing):
     manifest = build_plan(config | {"packing": packing}, "plan", progress=dawdle)
@@ -50,6 +51,7 @@ def test_a_slow_writer_still_writes_every_token_once(config, packing):
     assert run("verify", "plan").returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [{}, {"mesh": {"dp": 2}}, {"seq_len": 2048, "global_batch_size": 512, "pack_window": 2000}],
@@ -59,6 +61,7 @@ def test_planning_stays_within_its_bound(config, change):
     assert_within_bound(config | change)
 
 
+@pytest.mark.slow
 def test_the_bound_holds_for_a_window_of_long_records():
     books = {"files": write_zeros("books", [2**20 - 1, 2**19, 20_000, 5]), "repeat": 20}
     assert_within_bound({"sources": {"a": books}, "seq_len": 32, "global_batch_size": 8})

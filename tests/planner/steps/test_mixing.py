@@ -68,6 +68,7 @@ def test_shares_are_of_tokens_unless_rows_are_asked_for():
     assert served(2)[-1].tolist() == [400 * 300, 4000 * 300]
 
 
+@pytest.mark.slow
 def test_a_thousand_sources_keep_their_shares_at_every_step():
     random = Random(0)
     files = [write_tokens(f"{n}.jsonl", [[1] * random.randint(1, 16) for _ in range(200)]) for n in range(5)]

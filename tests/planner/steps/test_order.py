@@ -26,6 +26,7 @@ def test_one_seeds_second_epoch_is_not_the_next_seeds_first():
     assert (order_of(100, epochs=2, seed=1)[1] != order_of(100, seed=2)[0]).mean() > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2, 5, 63, 64, 65, 100, 4097])
 @pytest.mark.parametrize("shuffle", [True, False, {"window": 1}, {"window": 7}, {"window": 200}])
 def test_each_epoch_is_a_permutation(count, shuffle):
@@ -44,6 +45,7 @@ def test_all_orders_of_a_tiny_source_are_about_equally_likely():
     assert sum((count - 50) ** 2 / 50 for count in counts.values()) < 50  # chi-squared at 0.1%
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack_window", [500, 65_536])  # With 500, shuffling rows cannot hide waves.
 def test_sorted_topics_do_not_come_in_waves(pack_window):
     for seed in range(10):

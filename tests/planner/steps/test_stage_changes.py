@@ -161,6 +161,7 @@ def test_step_k_of_a_ramp_is_k_nths_of_the_way():
     assert manifest["stages"][0]["tokens"] == {"a": 12, "g/x": 10, "g/y": 10}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_a_ramp_keeps_each_source_near_the_sum_of_its_shares(seed):
     random = Random(seed)
@@ -237,6 +238,7 @@ def assert_every_token_is_accounted_for(manifest, config, lengths):
             assert account["dropped"].keys() <= {"where"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_random_runs_keep_their_past_and_their_tokens_on_any_mesh(seed):
     random = Random(seed)
@@ -261,6 +263,7 @@ def test_random_runs_keep_their_past_and_their_tokens_on_any_mesh(seed):
     assert planned_steps("plan") == [steps[0], *steps[2:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_version_2_keeps_shares_through_any_changes_of_weights(seed):
     random = Random(seed)
@@ -281,6 +284,7 @@ def test_version_2_keeps_shares_through_any_changes_of_weights(seed):
     assert worst_miss(costs_by_step(5), shares) <= 2 * 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(15))
 def test_after_rows_grow_one_window_gives_every_token_that_was_not_trained_or_cut_off(seed):
     random = Random(seed)

@@ -75,6 +75,7 @@ def tokens_by_stage(manifest):
     return [tokens_in(steps[each["first_step"] :][: each["steps"]]) for each in manifest["stages"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_a_stage_has_only_passing_records_and_the_account_adds_up(seed):
     run = Run(Random(seed))
@@ -97,6 +98,7 @@ def test_a_stage_has_only_passing_records_and_the_account_adds_up(seed):
         assert all(seen[token] >= passes - run.repeat for token in always)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_no_token_comes_twice_within_an_epoch(seed):
     run = Run(Random(seed))
