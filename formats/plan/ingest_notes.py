@@ -12,6 +12,9 @@ UNREADABLE_VALUES = "unreadable_values_of_a_column_taken_as_null"
 SPECIAL_AS_TEXT = "documents_that_spell_a_special_token"
 DOUBLED_ENDS = "documents_that_spell_the_bos_or_eos_that_is_added"
 
+# From rendering conversations.
+IGNORED_LOSS_FLAGS = "messages_whose_loss_flag_is_ignored"
+
 # From choosing the files of a named data set.
 READ_ONCE = "repeated_files_of_the_card_read_once"
 READ_WHOLE = "text_files_read_as_one_record"
@@ -34,6 +37,7 @@ _REMEDIES = {
     UNREADABLE_VALUES: "Without `on_error: skip`, the error names the first",
     SPECIAL_AS_TEXT: "It stays plain text. If the token is meant, set `special_tokens: true`",
     DOUBLED_ENDS: "They have it twice. Set `bos` or `eos` to false, or list its id in `strip_tokens`",
+    IGNORED_LOSS_FLAGS: "A flag can only turn a response's loss on or off. For prompts, set `target_prompts`",
     READ_ONCE: "To see a file more often, give it an input of its own with `repeat`",
     READ_WHOLE: "Set `records: line` to read them as `datasets` does, or `records: file` to keep this",
     IN_NO_SPLIT: "To read them, list the data in `files`",

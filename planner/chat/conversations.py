@@ -10,6 +10,12 @@ from planfeed.planner.config.roles import ROLES
 
 Message: TypeAlias = dict[str, Any]
 
+# Columns that a record may have beside its messages. No key of the config names them.
+FUNCTIONS = "functions"  # OpenAI's earlier form of `tools`
+TEMPLATE_KWARGS = "chat_template_kwargs"
+
+# Other trainers' keys for `weight`, each with the value that makes a message no target.
+_LOSS_FLAGS = {"loss_weight": 0, "loss": False, "train": False, "training": False, "masked": True}
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
@@ -39,8 +45,37 @@ def read_conversation(turns: list[Any], tools: Any, roles: Mapping[str, str]) ->
         if not isinstance(tool, dict):
             raise RecordError(f"the tool {brief(tool)} is not a JSON schema")
     if turns and turns[0].get("role") is None:  # ShareGPT lists bare functions.
-        tools = [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
+        tools = list(map(_as_tool, tools))
     return Conversation(messages, tools or None)
+
+
+def tools_of(record: Mapping[str, Any], column: str | None) -> Any:
+    """A record's stored tools: those in `column`, or else its `functions` in the form of tools."""
+    if (tools := record.get(column or "")) not in (None, "", []):
+        return tools
+    functions = record.get(FUNCTIONS)
+    if functions in (None, ""):
+        return None
+    return [_as_tool(_decoded(function)) for function in as_list(functions, FUNCTIONS)]
+
+
+def template_kwargs_of(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A record's own variables for the template. Nulls go, since Parquet gives each record every key."""
+    given = record.get(TEMPLATE_KWARGS)
+    variables = None if given == "" else _decoded(given)
+    if not isinstance(variables, dict | None):
+        raise RecordError(f"`{TEMPLATE_KWARGS}` is {brief(given)}, not a mapping of names to values")
+    return {name: value for name, value in (variables or {}).items() if value is not None}
+
+
+def has_ignored_flag(message: Message) -> bool:
+    """Whether a loss flag asks for what the message does not get: a fraction, or loss on a prompt."""
+    is_target = message["role"] == "assistant" and message.get("weight") != 0
+    return any(
+        message[key] not in (0, 1) or (message[key] != untrained) != is_target
+        for key, untrained in _LOSS_FLAGS.items()
+        if key in message
+    )
 
 
 def as_list(value: Any, what: str) -> list[Any]:
@@ -76,6 +111,11 @@ def _decoded(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
+
+
+def _as_tool(function: Any) -> Any:
+    is_bare = isinstance(function, dict) and "type" not in function
+    return {"type": "function", "function": function} if is_bare else function
 
 
 def _role_names(roles: Mapping[str, str]) -> dict[str, str]:
@@ -115,6 +155,8 @@ def _message(turn: Any, number: int, names: Mapping[str, str], unanswered: list[
         message = {"name": call["function"]["name"], "tool_call_id": call["id"]} | message
     if role == "assistant":
         _check_response(message)
+        if any(message.get(key) == untrained for key, untrained in _LOSS_FLAGS.items()):
+            message.setdefault("weight", 0)
         _alias_reasoning(message)
     return message
 
@@ -167,12 +209,18 @@ def _content_parts(content: Any, role: str) -> str | list[Message]:
         return json.dumps(content, ensure_ascii=False, default=str)
     if not isinstance(content, list):
         raise RecordError(f"has the content {brief(content)}, which is neither text nor a list of parts")
-    parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
-    for part in parts:
-        kind = part.get("type", "text") if isinstance(part, dict) else None
-        if kind not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
-            raise RecordError(f"has the part {brief(part)}, and only text can be planned")
-    return [{"type": "text", "text": part["text"]} for part in parts]
+    return [{"type": "text", "text": _text_of_part(part)} for part in content]
+
+
+def _text_of_part(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    if not (isinstance(part, dict) and part.get("type", "text") in ("text", "input_text", "output_text")):
+        raise RecordError(f"has the part {brief(part)}, and only text can be planned")
+    for key in "text", "value", "content":  # OpenAI's key, LLaMA-Factory's and torchtune's
+        if isinstance(text := part.get(key), str):
+            return text
+    raise RecordError(f"has the part {brief(part)}, with no text under `text`, `value` or `content`")
 
 
 def _is_part(value: Any) -> bool:

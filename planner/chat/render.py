@@ -8,7 +8,7 @@ the text nor the template's decisions. One rendering thus gives the boundaries o
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, NoReturn, Self, TypeGuard
 
 import jinja2
@@ -40,6 +40,7 @@ class Rendering(NamedTuple):
     passages: list[Passage]
 
 
+@lru_cache(16)  # A record's own variables make a new `ChatTemplate` of the same source.
 def compile_template(source: str) -> Callable[[Mapping[str, Any]], Rendering]:
     """A function from the template's variables to its rendering. Jinja's exceptions pass through both."""
     sandbox = _Sandbox()

@@ -6,13 +6,14 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import jinja2
 
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError, RecordError
-from planfeed.planner.chat.conversations import Conversation, Message, text_of
+from planfeed.planner.chat.conversations import TEMPLATE_KWARGS, Conversation, Message, text_of
 from planfeed.planner.chat.probe_delimiters import probe_delimiters
 from planfeed.planner.chat.probe_inputs import (
     QUESTION,
@@ -27,6 +28,7 @@ from planfeed.planner.chat.render import Rendering, compile_template
 from planfeed.planner.chat.response_spans import Delimiters, Response
 
 _RESERVED = ("messages", "add_generation_prompt")
+_VARIANTS_KEPT = 256  # of one template, for records that have variables of their own
 _PREFIX_LENGTH = 64  # A message is searched for in the text by this many of its first characters.
 # A sentinel to stand in for a message's content: digits, which no template changes, ending in its turn.
 _SENTINEL = "7304{:09}"
@@ -63,6 +65,9 @@ class ChatTemplate:
         # As JSON text the variables keep the order of their keys, which `tojson` would write.
         self.digest = digest_of(sources, json.dumps(variables))
         self._variables = {"tools": None, "documents": None, **variables}
+        self._variant = lru_cache(_VARIANTS_KEPT)(
+            lambda changes: ChatTemplate(name, sources, {**variables, **json.loads(changes)})
+        )
         if taken := [key for key in _RESERVED if key in variables]:
             raise PlanfeedError(f"template_kwargs.{taken[0]}: planfeed sets this itself. Leave it out.")
         try:
@@ -87,6 +92,17 @@ class ChatTemplate:
     @property
     def has_stop(self) -> bool:
         return self._behavior.delimiters.has_stop
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "ChatTemplate":
+        """The template under a record's own variables, which override the config's. It is probed anew."""
+        if not variables:
+            return self
+        if taken := [key for key in _RESERVED if key in variables]:
+            raise RecordError(f"`{TEMPLATE_KWARGS}` has {taken[0]!r}, which planfeed sets itself")
+        try:
+            return self._variant(json.dumps(variables, default=str))
+        except PlanfeedError as error:
+            raise RecordError(f"with its `{TEMPLATE_KWARGS}`: {str(error).rstrip('.')}") from None
 
     def apply(self, conversation: Conversation) -> Chat:
         """Render a conversation and find its responses. Raises `RecordError` if the template refuses it."""

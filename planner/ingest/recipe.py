@@ -10,6 +10,7 @@ from planfeed.formats.errors import PlanfeedError, choices
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import Kind, Options, RecordFormat, Wanted
 from planfeed.formats.shards.shard import FIELD_DTYPES
+from planfeed.planner.chat.conversations import FUNCTIONS, TEMPLATE_KWARGS
 from planfeed.planner.chat.loss_mask import Targets
 from planfeed.planner.config.column_patterns import columns_in
 from planfeed.planner.config.inputs import Field, Input
@@ -62,7 +63,15 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
         if self.fields:
             return dict.fromkeys([field.column for field in self.fields], "value")
         roles = [role for role in _ROLES if getattr(self, role)]
-        return {column: _ROLES[role] for role in roles for column in _columns_of(role, getattr(self, role))}
+        named = {column: _ROLES[role] for role in roles for column in _columns_of(role, getattr(self, role))}
+        return named | {column: "optional" for column in self._implied_columns if column not in named}
+
+    @property
+    def _implied_columns(self) -> list[str]:
+        """The columns that a conversation's record may have, and that no key names."""
+        if not self.template:
+            return []
+        return [TEMPLATE_KWARGS, FUNCTIONS] if (self.tools or "").lower() == "tools" else [TEMPLATE_KWARGS]
 
     @property
     def holds_examples(self) -> bool:
@@ -93,7 +102,7 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
         """The `found` columns that the recipe does not read, although their names say that they matter."""
         usual: tuple[str, ...] = ()
         if self.messages:
-            usual = ("tools", "system")
+            usual = ("tools", FUNCTIONS, "system")
         elif self.tokens and not self.masked:
             usual = _USUAL_MASKS
         return [name for name in usual if name in found and name not in self.columns]

@@ -15,6 +15,7 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, RecordError, brief
+from planfeed.formats.plan.ingest_notes import IGNORED_LOSS_FLAGS
 from planfeed.formats.readers.base import Faults, Records
 from planfeed.formats.readers.columnar.arrow_columns import plain_values
 from planfeed.formats.shards.shard import MAX_TOKEN_ID
@@ -22,8 +23,11 @@ from planfeed.planner.chat.chat_tokenizer import ChatTokenizer
 from planfeed.planner.chat.conversations import (
     as_list,
     as_messages,
+    has_ignored_flag,
     is_plain,
     read_conversation,
+    template_kwargs_of,
+    tools_of,
 )
 from planfeed.planner.chat.loss_mask import Example, tokens_and_mask
 from planfeed.planner.chat.template import Chat, ChatTemplate
@@ -116,13 +120,14 @@ def _conversation(
     turns = [turn for name in recipe.messages for turn in as_messages(record[name])]
     if not turns:
         return _Draft([], {})
-    conversation = read_conversation(turns, record.get(recipe.tools or ""), recipe.roles)
+    conversation = read_conversation(turns, tools_of(record, recipe.tools), recipe.roles)
     if recipe.min_prompt is not None and any(each.get("weight") == 0 for each in conversation.messages):
         raise RecordError("a message has `weight: 0`, and `target_prompts` would train on it as a prompt")
-    chat = template.apply(conversation)
+    chat = template.with_variables(template_kwargs_of(record)).apply(conversation)
     texts = (message["content"] if is_plain(message) else str(message) for message in conversation.messages)
     notes = {f"{what}_that_the_chat_template_leaves_out": count for what, count in chat.left_out.items()}
     notes[_SPELLED] = sum(bool(chat_tokenizer.special_pattern.search(text)) for text in texts)
+    notes[IGNORED_LOSS_FLAGS] = sum(not is_plain(it) and has_ignored_flag(it) for it in conversation.messages)
     return _Draft([chat.text], notes, chat)
 
 
