@@ -20,6 +20,8 @@ class RowLayout(ABC):
     is_causal: ClassVar[bool] = False
     # Ingest must make a context and one target of each record.
     separates_context: ClassVar[bool] = False
+    # Ingest must make two sequences of each record, and a step counts its records in place of its targets.
+    holds_pairs: ClassVar[bool] = False
     config_defaults: ClassVar[dict[str, object]] = {}  # of top-level keys
 
     def check_input(self, options: Any) -> None:  # noqa: B027
@@ -83,6 +85,41 @@ class EncoderDecoder(RowLayout):
         )
 
 
+class Preference(RowLayout):
+    """A row holds whole records, each as two neighbouring slices: its chosen sequence, then its rejected one.
+
+    Under `best_fit` they lie side by side. Under `none` a row is one pair, each side of up to `seq_len`.
+    """
+
+    slices_per_record = 2
+    is_causal = True
+    holds_pairs = True
+
+    def check_input(self, options: Any) -> None:
+        if options.too_long == "split":
+            raise ValueError(
+                "`too_long` is split, and with `layout: preference` a pair cannot be split. Use drop, "
+                "truncate or error."
+            )
+
+    def check_stage(self, config: Any, stage: Any, name: str) -> None:
+        _refuse_decoder_start(config)
+        if stage.packing == "concat":
+            raise PlanfeedError(
+                f"Stage {name}: `packing: concat` cuts records, and with `layout: preference` a pair stays "
+                "whole. Use best_fit or none."
+            )
+        if stage.packing != config.stages[0].packing:
+            raise PlanfeedError(
+                f"Stage {name}: its `packing` is {stage.packing}, and the first stage's is "
+                f"{config.stages[0].packing}. With `layout: preference` the two give batches of different "
+                "forms, so set it once, at the top level."
+            )
+
+    def describe(self, config: Any, pad_id: int, recipes: Iterable[dict[str, Any]]) -> Layout:
+        return Layout(kind="preference", pad_id=pad_id, one_pair_a_row=config.stages[0].packing == "none")
+
+
 class Fields(RowLayout):
     """A row holds one record of fixed-size arrays, which counts as one token."""
 
@@ -109,6 +146,7 @@ DEFAULT_LAYOUT = "decoder_only"
 LAYOUTS: dict[str, RowLayout] = {
     "decoder_only": DecoderOnly(),
     "encoder_decoder": EncoderDecoder(),
+    "preference": Preference(),
     "fields": Fields(),
 }
 

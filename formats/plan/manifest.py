@@ -111,16 +111,17 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a plan's rows hold.
 
     `kind` picks the planner's object for the layout (planner/layouts.py) and the executor's collator and
-    outputs. Other code tells layouts apart by `is_packed`, by `sides`, and by whether `fields` is empty.
-    The audits take a layout that is neither packed nor of fields for an encoder-decoder.
+    outputs. Other code tells layouts apart by `is_packed`, `holds_pairs`, `sides`, and whether `fields` is
+    empty. The audits take a layout that is not packed, of pairs or of fields for an encoder-decoder.
     """
 
-    kind: Literal["decoder_only", "encoder_decoder", "fields"]
+    kind: Literal["decoder_only", "encoder_decoder", "preference", "fields"]
     pad_id: int = 0
     # Only an encoder-decoder has these two.
     eos_id: int = 0
     decoder_start_id: int = 0
     fields: list[FieldShape] = []
+    one_pair_a_row: bool = False  # preference pairs under `packing: none`
 
     def shape_key(self, seq_len: int, align: int, batch_columns: BatchColumns | None = None) -> int:
         """A hash of the settings that shape a stage's batches. It omits defaults, so more can be added."""
@@ -134,12 +135,17 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def is_packed(self) -> bool:
         """Whether a row is one array of tokens, in which its slices lie side by side."""
-        return self.kind == "decoder_only"
+        return self.kind == "decoder_only" or (self.holds_pairs and not self.one_pair_a_row)
+
+    @property
+    def holds_pairs(self) -> bool:
+        """Whether slices 2p and 2p + 1 of a row are the chosen and the rejected sequence of one record."""
+        return self.kind == "preference"
 
     @property
     def sides(self) -> int:
-        """How many arrays of `seq_len` positions a row has: a context and a target, or just one."""
-        return 2 if self.kind == "encoder_decoder" else 1
+        """How many arrays of `seq_len` positions a row has: one for each of its two slices, or just one."""
+        return 2 if self.kind == "encoder_decoder" or self.one_pair_a_row else 1
 
     def row_positions(self, seq_len: int) -> int:
         """The most tokens that a row can hold."""

@@ -3,6 +3,7 @@
     shard.json     a `Shard`
     offsets.npy    int64 [records + 1]: record i is tokens offsets[i]:offsets[i + 1] of the payload
     targets.npy    int64 [spans, 2], if masked: the sorted ranges of tokens that are targets
+    sequences.npy  int64, if any record has several sequences: where each but its first starts, sorted
     skipped.jsonl  if any record was bad: one `BadRecord` a line. Those records are empty
     pages.npy      int64 [pages]: the hash of each page of the payload, xor the key of the shard's content
     payload.bin    the tokens, little-endian; absent if the data file itself is the payload
@@ -31,15 +32,17 @@ from planfeed.formats.shards.pages import PAGES, PayloadHasher
 from planfeed.formats.storage.checked_json import read_checked_json, write_checked_json
 from planfeed.formats.storage.digests import file_digest, map_checked
 from planfeed.formats.storage.locations import Location
-from planfeed.formats.storage.npy import NpyFile, NpyWriter
+from planfeed.formats.storage.npy import NpyFile, NpyWriter, npy_header
 from planfeed.formats.storage.retry import CorruptError
 
 FORMAT_VERSION = 1
 SHARD_FILE = "shard.json"
 PAYLOAD = "payload.bin"
+SEQUENCES = "sequences.npy"
 MAX_TOKEN_ID = 2**31 - 1
 _WORTH_A_WRITE = 1 << 16  # bytes
 _HASHES_AT_ONCE = 1 << 16
+_INT64 = np.dtype("<i8")
 FIELD_DTYPES: dict[str, np.dtype[Any]] = {
     "i32": np.dtype("<i4"),
     "i64": np.dtype("<i8"),
@@ -100,10 +103,11 @@ class BadRecord(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Index:
-    """A shard's offsets.npy and targets.npy."""
+    """A shard's offsets.npy, targets.npy and sequences.npy. A file that it lacks gives an empty array."""
 
     offsets: Array
     targets: Array
+    sequence_starts: Array
 
 
 class ShardWriter:
@@ -118,15 +122,30 @@ class ShardWriter:
         self._width = width
         self._dtype = np.dtype("<i4" if masked else "<u2")
         self._targets = NpyWriter(folder / "targets.npy", "<i8", 2) if masked else None
+        self._sequences: NpyWriter | None = None
         self._offsets = NpyWriter(folder / "offsets.npy", "<i8")
         self._offsets.append(np.zeros(1))
         self._payload = _PayloadWriter(folder / PAYLOAD)
 
-    def add(self, lengths: Array, tokens: Array, is_target: Array | None = None) -> None:
-        """Add records whose tokens lie end to end in `tokens`."""
+    def add(
+        self,
+        lengths: Array,
+        tokens: Array,
+        is_target: Array | None = None,
+        sequence_starts: Array | None = None,
+    ) -> None:
+        """Add records whose tokens lie end to end in `tokens`.
+
+        `sequence_starts` are the sorted positions in `tokens` where a record's later sequences start.
+        """
+        ends = np.cumsum(lengths)
+        if sequence_starts is not None and len(sequence_starts):
+            self._sequences = self._sequences or NpyWriter(self._folder / SEQUENCES, "<i8")
+            self._sequences.append(self._tokens + sequence_starts.astype(np.int64))
+            ends = np.concatenate([ends, sequence_starts])
         if self._targets is not None:
             assert is_target is not None
-            self._add_targets(self._targets, np.cumsum(lengths), is_target)
+            self._add_targets(self._targets, ends, is_target)
             tokens = np.where(is_target, tokens, ~tokens.astype(np.int32))
         elif self._dtype.itemsize == 2 and tokens.itemsize > 2 and tokens.max(initial=0) > 0xFFFF:
             self._widen()
@@ -163,7 +182,7 @@ class ShardWriter:
         `meaning` is what the ids stand for, such as a tokenizer's digest. `payload` and the hashes of its
         `pages` are given for a file that is read in place.
         """
-        for writer in filter(None, [self._offsets, self._targets]):
+        for writer in filter(None, [self._offsets, self._targets, self._sequences]):
             writer.finish()
         digests = {p.name: file_digest(p) for p in sorted(self._folder.iterdir()) if p.stem != "payload"}
         hashes: Iterable[Array] | None = None
@@ -172,7 +191,8 @@ class ShardWriter:
             hashes = self._payload.take_hashes()
         elif pages is not None:
             hashes = (pages[at : at + _HASHES_AT_ONCE] for at in range(0, len(pages), _HASHES_AT_ONCE))
-        content = digest_of(payload.digest, payload.width, digests["offsets.npy"], meaning)
+        boundaries = [digests[name] for name in ("offsets.npy", SEQUENCES) if name in digests]
+        content = digest_of(payload.digest, payload.width, *boundaries, meaning)
         shard = Shard(
             content=content,
             origin=origin,
@@ -201,7 +221,7 @@ class ShardWriter:
         return file_digest(self._folder / PAGES)
 
     def _add_targets(self, writer: NpyWriter, ends: Array, is_target: Array) -> None:
-        # Runs break at each record, so the file does not depend on how records were batched.
+        # Runs break at each sequence's end, so the file does not depend on how records were batched.
         joined = np.zeros(len(is_target) + 1, bool)  # token i carries on the run of token i - 1
         joined[1:-1] = is_target[1:] & is_target[:-1]
         joined[ends] = False
@@ -279,10 +299,13 @@ def read_index(folder: Location, shard: Shard) -> Index:
     files = {name: _checked(folder, shard, name) for name in shard.digests}
 
     def view(name: str, *shape: int) -> Array:
-        return NpyFile(folder / name, np.dtype("<i8"), shape, remedy_for(folder)).view(files[name])
+        return NpyFile(folder / name, _INT64, shape, remedy_for(folder)).view(files[name])
 
     targets = view("targets.npy", shard.spans, 2) if shard.masked else np.zeros((0, 2), np.int64)
-    return Index(view("offsets.npy", shard.records + 1), targets)
+    sequence_starts = np.zeros(0, np.int64)
+    if SEQUENCES in files:
+        sequence_starts = view(SEQUENCES, (len(files[SEQUENCES]) - len(npy_header(_INT64, (0,)))) // 8)
+    return Index(view("offsets.npy", shard.records + 1), targets, sequence_starts)
 
 
 def bad_records(folder: Location, shard: Shard) -> Iterator[BadRecord]:

@@ -28,7 +28,7 @@ SHARD_RULES = np.dtype(
 
 def rules_for(shard: Shard, options: Input, layout: RowLayout) -> Array:
     """An array of one `SHARD_RULES`, which refers to the target ranges in the shard's own index."""
-    policy = options.too_long or ("truncate" if shard.masked else "split")
+    policy = options.too_long or ("drop" if layout.holds_pairs else "truncate" if shard.masked else "split")
     lead = 1 if layout.is_causal else 0
     return np.array([(_TOO_LONG_POLICIES.index(policy), lead, shard.masked, 0, shard.spans)], SHARD_RULES)
 

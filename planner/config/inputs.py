@@ -98,7 +98,7 @@ class InputOptions(Settings, frozen=True, kw_only=True):
     columns: list[Name] | None = None
     subsample: Annotated[float, Meta(gt=0, le=1)] | None = None
     holdout_by: Name | None = None
-    layout: Literal["decoder_only", "encoder_decoder"] = "decoder_only"
+    layout: Literal["decoder_only", "encoder_decoder", "preference"] = "decoder_only"
     target_responses: Literal["all", "last"] | None = None
     target_prompts: Name = "none"
     roles: dict[str, Name] = {}

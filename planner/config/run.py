@@ -185,7 +185,7 @@ class Config(Settings, frozen=True, kw_only=True):
     mesh: dict[str, Size] | None = None
     tokenizer: Uri | None = None
     tokenizer_revision: Name | None = None
-    layout: Literal["decoder_only", "encoder_decoder"] = "decoder_only"
+    layout: Literal["decoder_only", "encoder_decoder", "preference"] = "decoder_only"
     fields: Annotated[list[Field], Meta(min_length=1)] | None = None
     pad_id: TokenId | None = None
     decoder_start_id: TokenId | None = None

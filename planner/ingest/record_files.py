@@ -128,7 +128,7 @@ def _write_chunk(
         tokenizer = job.resources.tokenizer
         if recipe.tokenizer and tokenizer and tokenizer.unknown is not None:
             writer.notes["unknown_tokens"] += int((encoded.tokens == tokenizer.unknown).sum())
-        writer.add(encoded.lengths, encoded.tokens, encoded.is_target)
+        writer.add(encoded.lengths, encoded.tokens, encoded.is_target, encoded.sequence_starts)
     else:
         for is_good, rows in encoded.blocks(job.data.room):
             writer.add_rows(is_good, rows)

@@ -28,7 +28,7 @@ from planfeed.tools.text import size
 
 UNFINISHED = "unfinished"
 MARKER = f"{UNFINISHED}/what.txt"
-INDEXES = ("offsets.npy", "targets.npy", "skipped.jsonl")
+INDEXES = ("offsets.npy", "targets.npy", "sequences.npy", "skipped.jsonl")
 
 _PLAN_FILE = re.compile(
     "|".join(

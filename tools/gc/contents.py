@@ -16,7 +16,10 @@ _KEY = "[0-9a-f]{32}"
 _SPREAD_KEY = f"[0-9a-f]{{2}}/{_KEY}"
 # For each folder of a store: the path of a thing in it, and the paths of that thing's files from there.
 KINDS = {
-    "shards": (_SPREAD_KEY, r"/(shard\.json|(offsets|targets|pages)\.npy|skipped\.jsonl|payload\.bin)"),
+    "shards": (
+        _SPREAD_KEY,
+        r"/(shard\.json|(offsets|targets|sequences|pages)\.npy|skipped\.jsonl|payload\.bin)",
+    ),
     "columns": (_SPREAD_KEY, r"/(column\.json|values\.bin)"),
     "tokenizers": (_KEY, r"/tokenizer\.json"),
     "downloads": (_KEY, r"/[^/]+"),

@@ -30,6 +30,8 @@ class Encoded:
     is_target: Array | None  # for each token
     faults: Faults
     notes: Mapping[str, int] = field(default_factory=dict)  # counts of what was changed, for `Shard.notes`
+    # The sorted positions in `tokens` at which a record's second or later sequence starts.
+    sequence_starts: Array | None = None
 
 
 def encode(records: Records, recipe: Recipe, resources: Resources) -> Encoded:
