@@ -194,7 +194,8 @@ def _with_tokenizer(
     wrong = []
     for candidate in names:
         asked_revision = None if url_scheme(candidate) or os.path.exists(candidate) else revision
-        if load_tokenizer(candidate, Path.cwd(), search.storage, asked_revision).digest == digest:
+        tokenizer = load_tokenizer(candidate, Path.cwd(), search.storage, asked_revision)
+        if digest in (tokenizer.digest, tokenizer.file_digest):  # Version 0.1.0 recorded the second.
             return replace(config, tokenizer=candidate, tokenizer_revision=asked_revision)
         wrong.append(candidate)
     remedy = f"Give --tokenizer with the one that the config named {name}."

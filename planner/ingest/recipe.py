@@ -52,7 +52,8 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
     roles: dict[str, str] = {}
     template: str | None = None
     fields: tuple[Field, ...] = ()
-    tokenizer: str | None = None
+    tokenizer: str | None = None  # of tokenizer.json alone, so that fingerprints change only with tokens
+    added_tokens: str | None = None  # the digest of the whole tokenizer, if its settings add tokens
     special_tokens: bool = False  # whether a document's text may spell one
     strip: tuple[int, ...] = ()  # the ids of `strip_tokens`
     after: tuple[int, ...] = ()  # the ids added after each document
@@ -127,7 +128,8 @@ def make_recipe(file: ListedFile, found: Sequence[str] | None, resources: Resour
     if not roles.keys() & _KINDS:
         roles = _recognise(file, found, roles)
     if tokenizer and roles.keys() & {"text", "prompt", "messages"}:
-        roles["tokenizer"] = tokenizer.digest
+        roles["tokenizer"] = tokenizer.file_digest
+        roles["added_tokens"] = tokenizer.digest if tokenizer.changed_tokens else None
     elif roles.keys() & {"text", "messages"}:
         raise PlanfeedError(
             f"{file.path} holds text, so the config needs a `tokenizer`: a hub name, a folder, a "

@@ -20,7 +20,6 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.shard import FORMAT_VERSION, Shard, ShardWriter, read_shard
 from planfeed.formats.shards.store import Store, shard_name
 from planfeed.planner.ingest.job import FileJob, ShardSpec
-from planfeed.planner.ingest.preprocess.function import Preprocess
 from planfeed.planner.ingest.recipe import Recipe, make_recipe
 from planfeed.planner.ingest.versions import SECOND_TRY, with_versions
 
@@ -103,9 +102,8 @@ def _older_key(job: FileJob, origin: str, recipe: dict[str, Any], earlier: Earli
     """The key of the shard that older code made of this file and its settings, if the input had one."""
     if not earlier.contents:
         return None
-    preprocess = job.resources.preprocess(job.file.settings)
     if not earlier.find_key(origin, [recipe | SECOND_TRY, recipe]):
-        older = _at_every_version(recipe, preprocess)
+        older = _at_every_version(recipe, job)
         if key := earlier.find_key(origin, (old | retry for old in older for retry in (SECOND_TRY, {}))):
             return key
 
@@ -114,19 +112,33 @@ def _older_key(job: FileJob, origin: str, recipe: dict[str, Any], earlier: Earli
         without_columns = with_versions(msgspec.to_builtins(make_recipe(job.file, None, job.resources)))
     except PlanfeedError:
         return None
-    key = earlier.find_key(origin, _at_every_version(without_columns, preprocess))
+    key = earlier.find_key(origin, _at_every_version(without_columns, job))
     if key and _use(job.store, key) and _has_only_bad_records(read_shard(job.store.folder(key))):
         return key
     return None
 
 
-def _at_every_version(recipe: Mapping[str, Any], preprocess: Preprocess | None) -> Iterator[dict[str, Any]]:
+def _at_every_version(recipe: Mapping[str, Any], job: FileJob) -> Iterator[dict[str, Any]]:
     """A recipe as any release may have recorded it, with each combination of versions up to today's."""
     latest = recipe.get("versions", {})
-    unversioned = [{key: value for key, value in recipe.items() if key != "versions"}]
-    if preprocess:
-        unversioned.append(unversioned[0] | {"preprocess": preprocess.digest_without_imports})
+    today = {key: value for key, value in recipe.items() if key != "versions"}
+    unversioned = [today, _as_first_released(today, job)]
     for numbers in itertools.product(*(range(1, version + 1) for version in latest.values())):
         versions = {name: number for name, number in zip(latest, numbers, strict=True) if number > 1}
         for plain in unversioned:
             yield plain | {"versions": versions} if versions else plain
+
+
+def _as_first_released(recipe: Mapping[str, Any], job: FileJob) -> dict[str, Any]:
+    """A recipe as version 0.1.0 recorded it, which saw less of `preprocess` and of a tokenizer's settings."""
+    settings = job.file.settings
+    old = {key: value for key, value in recipe.items() if key != "added_tokens"}
+    if preprocess := job.resources.preprocess(settings):
+        old["preprocess"] = preprocess.digest_without_imports
+    if tokenizer := job.resources.tokenizer:
+        if settings.bos is True and not tokenizer.bos and "before" in old:
+            old["before"] = [tokenizer.released.named_bos]
+        if settings.eos is None or settings.eos is True:
+            ends = {"after": [tokenizer.released.eos], "eos": tokenizer.released.eos}
+            old |= {key: value for key, value in ends.items() if key in old}
+    return old

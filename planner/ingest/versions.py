@@ -7,15 +7,13 @@ bad records or notes. Stores then make those shards anew, and a run in flight ke
 from collections.abc import Mapping
 from typing import Any
 
-from planfeed.planner.config.column_patterns import is_pattern
-
 VERSIONS = {
     # Encoders.
     "documents": 1,  # `text`
     "tokens": 1,  # `tokens`, unless the file is read in place
     "examples": 1,  # `prompt` and `response`, `turns`, and `messages`
     "conversations": 2,  # `messages` alone: chat templates, and what is a target in their text
-    "patterns": 2,  # a `prompt` with {columns} in it
+    "prompts": 2,  # `prompt` and `response` alone
     "fields": 1,
     "xtuner_ranges": 1,
     # What several encoders use.
@@ -48,7 +46,7 @@ SECOND_TRY = {"second_try": 1}
 _USED_FOR = {
     "text": ["documents"],
     "tokens": ["tokens"],
-    "prompt": ["examples"],
+    "prompt": ["examples", "prompts"],
     "turns": ["examples"],
     "messages": ["examples", "conversations"],
     "fields": ["fields"],
@@ -66,8 +64,6 @@ def raised_versions(*names: str) -> dict[str, int]:
 def with_versions(recipe: Mapping[str, Any], *, in_place: bool = False) -> dict[str, Any]:
     """A recipe as a shard records it, with the versions of the code that would follow it today."""
     encoders = [] if in_place else [name for key in _USED_FOR if recipe.get(key) for name in _USED_FOR[key]]
-    if is_pattern(recipe.get("prompt", "")):
-        encoders.append("patterns")
     versions = raised_versions(recipe["format"], *encoders)
     plain = {key: value for key, value in recipe.items() if key != "versions"}
     return plain | {"versions": versions} if versions else plain

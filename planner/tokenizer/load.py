@@ -4,12 +4,12 @@ import itertools
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -19,17 +19,25 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.settings import Storage
-from planfeed.planner.chat.char_to_token import Encode, vocabulary_of
+from planfeed.planner.chat.char_to_token import Encode
 from planfeed.planner.chat.chat_tokenizer import ChatTokenizer, byte_chat_tokenizer, make_chat_tokenizer
 from planfeed.planner.chat.template_files import templates_in
 from planfeed.planner.tokenizer.files import MAIN, SETTINGS, TokenizerFiles, read_tokenizer
 from planfeed.planner.tokenizer.long_texts import Cost, within_memory
+from planfeed.planner.tokenizer.settings import (
+    LISTED_TOKENS,
+    Json,
+    changed_tokens,
+    find_eos,
+    heeded_settings,
+    named_token,
+    with_tokens,
+)
 from planfeed.planner.tokenizer.special_text import SpecialText
 
 _IS_1X = hasattr(tokenizers.Tokenizer, "compile")
 _ENCODINGS_PER_COPY = 64
 _BYTES_EOS = 256  # of the tokenizer `bytes`, whose other ids are the bytes themselves
-_USUAL_EOS = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]"}
 
 # Takes texts, and whether to add special tokens. Returns the library's encodings.
 _EncodeBatch = Callable[[list[str], bool], list[Any]]
@@ -44,17 +52,27 @@ class TokenizerFacts(msgspec.Struct, frozen=True):
     eos: int | None
 
 
+class Released(NamedTuple):
+    """The ids that version 0.1.0 took from the first settings file to name them, which its shards record."""
+
+    named_bos: int | None
+    eos: int | None
+
+
 @dataclass(frozen=True)
 class Tokenizer:
     digest: str  # a hash of everything that decides the ids
+    file_digest: str  # of tokenizer.json alone. It differs from `digest` only with `changed_tokens`.
     encode: Encode  # Text that spells a special token stays text.
     load_chat_tokenizer: Callable[[], ChatTokenizer]
     bos: tuple[int, ...]  # what the tokenizer itself puts before a text
     named_bos: int | None  # the BOS that its settings name, whether or not it adds one
     eos: int | None
     pad: int | None
+    released: Released
     after: tuple[int, ...] = ()  # what the tokenizer itself puts after a text
     files: TokenizerFiles | None = None
+    changed_tokens: Sequence[Json] = ()  # the added tokens that the settings files add to tokenizer.json
     unknown: int | None = None  # the id for text that the vocabulary cannot spell
     special_text: SpecialText = field(default_factory=SpecialText)
 
@@ -62,10 +80,19 @@ class Tokenizer:
     def facts(self) -> TokenizerFacts:
         return TokenizerFacts(self.digest, self.files.revision if self.files else None, self.pad, self.eos)
 
+    @property
+    def saved_files(self) -> dict[str, bytes]:
+        """The fewest files that load as a tokenizer with this digest, by name. tokenizer.json is the last."""
+        assert self.files
+        main = {MAIN: self.files.contents[MAIN]}
+        listed = {LISTED_TOKENS: {token["id"]: token for token in self.changed_tokens}}
+        return {SETTINGS[0]: json.dumps(listed).encode(), **main} if self.changed_tokens else main
+
     def load_decoder(self) -> Callable[[list[int]], str]:
         if self.files is None:
             return _decode_bytes
-        loaded = tokenizers.Tokenizer.from_str(json.dumps(_read_json(self.files, MAIN)))
+        spec = with_tokens(_read_json(self.files, MAIN), self.changed_tokens)
+        loaded = tokenizers.Tokenizer.from_str(json.dumps(spec))
         return partial((loaded.compile() if _IS_1X else loaded).decode, skip_special_tokens=False)
 
 
@@ -76,25 +103,41 @@ def load_tokenizer(name: str, base: Path, storage: Storage, revision: str | None
 def make_tokenizer(files: TokenizerFiles | None) -> Tokenizer:
     """The tokenizer that these files describe. Without files, it is `bytes`."""
     if files is None:
-        chat_tokenizer = partial(byte_chat_tokenizer, _encode_bytes)
         return Tokenizer(
-            "bytes", _encode_bytes, chat_tokenizer, bos=(), named_bos=None, eos=_BYTES_EOS, pad=None
+            digest="bytes",
+            file_digest="bytes",
+            encode=_encode_bytes,
+            load_chat_tokenizer=partial(byte_chat_tokenizer, _encode_bytes),
+            bos=(),
+            named_bos=None,
+            eos=_BYTES_EOS,
+            pad=None,
+            released=Released(None, _BYTES_EOS),
         )
-    file = files.path
-    spec = _read_json(files, MAIN)
-    spec.update(truncation=None, padding=None)  # These would silently cut and pad documents.
-    if isinstance(spec.get("model"), dict) and spec["model"].get("dropout"):
-        raise PlanfeedError(f"{file} sets BPE dropout, which makes its ids random. Set `dropout` to null.")
+    in_file = _read_json(files, MAIN) | {"truncation": None, "padding": None}  # These would cut and pad.
+    if isinstance(in_file.get("model"), dict) and in_file["model"].get("dropout"):
+        raise PlanfeedError(
+            f"{files.path} sets BPE dropout, which makes its ids random. Set `dropout` to null."
+        )
+    settings = {name: _read_json(files, name) for name in SETTINGS if name in files.contents}
+    heeded = heeded_settings(settings)
     try:
+        changed = changed_tokens(in_file, heeded)
+        spec = with_tokens(in_file, changed)
         encode_batch = _batch_encoder(json.dumps(_with_specials_unspellable(spec)), special_as_text=True)
         before, after = _added_around(encode_batch)
     except Exception as error:  # The library raises plain `Exception`.
-        raise PlanfeedError(f"tokenizer: {file} is not a tokenizer that can be loaded: {error}") from error
+        raise PlanfeedError(
+            f"tokenizer: {files.path} is not a tokenizer that can be loaded: {error}"
+        ) from error
 
-    settings = {name: _read_json(files, name) for name in SETTINGS if name in files.contents}
-    bos, eos, pad = (_named_token(role, [*settings.values()], spec) for role in ("bos", "eos", "pad"))
-    if eos is None:
-        eos = _guess_eos(spec, after)
+    as_listed = list(settings.values())
+    by_priority = [*reversed(heeded), *as_listed]
+    bos = named_token("bos", by_priority, spec)
+    eos = find_eos(by_priority, spec, after)
+    released = Released(named_token("bos", as_listed, in_file), find_eos(as_listed, in_file, after))
+    # Any id will do for padding, and a fingerprint covers it. So it stays the one that it was in 0.1.0.
+    pad = named_token("pad", as_listed, in_file)
 
     cost = _memory_cost(spec)
     spec_text = json.dumps(spec)  # The closure below keeps it, and text is far smaller than the dicts.
@@ -103,27 +146,32 @@ def make_tokenizer(files: TokenizerFiles | None) -> Tokenizer:
         encode_special = _batch_encoder(spec_text, special_as_text=False)
         with_special = within_memory(partial(_encode, encode_special), cost)
         named_ids = {"bos_token": before[0] if bos is None and len(before) == 1 else bos, "eos_token": eos}
-        templates = templates_in(files.contents, files.path_of, settings.get(SETTINGS[0], {}))
-        return make_chat_tokenizer(with_special, json.loads(spec_text), templates, settings, named_ids)
+        templates = templates_in(files.contents, files.path_of, heeded[0])
+        return make_chat_tokenizer(with_special, json.loads(spec_text), templates, heeded, named_ids)
 
-    encode = within_memory(partial(_encode, encode_batch), cost)
     model = spec["model"]
     unk_settings = {"unk_token": model.get("unk_token"), "unk_token_id": model.get("unk_id")}
-    unknown = _named_token("unk", [unk_settings], spec)
-    if unknown in (bos, eos):  # Each BOS or EOS that planfeed adds would be counted as unknown text.
-        unknown = None
-    special = SpecialText(each["content"] for each in spec.get("added_tokens") or [] if each.get("special"))
+    unknown = named_token("unk", [unk_settings], spec)
+    file_digest = digest_of(in_file)
     return Tokenizer(
-        digest_of(spec), encode, load_chat_tokenizer, before, bos, eos, pad, after, files, unknown, special
+        digest=digest_of(spec) if changed else file_digest,
+        file_digest=file_digest,
+        encode=within_memory(partial(_encode, encode_batch), cost),
+        load_chat_tokenizer=load_chat_tokenizer,
+        bos=before,
+        named_bos=bos,
+        eos=eos,
+        pad=released.eos if pad is None else pad,
+        released=released,
+        after=after,
+        files=files,
+        changed_tokens=changed,
+        # Each BOS or EOS that planfeed adds would be counted as unknown text.
+        unknown=None if unknown in (bos, eos) else unknown,
+        special_text=SpecialText(
+            token["content"] for token in spec.get("added_tokens") or [] if token.get("special")
+        ),
     )
-
-
-def _guess_eos(spec: dict[str, Any], after: tuple[int, ...]) -> int | None:
-    """An EOS that no settings file names: the last id added to a text, or the only one of a usual name."""
-    if after:
-        return after[-1]
-    usual = [token["id"] for token in spec.get("added_tokens") or [] if token["content"] in _USUAL_EOS]
-    return usual[0] if len(usual) == 1 else None
 
 
 def _memory_cost(spec: dict[str, Any]) -> Cost:
@@ -256,24 +304,6 @@ def _added_around(encode: _EncodeBatch) -> tuple[tuple[int, ...], tuple[int, ...
         if whole == added[:cut] + plain + added[cut:]:
             return added[:cut], added[cut:]
     return (), added
-
-
-def _named_token(role: str, settings: list[dict[str, Any]], spec: dict[str, Any]) -> int | None:
-    """The id of the `eos`, `bos`, `pad` or `unk` token, from the first settings file that gives it."""
-    vocabulary = vocabulary_of(spec)
-    added = {token["content"]: token["id"] for token in spec.get("added_tokens") or []}
-    for values in settings:
-        token = values.get(f"{role}_token")
-        number = values.get(f"{role}_token_id")
-        if isinstance(token, dict):
-            token = token.get("content")
-        if isinstance(token, str):
-            number = added.get(token, vocabulary.get(token))
-        if isinstance(number, list) and number:  # A model may stop at several.
-            number = number[0]
-        if isinstance(number, int) and number >= 0:
-            return number
-    return None
 
 
 def _read_json(files: TokenizerFiles, name: str) -> dict[str, Any]:

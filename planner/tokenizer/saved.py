@@ -12,14 +12,15 @@ from planfeed.planner.tokenizer.load import Tokenizer, load_tokenizer
 
 
 def save_tokenizer(tokenizer: Tokenizer, store: Store) -> None:
-    """Copy tokenizer.json into the store, unless it is there already or the store is read-only."""
+    """Copy a tokenizer into the store, unless it is there already or the store is read-only."""
     if not tokenizer.files:
         return
     store.use([tokenizer_name(tokenizer.digest)])
     folder = store.root / tokenizer_name(tokenizer.digest)
     if not (folder / MAIN).is_file():
         with suppress(PlanfeedError), store.publishing(folder, MAIN) as draft:
-            (draft / MAIN).write_bytes(tokenizer.files.contents[MAIN])
+            for name, content in tokenizer.saved_files.items():
+                (draft / name).write_bytes(content)
 
 
 def tokenizer_of(plan: Plan, asked: str | None) -> Tokenizer | None:

@@ -77,7 +77,7 @@ KINDS = [
     ({"text": "a b"}, {}, {"documents", "tokenizer"}),
     ({"tokens": [1, 2]}, {}, {"tokens"}),
     ({"tokens": [1, 2]}, {"preprocess": "mine:same"}, {"tokens", "preprocess"}),
-    ({"prompt": "a", "response": "b"}, {}, {"examples", "tokenizer"}),
+    ({"prompt": "a", "response": "b"}, {}, {"examples", "prompts", "tokenizer"}),
     (
         {"messages": CHAT},
         {"chat_template": "t.jinja", "eos": True},

@@ -46,7 +46,8 @@ def copy_plan_and_store(plan: Plan, output: Output, progress: Progress) -> None:
     in_parallel(lambda column: _copy_column(plan, column, output), columns, _FILES_AT_ONCE)
     tokenizer = tokenizer_of(plan, None) if has_saved_tokenizer(plan) else None
     if tokenizer and tokenizer.files:
-        output.write(f"store/tokenizers/{tokenizer.digest}/{MAIN}", tokenizer.files.contents[MAIN])
+        for name, content in tokenizer.saved_files.items():
+            output.write(f"store/tokenizers/{tokenizer.digest}/{name}", content)
 
 
 def has_saved_tokenizer(plan: Plan) -> bool:

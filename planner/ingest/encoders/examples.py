@@ -34,6 +34,7 @@ from planfeed.planner.chat.template import Chat, ChatTemplate
 from planfeed.planner.config.column_patterns import columns_in, fill, is_pattern
 from planfeed.planner.ingest.encoders.documents import Encoded, tokenize
 from planfeed.planner.ingest.recipe import Recipe
+from planfeed.planner.tokenizer.continuation import continuation
 
 _SPELLED = "messages_that_spell_a_special_token"
 _NO_TOKENS = np.zeros(0, np.int64)
@@ -66,6 +67,8 @@ def encode_examples(
     encoded = [(_NO_TOKENS, _NO_TARGETS)] * records.count
     for position, segments in _tokenized(drafts, chat_tokenizer, faults):
         with _recording_fault(faults, position):
+            if recipe.prompt and not recipe.encoder_decoder and chat_tokenizer and chat_tokenizer.adds_space:
+                segments = _with_continued_response(drafts[position], segments, chat_tokenizer)
             example = _example(segments, drafts[position].chat, chat_tokenizer)
             encoded[position] = tokens_and_mask(example, recipe)
             notes.update(drafts[position].notes)
@@ -193,6 +196,17 @@ def _tokenized(
         segments = [next(encoded) if isinstance(segment, str) else segment for segment in draft.segments]
         if position not in faults:
             yield position, segments
+
+
+def _with_continued_response(
+    draft: _Draft, segments: list[Array], chat_tokenizer: ChatTokenizer
+) -> list[Array]:
+    """A tokenized prompt and response, without the space that the tokenizer put before the response."""
+    prompt, response = draft.segments
+    if not (isinstance(response, str) and len(segments[0])):
+        return segments
+    prompt_text = prompt if isinstance(prompt, str) else ""
+    return [segments[0], continuation(chat_tokenizer.encode, prompt_text, response, segments[1])]
 
 
 def _example(segments: list[Array], chat: Chat | None, chat_tokenizer: ChatTokenizer | None) -> Example:

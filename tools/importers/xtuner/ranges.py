@@ -131,7 +131,7 @@ def _shard_of_ranges(
                 token_ranges[number] = lengths[position], lengths[position] + len(tokens[-1])
                 lengths[position] += len(tokens[-1])
             writer.add(lengths, np.concatenate(tokens))
-        writer.finish(ingested.shard.origin, recipe, tokenizer.digest)
+        writer.finish(ingested.shard.origin, recipe, tokenizer.file_digest)
     folder = corpus.store.folder(key)
     return dataclasses.replace(ingested, key=key, folder=folder, shard=read_shard(folder)), token_ranges
 
