@@ -37,7 +37,7 @@ _PLAN_FILE = re.compile(
             r"(unfinished/)?tokens/\d{6,}\.bin",
             *(r"store/shards/\w\w/\w+/" + re.escape(name) for name in (SHARD_FILE, *INDEXES)),
             *(r"store/columns/\w\w/\w+/" + re.escape(name) for name in (COLUMN_FILE, VALUES)),
-            r"store/tokenizers/\w+/tokenizer\.json",
+            r"store/tokenizers/\w+/tokenizer(_config)?\.json",
         ]
     )
 )

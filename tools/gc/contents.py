@@ -21,7 +21,7 @@ KINDS = {
         r"/(shard\.json|(offsets|targets|sequences|pages)\.npy|skipped\.jsonl|payload\.bin)",
     ),
     "columns": (_SPREAD_KEY, r"/(column\.json|values\.bin)"),
-    "tokenizers": (_KEY, r"/tokenizer\.json"),
+    "tokenizers": (_KEY, r"/tokenizer(_config)?\.json"),
     "downloads": (_KEY, r"/[^/]+"),
     "drafts": (rf"\.planfeed-draft-[0-9a-f]{{8}}-{_KEY}", r"/.+"),
     "memos": (_SPREAD_KEY, r""),
