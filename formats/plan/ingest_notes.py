@@ -14,6 +14,8 @@ DOUBLED_ENDS = "documents_that_spell_the_bos_or_eos_that_is_added"
 
 # From rendering conversations.
 IGNORED_LOSS_FLAGS = "messages_whose_loss_flag_is_ignored"
+LOST_REASONING = "responses_that_lose_their_reasoning"
+UNWRITTEN_REASONING = "earlier_reasonings_that_the_chat_template_leaves_out"
 
 # From choosing the files of a named data set.
 READ_ONCE = "repeated_files_of_the_card_read_once"
@@ -38,6 +40,8 @@ _REMEDIES = {
     SPECIAL_AS_TEXT: "It stays plain text. If the token is meant, set `special_tokens: true`",
     DOUBLED_ENDS: "They have it twice. Set `bos` or `eos` to false, or list its id in `strip_tokens`",
     IGNORED_LOSS_FLAGS: "A flag can only turn a response's loss on or off. For prompts, set `target_prompts`",
+    LOST_REASONING: "The chat template drops it from past turns. To train on it, set `split_turns: true`",
+    UNWRITTEN_REASONING: "To train on them, set `chat_template` to one that writes reasoning",
     READ_ONCE: "To see a file more often, give it an input of its own with `repeat`",
     READ_WHOLE: "Set `records: line` to read them as `datasets` does, or `records: file` to keep this",
     IN_NO_SPLIT: "To read them, list the data in `files`",

@@ -101,6 +101,7 @@ class InputOptions(Settings, frozen=True, kw_only=True):
     layout: Literal["decoder_only", "encoder_decoder", "preference"] = "decoder_only"
     target_responses: Literal["all", "last"] | None = None
     target_prompts: Name = "none"
+    split_turns: bool = False
     roles: dict[str, Name] = {}
     chat_template: Name | None = None
     template_kwargs: dict[str, Any] = {}
@@ -180,7 +181,23 @@ class Input(SharedInputOptions, frozen=True, kw_only=True):
             raise ValueError(
                 f"`target_prompts` is {self.target_prompts!r}. Give none, all, or length>=N with N above 0."
             )
+        if self.split_turns:
+            self._check_split_turns()
         LAYOUTS[self.layout].check_input(self)
+
+    def _check_split_turns(self) -> None:
+        if self.fields:
+            raise ValueError("`fields` hold no conversations, so `split_turns` does not apply. Leave it out.")
+        if self.layout != "decoder_only":
+            raise ValueError(
+                f"with `layout: {self.layout}` only the last turn is a target, so `split_turns` does not "
+                "apply. Leave it out."
+            )
+        if self.target_prompts != "none":
+            raise ValueError(
+                "`split_turns` repeats earlier turns as prompts, and `target_prompts` "
+                "would train on every copy. Keep one of the two."
+            )
 
     @staticmethod
     def expand(given: ConfigValue) -> dict[str, ConfigValue]:

@@ -51,6 +51,7 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
     turns: str | None = None
     roles: dict[str, str] = {}
     template: str | None = None
+    split_turns: bool = False
     fields: tuple[Field, ...] = ()
     tokenizer: str | None = None  # of tokenizer.json alone, so that fingerprints change only with tokens
     added_tokens: str | None = None  # the digest of the whole tokenizer, if its settings add tokens
@@ -136,6 +137,11 @@ def make_recipe(file: ListedFile, found: Sequence[str] | None, resources: Resour
             "tokenizer.json, or `bytes`."
         )
     recipe = replace(recipe, **roles)
+    if settings.split_turns and found is not None and not recipe.messages:
+        raise PlanfeedError(
+            f"{file.path} holds no conversations, so `split_turns` does not apply. Set it only on the "
+            "sources or inputs that do."
+        )
     if recipe.holds_examples:
         return _with_targets(recipe, file, resources)
     if LAYOUTS[settings.layout].separates_context:
@@ -175,7 +181,9 @@ def _with_targets(recipe: Recipe, file: ListedFile, resources: Resources) -> Rec
                 f"{file.path}: the chat template ends the last response with no stop token, so the model "
                 "would not learn to stop. Set `eos` to true or an id to add one, or to false to do without."
             )
-        recipe = replace(recipe, template=template.digest, roles=settings.roles)
+        recipe = replace(
+            recipe, template=template.digest, roles=settings.roles, split_turns=settings.split_turns
+        )
     prompts = settings.target_prompts
     return replace(
         recipe,

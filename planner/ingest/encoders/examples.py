@@ -5,7 +5,7 @@ and each gets its loss mask.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -31,6 +31,7 @@ from planfeed.planner.chat.conversations import (
 )
 from planfeed.planner.chat.loss_mask import Example, tokens_and_mask
 from planfeed.planner.chat.template import Chat, ChatTemplate
+from planfeed.planner.chat.turns import render_sequences
 from planfeed.planner.config.column_patterns import columns_in, fill, is_pattern
 from planfeed.planner.ingest.encoders.documents import Encoded, tokenize
 from planfeed.planner.ingest.recipe import Recipe
@@ -45,9 +46,9 @@ _NO_TARGETS = np.zeros(0, bool)
 class _Draft:
     """A record that is ready for the tokenizer."""
 
-    segments: list[str | Array]  # alternating prompts and responses, or one rendered conversation
+    segments: list[str | Array]  # alternating prompts and responses, or the texts of `chats`
     notes: Mapping[str, int]
-    chat: Chat | None = None
+    chats: Sequence[Chat] = ()  # a conversation's sequences
 
 
 def encode_examples(
@@ -64,17 +65,26 @@ def encode_examples(
                 record = {name: values[position] for name, values in columns.items()}
                 drafts[position] = _draft(record, recipe, chat_tokenizer, template)
 
-    encoded = [(_NO_TOKENS, _NO_TARGETS)] * records.count
+    sequences: list[list[tuple[Array, Array]]] = [[] for _ in range(records.count)]
     for position, segments in _tokenized(drafts, chat_tokenizer, faults):
         with _recording_fault(faults, position):
             if recipe.prompt and not recipe.encoder_decoder and chat_tokenizer and chat_tokenizer.adds_space:
                 segments = _with_continued_response(drafts[position], segments, chat_tokenizer)
-            example = _example(segments, drafts[position].chat, chat_tokenizer)
-            encoded[position] = tokens_and_mask(example, recipe)
+            examples = _examples(segments, drafts[position].chats, chat_tokenizer)
+            sequences[position] = [tokens_and_mask(example, recipe) for example in examples]
             notes.update(drafts[position].notes)
-    lengths = np.array([len(tokens) for tokens, _ in encoded], np.int64)
-    tokens, is_target = map(np.concatenate, zip((_NO_TOKENS, _NO_TARGETS), *encoded, strict=True))
-    return Encoded(lengths, tokens, is_target, faults, notes)
+    return joined(sequences, faults, notes)
+
+
+def joined(
+    records: Sequence[Sequence[tuple[Array, Array]]], faults: Faults, notes: Mapping[str, int]
+) -> Encoded:
+    """A batch of records, each given as the tokens and the loss mask of its sequences."""
+    sequences = [sequence for record in records for sequence in record]
+    tokens, is_target = map(np.concatenate, zip((_NO_TOKENS, _NO_TARGETS), *sequences, strict=True))
+    starts = np.cumsum([0, *(len(ids) for ids, _ in sequences)], dtype=np.int64)
+    firsts = np.cumsum([0, *map(len, records)])  # each record's first sequence, and then the end
+    return Encoded(np.diff(starts[firsts]), tokens, is_target, faults, notes, np.delete(starts, firsts))
 
 
 @contextmanager
@@ -126,12 +136,16 @@ def _conversation(
     conversation = read_conversation(turns, tools_of(record, recipe.tools), recipe.roles)
     if recipe.min_prompt is not None and any(each.get("weight") == 0 for each in conversation.messages):
         raise RecordError("a message has `weight: 0`, and `target_prompts` would train on it as a prompt")
-    chat = template.with_variables(template_kwargs_of(record)).apply(conversation)
+    chats, notes = render_sequences(
+        template.with_variables(template_kwargs_of(record)),
+        conversation,
+        split=recipe.split_turns,
+        last_only=recipe.last_only or recipe.encoder_decoder,
+    )
     texts = (message["content"] if is_plain(message) else str(message) for message in conversation.messages)
-    notes = {f"{what}_that_the_chat_template_leaves_out": count for what, count in chat.left_out.items()}
     notes[_SPELLED] = sum(bool(chat_tokenizer.special_pattern.search(text)) for text in texts)
     notes[IGNORED_LOSS_FLAGS] = sum(not is_plain(it) and has_ignored_flag(it) for it in conversation.messages)
-    return _Draft([chat.text], notes, chat)
+    return _Draft([chat.text for chat in chats], notes, chats)
 
 
 def _side(given: str, record: Mapping[str, Any]) -> str | Array:
@@ -209,15 +223,21 @@ def _with_continued_response(
     return [segments[0], continuation(chat_tokenizer.encode, prompt_text, response, segments[1])]
 
 
-def _example(segments: list[Array], chat: Chat | None, chat_tokenizer: ChatTokenizer | None) -> Example:
-    """Join a draft's tokenized segments, and find its responses among the tokens."""
-    tokens = np.concatenate([_NO_TOKENS, *segments])
-    if chat is None:
-        ends = list(accumulate(map(len, segments)))
-        ranges = zip(ends[::2], ends[1::2], strict=True)  # from each prompt's end to its response's
-        responses = [[(start, end)] if start < end else [] for start, end in ranges]
-        return Example(tokens, responses, ends_in_response=bool(segments))
-    assert chat_tokenizer
+def _examples(
+    segments: list[Array], chats: Sequence[Chat], chat_tokenizer: ChatTokenizer | None
+) -> list[Example]:
+    """A draft's sequences, from its tokenized segments."""
+    if chats:
+        assert chat_tokenizer
+        return [_chat_example(*each, chat_tokenizer) for each in zip(segments, chats, strict=True)]
+    ends = list(accumulate(map(len, segments)))
+    ranges = zip(ends[::2], ends[1::2], strict=True)  # from each prompt's end to its response's
+    responses = [[(start, end)] if start < end else [] for start, end in ranges]
+    return [Example(np.concatenate([_NO_TOKENS, *segments]), responses, ends_in_response=bool(segments))]
+
+
+def _chat_example(tokens: Array, chat: Chat, chat_tokenizer: ChatTokenizer) -> Example:
+    """Find a rendered conversation's responses among its tokens."""
     character_ranges = [each for response in chat.responses for each in response]
     token_ranges = iter(chat_tokenizer.locator.token_ranges(chat.text, tokens, character_ranges))
     responses = [[next(token_ranges) for _ in response] for response in chat.responses]
