@@ -215,7 +215,8 @@ class Loader(PicklesAsArguments):
     def shape_of(self, number: int) -> tuple[int, int]:
         """The rows and `seq_len` of a batch, before any trimming, flattening or context split."""
         scheduled = self._schedule.batch(_below("batch", number, len(self)))
-        return scheduled.rows, scheduled.stage.seq_len
+        sides = 2 if self._plan.manifest.layout.one_pair_a_row else 1
+        return sides * scheduled.rows, scheduled.stage.seq_len
 
     def __len__(self) -> int:
         """The number of this rank's batches in the whole plan, wherever the start point is."""

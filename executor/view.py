@@ -51,6 +51,7 @@ __all__ = [
     "warm_cache",
 ]
 
+_PAIR_SIDES = np.array(["chosen", "rejected"])
 _SLICES_AT_ONCE = 1 << 19
 _CHECKING_THREADS = 3
 _DICTS_AT_ONCE = 1 << 12
@@ -128,12 +129,20 @@ class PlanView:
         }
 
     def slice_coordinates(self, block: StepBlock, slices: Array) -> dict[str, Array]:
-        """As `row_coordinates`, for some slices, with the column where each starts under right padding."""
+        """As `row_coordinates`, for some slices, with the column where each starts under right padding.
+
+        A slice of a preference pair also has its `side`.
+        """
+        layout = self.plan.manifest.layout
         rows = block.rows_of(slices)
-        # An encoder-decoder's context and target each start an array of their own.
-        is_packed = self.plan.manifest.layout.is_packed
-        columns = _columns(block, slices, rows) if is_packed else np.zeros(len(slices), np.int64)
-        return {**self.row_coordinates(block, rows), "column": columns}
+        coordinates = self.row_coordinates(block, rows)
+        coordinates["column"] = _columns(block, slices, rows) if layout.is_packed else np.zeros_like(rows)
+        if layout.holds_pairs:
+            is_rejected = slices % 2
+            coordinates["side"] = _PAIR_SIDES[is_rejected]
+            if layout.one_pair_a_row:
+                coordinates["batch_row"] += is_rejected * self.split(block.first_step).micro_batch_size
+        return coordinates
 
     def check_fingerprint(self) -> None:
         """Check every row's checksum, and compute the fingerprint again from the rows. Raises on damage."""
@@ -269,7 +278,7 @@ def shared_steps(a: Plan, b: Plan) -> int:
     return bisect.bisect_left(range(min(a.manifest.steps, b.manifest.steps)), True, key=differs)
 
 
-def as_dicts(columns: dict[str, Array]) -> Iterator[dict[str, int]]:
+def as_dicts(columns: dict[str, Array]) -> Iterator[dict[str, Any]]:
     """A dict for each line of a table. They are made a few at a time, as they take far more memory."""
     for first in range(0, max(map(len, columns.values())), _DICTS_AT_ONCE):
         lists = (column[first : first + _DICTS_AT_ONCE].tolist() for column in columns.values())

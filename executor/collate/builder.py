@@ -22,6 +22,7 @@ from planfeed.formats.plan.row_block import RowBlock
 
 _COLLATORS: dict[str, Callable[[Layout, Collection[str], BatchOptions], Collator]] = {
     "decoder_only": PackedCollator,
+    "preference": PackedCollator,
     "encoder_decoder": EncoderDecoderCollator,
     "fields": FieldCollator,
 }
@@ -46,6 +47,7 @@ class BatchBuilder:
         self._collator = _COLLATORS[manifest.layout.kind](manifest.layout, collated, options)
         self._dtype = options.dtype
         self._ranks = ranks
+        self._stacks_sides = manifest.layout.one_pair_a_row
         # A batch lacks the columns that only other stages have.
         columns = {name for stage in manifest.stages for name in stage.batch_columns}
         self._names_in_stage = {
@@ -88,3 +90,5 @@ class BatchBuilder:
                 arrays[name] = ids = block.samples[slices, SHARD : RECORD + 1].astype(self._dtype)
                 if self._dtype == np.int32 and ids.min(initial=0) < 0:
                     raise PlanfeedError(f"record_ids of step {scheduled.step:,} need dtype=int64.")
+            if self._stacks_sides:  # Slices follow the batch's rows: all the chosen, then all the rejected.
+                arrays[name] = np.concatenate([arrays[name][::2], arrays[name][1::2]])

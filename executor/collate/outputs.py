@@ -5,12 +5,12 @@ builder.py makes those that have a value for each slice or step, in every layout
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from planfeed.executor.collate.options import BatchOptions
 from planfeed.formats.common.values import names_in, one_of
-from planfeed.formats.plan.manifest import Manifest
+from planfeed.formats.plan.manifest import Layout, Manifest
 
 
 @dataclass(frozen=True)
@@ -60,20 +60,34 @@ ENCODER_DECODER_OUTPUTS = {
     **_OF_EVERY_LAYOUT,
 }
 
-# By `Layout.kind`. The layout of fields has no table, since each plan names its own fields.
-_OUTPUTS_OF_LAYOUT = {"decoder_only": PACKED_OUTPUTS, "encoder_decoder": ENCODER_DECODER_OUTPUTS}
+
+def _outputs_of_pairs(*defaults: str) -> dict[str, Output]:
+    outputs = PACKED_OUTPUTS | {"completion_mask": Output("position")}
+    return {name: replace(output, is_default=name in defaults) for name, output in outputs.items()}
+
+
+PACKED_PAIR_OUTPUTS = _outputs_of_pairs("input_ids", "labels", "position_ids", "slice_id")
+PAIR_OUTPUTS = _outputs_of_pairs("input_ids", "attention_mask", "completion_mask")  # what TRL's trainers take
+
+
+def outputs_of(layout: Layout) -> dict[str, Output]:
+    """A layout's table. Each plan of fields names its own."""
+    match layout.kind:
+        case "decoder_only":
+            return PACKED_OUTPUTS
+        case "preference":
+            return PACKED_PAIR_OUTPUTS if layout.is_packed else PAIR_OUTPUTS
+        case "encoder_decoder":
+            return ENCODER_DECODER_OUTPUTS
+        case "fields":
+            names = [*(field.name for field in layout.fields), "row_mask"]
+            return dict.fromkeys(names, Output("row", is_default=True))
 
 
 def offered_outputs(manifest: Manifest) -> dict[str, Output]:
     """The outputs of a plan. A field hides a common output of the same name."""
-    layout = manifest.layout
-    if layout.fields:
-        names = [*(field.name for field in layout.fields), "row_mask"]
-        outputs = dict.fromkeys(names, Output("row", is_default=True))
-    else:
-        outputs = _OUTPUTS_OF_LAYOUT[layout.kind]
     columns = (name for stage in manifest.stages for name in stage.batch_columns)
-    outputs = outputs | dict.fromkeys(columns, Output("slice", is_default=True))
+    outputs = outputs_of(manifest.layout) | dict.fromkeys(columns, Output("slice", is_default=True))
     return outputs | {name: output for name, output in _OF_EVERY_LAYOUT.items() if name not in outputs}
 
 

@@ -1,4 +1,7 @@
-"""Batches of packed tokens, for decoder-only models."""
+"""Batches for decoder-only models: of packed tokens, or of preference pairs.
+
+B rows of one pair each give a batch of 2B rows, with all the chosen sequences first.
+"""
 
 import math
 from collections.abc import Collection
@@ -7,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from planfeed.executor.collate.options import TRIM_MULTIPLE, BatchOptions, round_up
-from planfeed.executor.collate.outputs import PACKED_OUTPUTS
+from planfeed.executor.collate.outputs import outputs_of
 from planfeed.executor.collate.packed_kernel import PLANES, FillOptions, fill
 from planfeed.executor.read.reader import Reader
 from planfeed.executor.schedule import ScheduledBatch
@@ -19,6 +22,13 @@ class PackedCollator:
     """Allocates the chosen outputs, and has one kernel call fill them."""
 
     def __init__(self, layout: Layout, names: Collection[str], options: BatchOptions) -> None:
+        if layout.holds_pairs:
+            options.refuse("preference pairs, whose loss needs whole sequences", "context_split")
+        if layout.one_pair_a_row and options.flatten:
+            raise PlanfeedError(
+                "flatten= does not apply to pairs under `packing: none`, whose sides are told apart by their "
+                "rows. Leave it out, or plan with `packing: best_fit`."
+            )
         if options.context_split and "labels" in names:
             raise PlanfeedError(
                 "A model that shifts `labels` after a context split gets wrong targets at each cut. "
@@ -27,15 +37,18 @@ class PackedCollator:
         if options.flatten:
             options.refuse("flattened batches, which have no padding", "padding_side", "trim")
         self._options = options
+        self._outputs = outputs = outputs_of(layout)
+        self._sides = layout.sides
         self._shape_varies = options.trim or options.flatten
         fill_options = FillOptions(
             flattens=int(options.flatten),
             pads_left=int(options.padding_side == "left"),
+            sides=layout.sides,
             pad_id=layout.pad_id,
             ignore_index=int(options.ignore_index),
         )
         self._fill_options = tuple(fill_options)
-        self._aliases = {name: source for name in names if (source := PACKED_OUTPUTS[name].alias_of)}
+        self._aliases = {name: source for name in names if (source := outputs[name].alias_of)}
 
         needed = {"input_ids", *names, *self._aliases.values()}
         self._plane_names = [name for name in PLANES if name in needed]
@@ -49,8 +62,9 @@ class PackedCollator:
     def arrays(self, reader: Reader, scheduled: ScheduledBatch) -> dict[str, Any]:
         options = self._options
         stage = scheduled.stage
+        all_rows = self._sides * scheduled.rows  # before any flattening
         rows, width = (
-            self._fitted_shape(reader, scheduled) if self._shape_varies else (scheduled.rows, stage.seq_len)
+            self._fitted_shape(reader, scheduled) if self._shape_varies else (all_rows, stage.seq_len)
         )
         planes = np.empty((len(self._plane_names), rows, width), options.dtype)
         arrays: dict[str, Any] = {}
@@ -60,7 +74,7 @@ class PackedCollator:
         if self._needs_loss_mask:
             arrays["loss_mask"] = loss_mask = np.empty((rows, width), np.float32)
         if self._needs_source_id:
-            arrays["source_id"] = source_id = np.empty(scheduled.rows, options.dtype)
+            arrays["source_id"] = source_id = np.empty(all_rows, options.dtype)
         if self._needs_segments:
             cu_seqlens = np.empty(rows * width + 1, np.int32)  # room for a segment at every position
             cu_seqlens[0] = 0
@@ -84,7 +98,7 @@ class PackedCollator:
         if options.context_split:
             kept = options.context_split.kept_positions(width, cu_seqlens)
             for name, array in arrays.items():
-                if PACKED_OUTPUTS[name].per == "position":
+                if self._outputs[name].per == "position":
                     arrays[name] = array.take(kept).reshape(rows, -1)
         for alias, source in self._aliases.items():  # transformers takes int32 arrays and plain integers.
             array = arrays[source]
@@ -100,4 +114,4 @@ class PackedCollator:
         if options.flatten:  # A batch of empty rows keeps some padding, since models need a token.
             return 1, round_up(max(1, int(lengths.sum())), multiple)
         longest = round_up(int(lengths.max(initial=1)), math.lcm(multiple, TRIM_MULTIPLE))
-        return scheduled.rows, min(longest, scheduled.stage.seq_len)
+        return self._sides * scheduled.rows, min(longest, scheduled.stage.seq_len)

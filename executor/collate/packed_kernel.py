@@ -29,13 +29,25 @@ from planfeed.formats.plan.row_block import RowBlock
 
 # The outputs with an integer for each position are the planes of one array. A plane's kind is its index
 # here. The ids are always needed, and are the first plane.
-PLANES = ("input_ids", "labels", "position_ids", "shift_labels", "attention_mask", "sequence_id", "slice_id")
-_IDS, _LABELS, _POSITIONS, _SHIFT_LABELS, _ATTENTION_MASK, _SEQUENCE_ID, _SLICE_ID = range(len(PLANES))
+PLANES = (
+    "input_ids",
+    "labels",
+    "position_ids",
+    "shift_labels",
+    "attention_mask",
+    "completion_mask",
+    "sequence_id",
+    "slice_id",
+)
+_IDS, _LABELS, _POSITIONS, _SHIFT_LABELS, _ATTENTION, _COMPLETION, _SEQUENCE_ID, _SLICE_ID = range(
+    len(PLANES)
+)
 
 
 class FillOptions(NamedTuple):
     flattens: int  # 1 puts all rows end to end, and pads only the last
     pads_left: int  # 0 or 1
+    sides: int  # 2 gives each row's first slice a row of its own, and then each row's second
     pad_id: int
     ignore_index: int
 
@@ -48,9 +60,13 @@ def _fill_plane(
     if kind == _POSITIONS:
         for i in range(len(out)):
             out[i] = i
-    elif kind == _ATTENTION_MASK:
+    elif kind == _ATTENTION:
         for i in range(len(out)):
             out[i] = i < tokens
+    elif kind == _COMPLETION:
+        for i in range(len(out)):
+            out[i] = ids[i] >= 0
+        out[0] = 0  # as in the labels
     elif kind == _SEQUENCE_ID:
         _fill_with(out, sequence_id)
     elif kind == _SLICE_ID:
@@ -101,7 +117,7 @@ def fill(
 ) -> tuple[int, int]:
     """Fill `planes`, which are of these `kinds`, and the other outputs that are not empty.
 
-    Of the batch's `rows`, those beyond the request's are empty. The result is the number of segments.
+    Of each side's `rows`, those beyond the request's are empty. The result is the number of segments.
     """
     block = RowBlock(*block_values)
     request = Request(*request_values)
@@ -115,11 +131,17 @@ def fill(
     first_slice = block.boundaries[request.first_row]
     last_slice = block.boundaries[request.last_row]
     segments = end = int64(0)  # With a literal here, helpers would be compiled twice.
-    for row in range(rows):
-        row_in_block = request.first_row + row
+    slices_per_side = (last_slice - first_slice) // options.sides
+    for row in range(options.sides * rows):
+        side = int64(row >= rows)
+        row_in_block = request.first_row + row - side * rows
         first = last = last_slice
         if row_in_block < request.last_row:
             first, last = block.boundaries[row_in_block], block.boundaries[row_in_block + 1]
+        if options.sides == 2 and first < last:
+            if last - first != 2:
+                return BAD_ROW, row_in_block
+            first, last = first + side, first + side + 1
         out_row = 0 if options.flattens else row
         if not options.flattens:
             end = int64(0)
@@ -153,7 +175,7 @@ def fill(
             sequence_id = slice_id = int64(-1)
             if is_slice:
                 sequence_id = segments if options.flattens else i - first
-                slice_id = i - first_slice
+                slice_id = side * slices_per_side + (i - first_slice) // options.sides
             for plane in range(1, len(kinds)):
                 out = planes[plane, out_row, start:end]
                 _fill_plane(kinds[plane], ids, tokens, sequence_id, slice_id, options.ignore_index, out)

@@ -39,7 +39,10 @@ class RowReader:
         return self._plan.manifest.layout.row_positions(scheduled.stage.seq_len)
 
     def row_lengths(self, scheduled: ScheduledBatch) -> Array:
-        """The positions that each row of a batch fills, including the gaps that `align` leaves."""
+        """The positions that each row of a batch fills, including the gaps that `align` leaves.
+
+        A row with two sides has a length for each.
+        """
         self.hash_rows(scheduled)  # The rows must be checked before they are used as indexes.
         block = self._block_with(scheduled)
         first_row = scheduled.first_row - block.first_row
@@ -48,11 +51,13 @@ class RowReader:
         slices = block.samples[boundaries[0] : boundaries[-1]].astype(np.int64)
         align = scheduled.stage.align
         aligned_lengths = (slices[:, END] - slices[:, START] + align - 1) // align * align
+        if self._plan.manifest.layout.sides > 1:
+            return np.asarray(aligned_lengths)
         ends = np.cumsum(np.append(0, aligned_lengths))
         return np.asarray(np.diff(ends[boundaries - boundaries[0]]))
 
     def loss_tokens(self, scheduled: ScheduledBatch) -> int:
-        """The targets of a batch's whole step.
+        """The targets of a batch's whole step, or its preference pairs.
 
         Call this after `Reader.run`, which checks the step's checksum, and before handing the batch over.
         """

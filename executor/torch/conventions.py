@@ -1,7 +1,7 @@
 """Batches under the names and in the shapes that each trainer takes. Nothing here imports torch."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ class Convention:
     options: Mapping[str, Any] = field(default_factory=dict)
     arrange: Callable[[_Arrays], _Arrays] = dict
     trainer_keys: tuple[str, ...] = ()  # keys that `arrange` makes, which no extra output may replace
+    pair_outputs: tuple[str, ...] = ()  # its outputs for packed preference pairs, if it can take them
     ravels: bool = False  # whether the trainer takes a batch's positions in one dimension
 
     def check_extra(self, extra_outputs: Iterable[str]) -> None:
@@ -87,6 +88,8 @@ CONVENTIONS = {
         {"outputs": ("input_ids", "labels", "position_ids", "seq_idx", *_FLASH_INPUTS), "flatten": True},
         _for_transformers,
         trainer_keys=("use_cache",),
+        # Given `labels`, a model would compute a loss that teaches it the rejected answers too.
+        pair_outputs=("input_ids", "shift_labels", "position_ids", "slice_id", "seq_idx", *_FLASH_INPUTS),
     ),
     "megatron": Convention(
         # Megatron's labels must all be token ids. Only `loss_mask` says which of them count.
@@ -126,4 +129,12 @@ def convention_of(trainer: str | None, plan: PathLike, options: Mapping[str, Any
             f"trainer={trainer!r} arranges packed tokens, and {plan} is a plan of {layout.kind} batches, "
             "which need no arranging. Leave it out."
         )
-    return CONVENTIONS[trainer]
+    convention = CONVENTIONS[trainer]
+    if not layout.holds_pairs:
+        return convention
+    if not convention.pair_outputs:
+        raise PlanfeedError(
+            f"{plan} is a plan of preference pairs, and the loss of trainer={trainer!r} would teach the "
+            "rejected answers too. Leave it out, and compute a loss for each pair from `slice_id`."
+        )
+    return replace(convention, options={**convention.options, "outputs": convention.pair_outputs})

@@ -20,7 +20,7 @@ CELL = np.dtype("<i8")
 OUTPUT_NAMES = frozenset(
     {"input_ids", "labels", "position_ids", "shift_labels", "attention_mask", "sequence_id", "loss_mask"}
     | {"cu_seqlens", "max_seqlen", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
-    | {"seq_idx", "decoder_input_ids", "decoder_attention_mask", "row_mask", "source_id"}
+    | {"seq_idx", "decoder_input_ids", "decoder_attention_mask", "row_mask", "source_id", "completion_mask"}
     | {"slice_id", "slice_source", "record_ids", "step", "ends_step", "loss_tokens", "loss_scale"}
 )
 

@@ -112,7 +112,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     `kind` picks the planner's object for the layout (planner/layouts.py) and the executor's collator and
     outputs. Other code tells layouts apart by `is_packed`, `holds_pairs`, `sides`, and whether `fields` is
-    empty. The audits take a layout that is not packed, of pairs or of fields for an encoder-decoder.
+    empty.
     """
 
     kind: Literal["decoder_only", "encoder_decoder", "preference", "fields"]

@@ -58,3 +58,11 @@ def rebuild_batch(rows, shards, *arguments, **options):
     batch["slice_source"] = [shards[shard][0] for row in rows for shard, *_ in row]
     batch["record_ids"] = [[shard, record] for row in rows for shard, record, *_ in row]
     return batch | {"cu_seqlens": [0, *np.cumsum(lengths).tolist()], "max_seqlen": max(lengths)}
+
+
+def rebuild_pairs(rows, shards, *arguments, packing, **options):
+    """A batch of preference pairs. Unpacked, each sequence has a row, and the chosen ones come first."""
+    if packing == "none":
+        rows = [row[:1] for row in rows] + [row[1:] for row in rows]
+    batch = rebuild_batch(rows, shards, *arguments, **options)
+    return batch | {"completion_mask": [[int(label != X) for label in row] for row in batch["labels"]]}
