@@ -16,6 +16,7 @@ from planfeed.formats.plan.directory import Plan
 from planfeed.formats.shards.shard import ColumnType
 from planfeed.formats.storage.npy import NpyWriter
 from planfeed.planner.explain import check_stored
+from planfeed.tools.audit.info import splits_turns
 from planfeed.tools.audit.record_columns import RecordColumns, column_types, record_keys
 from planfeed.tools.audit.tables import name_column, write_parquet
 from planfeed.tools.output_kinds import PACKS, TABLE
@@ -117,6 +118,11 @@ def _write_xtuner(view: PlanView, folder: Path) -> XTunerSettings:
     stages = plan.manifest.stages
     shapes = {(stage.seq_len, stage.align, run.global_batch_size) for stage in stages for run in stage.spans}
     (seq_len, align, batch_size), *others = shapes
+    if plan.manifest.layout.holds_pairs or splits_turns(plan.manifest):
+        raise PlanfeedError(
+            "XTuner makes one sequence of each record, so it cannot take preference pairs or `split_turns`. "
+            "Export this plan --to parquet."
+        )
     if others or align > 1 or batch_size % ranks or not plan.manifest.layout.is_packed:
         raise PlanfeedError(
             "XTuner takes packed tokens with one seq_len, one batch size that the data ranks divide, and no "

@@ -50,6 +50,11 @@ def info(manifest: Manifest) -> dict[str, Any]:
     return {**msgspec.to_builtins(manifest), "cache_bytes": manifest.cache_bytes}
 
 
+def splits_turns(manifest: Manifest) -> bool:
+    sources = manifest.settings["sources"].values()
+    return any(each.get("split_turns") for source in sources for each in source["inputs"])
+
+
 def mesh_text(mesh: dict[str, int]) -> str:
     return " x ".join(f"{name} {count}" for name, count in mesh.items())
 

@@ -11,6 +11,7 @@ from planfeed.executor import Batch
 from planfeed.executor.view import PlanView, StepBlock, as_dicts, loader_of
 from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.common.parallel import threaded_map
+from planfeed.formats.plan.manifest import Layout
 from planfeed.planner.explain import tokenizer_of
 from planfeed.tools.audit.record_columns import RecordColumns, record_keys
 from planfeed.tools.audit.runs import Runs, runs_of
@@ -61,7 +62,8 @@ def show(
                 slices = _slices(view, block, where["row"], batch, decode)
                 yield {**where, "slices": [each | {"columns": next(columns)} for each in slices]}
 
-    return {"step": step, "stage": first.stage, "loss_tokens": first.loss_tokens, "rows": rows()}
+    pairs = {"pairs": first.loss_tokens} if view.plan.manifest.layout.holds_pairs else {}
+    return {"step": step, "stage": first.stage, "loss_tokens": first.loss_tokens, **pairs, "rows": rows()}
 
 
 def _slices(
@@ -71,30 +73,39 @@ def _slices(
     layout = view.plan.manifest.layout
     sources = list(view.plan.manifest.sources)
     numbers = np.arange(block.boundaries[row], block.boundaries[row + 1])
-    first_columns = view.slice_coordinates(block, numbers)["column"].tolist()
-    for side, (number, column) in enumerate(zip(numbers, first_columns, strict=True)):
+    places = as_dicts(view.slice_coordinates(block, numbers))
+    for in_row, (number, place) in enumerate(zip(numbers, places, strict=True)):
         shard, record, start, end = block.samples[number].tolist()
         line = view.plan.shard(shard)
         found = {
             "source": sources[block.sources[number]],
             "file": line.file,
             "record": record,
+            **({"side": place["side"]} if layout.holds_pairs else {}),
             "start": start,
             "end": end,
         }
         if layout.fields:
             yield {**found, "fields": {each.name: _as_values(batch[each.name])[0] for each in layout.fields}}
             continue
-        columns = slice(column, column + end - start)
-        if layout.is_packed:
-            ids = batch["input_ids"][0, columns]
-            is_target = batch["labels"][0, columns] >= 0
-        else:  # An encoder-decoder's row is a context, and then a target.
-            ids = batch["labels" if side else "input_ids"][0, columns]
-            is_target = np.full(len(ids), bool(side))
+        column = place["column"]
+        ids, is_target = (each[column : column + end - start] for each in _tokens_of(layout, batch, in_row))
         targets = runs_of(is_target)
         found |= {"column": column, "tokens": ids.tolist(), "targets": targets, "repeats": _repeats(ids)}
         yield found | _as_text(ids.tolist(), targets, decode)
+
+
+def _tokens_of(layout: Layout, batch: Batch, in_row: int) -> tuple[Array, Array]:
+    """The ids of the array that holds a slice of a batch's only row, and which of them are targets."""
+    match layout.kind:
+        case "preference" if layout.one_pair_a_row:
+            return batch["input_ids"][in_row], batch["completion_mask"][in_row] == 1
+        case "decoder_only" | "preference":
+            return batch["input_ids"][0], batch["labels"][0] >= 0
+        case "encoder_decoder":  # a context, and then a target
+            ids = batch["labels" if in_row else "input_ids"][0]
+            return ids, np.full(len(ids), bool(in_row))
+    raise AssertionError(f"The layout {layout.kind} has no case in _tokens_of.")
 
 
 def _as_values(values: Array) -> Any:

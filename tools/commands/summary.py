@@ -41,9 +41,10 @@ def _imbalance_lines(manifest: Manifest) -> list[str]:
 
 def _summary(manifest: Manifest) -> str:
     empty = f" ({manifest.empty_rows:,} empty)" if manifest.empty_rows else ""
+    records = "pairs" if manifest.layout.holds_pairs else "records"
     lines = [
         f"fingerprint  {manifest.fingerprint}",
-        f"steps        {manifest.steps:,}, with {manifest.records / manifest.steps:,.1f} records a step",
+        f"steps        {manifest.steps:,}, with {manifest.records / manifest.steps:,.1f} {records} a step",
         f"rows         {manifest.rows:,}{empty}",
         f"tokens       {manifest.tokens:,}, of which {manifest.targets:,} are targets",
         f"padding      {manifest.padding:.3%}",

@@ -19,7 +19,7 @@ from planfeed.formats.plan.checksums import END, SHARD, START
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.key_collisions import KeyCollisionGuard
 from planfeed.formats.plan.payloads import PayloadFile, Payloads
-from planfeed.formats.shards.shard import read_index
+from planfeed.formats.shards.shard import SEQUENCES, read_index
 from planfeed.tools.audit.locate.ngrams import Patterns, search
 from planfeed.tools.audit.locate.spill import spill
 from planfeed.tools.audit.record_columns import record_keys
@@ -42,7 +42,22 @@ def matches_in(plan: Plan, patterns: Patterns) -> Array:
         if count > 2 * _MOST_MATCHES:  # Some may have been found twice.
             found = [_distinct(found)]
             count = len(found[0])
-    return _distinct(found)
+    return _within_sequences(plan, _distinct(found))
+
+
+def _within_sequences(plan: Plan, matches: Array) -> Array:
+    """Leave out the matches that run from one sequence of a record into the next: no model sees those."""
+    shards, firsts = np.unique(matches[:, 0] >> 32, return_index=True)
+    kept = [matches[:0]]
+    for number, found in zip(shards.tolist(), np.split(matches, firsts)[1:], strict=True):
+        folder, shard = plan.described_shard(plan.shard(number))
+        if SEQUENCES in shard.digests:
+            index = read_index(folder, shard)
+            starts, ends = found[:, 1:3].T + index.offsets[found[:, 0] & 0xFFFFFFFF]
+            first, last = np.searchsorted(index.sequence_starts, [starts, ends - 1], side="right")
+            found = found[first == last]
+        kept.append(found)
+    return np.concatenate(kept)
 
 
 def _distinct(found: list[Array]) -> Array:

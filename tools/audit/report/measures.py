@@ -110,12 +110,21 @@ def _period_edges(manifest: Manifest) -> Array:
 
 
 def record_lengths(plan: Plan) -> Lengths | None:
-    """The lengths of all records in the plan's files, or None if the store lacks a shard."""
+    """The lengths of all records in the plan's files, or None if the store lacks a shard.
+
+    A record's sequences are measured apart, as each must fit `seq_len`, except those of a packed pair.
+    """
+    layout = plan.manifest.layout
     lengths = Lengths(whole_sources(plan.manifest))
     line_of = {plan.manifest.listed_as(name): number for name, number in _line_numbers(lengths.lines).items()}
 
     def offsets_of(line: ShardLine) -> Array | None:
-        return read_index(*plan.described_shard(line)).offsets if plan.shard_folder(line).exists() else None
+        if not plan.shard_folder(line).exists():
+            return None
+        index = read_index(*plan.described_shard(line))
+        if not len(index.sequence_starts) or (layout.holds_pairs and layout.is_packed):
+            return index.offsets
+        return np.sort(np.concatenate([index.offsets, index.sequence_starts]))
 
     shards = plan.lines()
     with threaded_map(offsets_of, shards, _READING_THREADS) as indexes:

@@ -172,17 +172,24 @@ def _lengths(
         yield tag("p", f"Every record has the same shape: {shapes}.")
         return
     if records:
-        sides = "" if manifest.layout.is_packed else ", context and target together"
-        yield tag(
-            "p",
-            f"All records in the files, planned or not, before any is cut{sides}. Empty ones are left out.",
-        )
+        which = f"All records in the files, planned or not, before any is cut{_measured_as(manifest)}"
+        yield tag("p", f"{which}. Empty ones are left out.")
     else:
         yield tag("p", tag("strong", _NO_STORE))
     lengths = records or timeline.slices
     colour_of = {line.name: css for line, css in zip(timeline.lines, colours, strict=True)}
     line_colours = [colour_of.get(line.name, "rest") for line in lengths.lines]
     yield from _histograms(manifest, lengths, "records" if records else "slices", line_colours)
+
+
+def _measured_as(manifest: Manifest) -> str:
+    """How `record_lengths` measures a record of several parts."""
+    layout = manifest.layout
+    if layout.holds_pairs:
+        return ", with a pair's two sequences " + ("together" if layout.is_packed else "apart")
+    if layout.kind == "encoder_decoder":
+        return ", context and target together"
+    return ", with each sequence of `split_turns` by itself" if info.splits_turns(manifest) else ""
 
 
 def _histograms(manifest: Manifest, lengths: Lengths, noun: str, colours: list[str]) -> Iterator[Element]:

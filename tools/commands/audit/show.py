@@ -41,7 +41,8 @@ def command(
     if as_json:
         print_json(shown)
         return
-    click.echo(f"step {step:,} of stage {printable(shown['stage'])}: {shown['loss_tokens']:,} targets")
+    count = counted(shown["pairs"], "pair") if "pairs" in shown else f"{shown['loss_tokens']:,} targets"
+    click.echo(f"step {step:,} of stage {printable(shown['stage'])}: {count}")
     brackets = _BRACKETS if _can_print("".join(_BRACKETS)) else _ASCII_BRACKETS
     for row in shown["rows"]:
         click.echo("\n".join(_lines(row, brackets)))
@@ -59,6 +60,8 @@ def _lines(row: dict[str, Any], brackets: tuple[str, str]) -> Iterator[str]:
     yield "\n" + click.style(where + ("" if row["slices"] else ", empty"), bold=True)
     for shown in row["slices"]:
         origin = printable(f"{shown['source']}  {shown['file']}  record {shown['record']}")
+        if "side" in shown:
+            origin += f"  {shown['side']}"
         stored = columns_text(shown["columns"])
         if "fields" in shown:
             yield f"  {click.style(origin + stored, fg='cyan')}"
