@@ -96,8 +96,8 @@ def as_messages(value: Any) -> list[Any]:
 
 
 def text_of(message: Message) -> str:
-    content = message.get("content", "")
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def is_plain(message: Message) -> bool:

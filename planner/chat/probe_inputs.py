@@ -26,6 +26,8 @@ from planfeed.planner.chat.render import Rendering
 
 # Takes messages and whether to add the generation prompt. Raises `RecordError` if the template fails.
 Render = Callable[[Sequence[Message], bool], Rendering]
+# Puts a probe conversation in a form that the template accepts.
+AsProbe = Callable[[Sequence[Message]], list[Message]]
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,9 @@ class MessageFormat:
     takes_object_arguments: bool = False  # a tool call's arguments as a dict
     takes_text_arguments: bool = False  # a tool call's arguments as JSON text
     needs_content: bool = False  # Without `content` beside them, it omits tool calls or their stop token.
+    needs_null_content: bool = False  # It writes tool calls only if `content` is null.
     drops_calls: bool = False  # It writes only one of a message's tool calls.
+    needs_thinking_part: bool = False  # It writes reasoning only from a part of the type `thinking`.
 
     @property
     def takes_calls(self) -> bool:
@@ -63,6 +67,12 @@ class MessageFormat:
                 message["content"] = text_of(message)
         elif "content" in message and not self.takes_text:
             message["content"] = [{"type": "text", "text": message["content"]}]
+        if self.needs_null_content and "tool_calls" in message:
+            if text_of(message).strip():
+                raise RecordError("has text and tool calls, and the chat template would write only the text")
+            message["content"] = None
+        elif self.needs_thinking_part and message.get("reasoning_content"):
+            message["content"] = _with_thinking_part(message["reasoning_content"], text_of(message))
         return message
 
     def _convert_call(self, call: Message) -> Message:
@@ -81,9 +91,13 @@ class MessageFormat:
         return outer | {"function": function | {"arguments": arguments}}
 
 
+def _with_thinking_part(reasoning: str, text: str) -> list[Message]:
+    return [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text}]
+
+
 # Sentinel words for probes. They are digits, so no template contains them or changes their case.
-SYSTEM, QUESTION, ANSWER, SECOND_QUESTION, SECOND_ANSWER, ARGUMENT, RESULT = (
-    f"7304{n}9158" for n in range(7)
+SYSTEM, QUESTION, ANSWER, SECOND_QUESTION, SECOND_ANSWER, ARGUMENT, RESULT, REASONING, MARK = (
+    f"7304{n}9158" for n in range(9)
 )
 TOOL_NAME = "look_up"
 TOOLS = [
@@ -118,6 +132,20 @@ def tool_exchange(*arguments: object) -> list[Message]:
     return [{"role": "assistant", "tool_calls": calls}, *results]
 
 
+CHAT = [
+    make_message("user", QUESTION),
+    make_message("assistant", ANSWER),
+    make_message("user", SECOND_QUESTION),
+    make_message("assistant", SECOND_ANSWER),
+]
+REASONED_CHAT = [
+    each | {"reasoning_content": REASONING, "thinking": REASONING} if each["role"] == "assistant" else each
+    for each in CHAT
+]
+TOOL_CHAT = [CHAT[0], *tool_exchange({"word": ARGUMENT})]
+TOOL_CHAT[1]["call_as_text"] = ARGUMENT
+
+
 def probe_message_format(render: Render) -> MessageFormat:
     """Probe the forms of content, and then those of tool calls."""
 
@@ -129,7 +157,16 @@ def probe_message_format(render: Render) -> MessageFormat:
 
     takes_parts = writes(lambda text: [{"type": "text", "text": text}])
     takes_text = writes(str) or not takes_parts  # Text is the default if neither works.
-    return _probe_tool_calls(render, MessageFormat(takes_text, takes_parts))
+    content_only = MessageFormat(takes_text, takes_parts)
+
+    def writes_reasoning(answer: Message) -> bool:
+        text = _text_or_empty(render, [content_only.convert(CHAT[0]), answer])
+        return REASONING in text and ANSWER in text
+
+    if takes_parts and not writes_reasoning(content_only.convert(REASONED_CHAT[1])):
+        answer = make_message("assistant", _with_thinking_part(REASONING, ANSWER))
+        content_only = replace(content_only, needs_thinking_part=writes_reasoning(answer))
+    return _probe_tool_calls(render, content_only)
 
 
 def _probe_tool_calls(render: Render, content_only: MessageFormat) -> MessageFormat:
@@ -146,7 +183,7 @@ def _probe_tool_calls(render: Render, content_only: MessageFormat) -> MessageFor
     def writes_call(message_format: MessageFormat, arguments: object) -> bool:
         text = with_calls(message_format, arguments)
         # The faults to look for are JSON that is encoded twice, and Python's own spelling of a dict.
-        return ARGUMENT in text and f'\\"{ARGUMENT}' not in text and "{'word'" not in text
+        return ARGUMENT in text and f'\\"{ARGUMENT}' not in text and str(as_object) not in text
 
     def score(message_format: MessageFormat) -> tuple[bool, int]:
         """Whether the call is written, and how many stops are. A lower count shows that one is missing."""
@@ -161,12 +198,13 @@ def _probe_tool_calls(render: Render, content_only: MessageFormat) -> MessageFor
     as_text = json.dumps(as_object)
     # A format that accepts both kinds of arguments passes each probe to the template unconverted.
     permissive = replace(content_only, takes_object_arguments=True, takes_text_arguments=True)
-    found = max(permissive, replace(permissive, needs_content=True), key=score)  # The first wins a tie.
-    found = replace(
-        found,
-        takes_object_arguments=writes_call(found, as_object),
-        takes_text_arguments=writes_call(found, as_text),
-    )
+    forms = permissive, replace(permissive, needs_content=True), replace(permissive, needs_null_content=True)
+    found = max(forms, key=score)  # The first wins a tie.
+    takes_objects = writes_call(found, as_object)
+    # Some templates copy JSON text as it is, and write an object in a syntax of their own.
+    is_same_call = not takes_objects or with_calls(found, as_text) == with_calls(found, as_object)
+    takes_text = writes_call(found, as_text) and is_same_call
+    found = replace(found, takes_object_arguments=takes_objects, takes_text_arguments=takes_text)
     if not found.takes_calls:
         return content_only
     return replace(found, drops_calls=with_calls(found, as_object, as_object).count(ARGUMENT) == 1)

@@ -1,7 +1,6 @@
-r"""Finds the character ranges of the responses in a rendered conversation.
+r"""Finds the responses of a conversation the fast way: in one rendering, from what was written for each.
 
-A response is what the model would have to write: all that the template writes for an assistant's message,
-from the end of the generation prompt through the stop token. Take this rendering of two messages:
+The rule is that of inference.py. Take this rendering of two messages:
 
     <user>Hi<end>\n<assistant>Hello<end>\n
                    |header    |    |stop|trailer
@@ -9,93 +8,92 @@ from the end of the generation prompt through the stop token. Take this renderin
 
 render.py reports that characters 14 to 36 were written for the assistant's message. probe_delimiters.py has
 learned the template's header, stop and trailer. With the header and the trailer cut off, the response is
-25 to 35:
-
->>> text = "<user>Hi<end>\n<assistant>Hello<end>\n"
->>> passage = Passage(14, 36, iteration=2, is_assistant=True, is_tagged=False, outer_iteration=0)
->>> headers = Headers(usual=("<assistant>",), after_tool=(), at_start=())
->>> delimiters = Delimiters(headers, stop="<end>", trailers=("\n",))
->>> delimiters.find_responses(Rendering(text, [passage]), [{"role": "user"}, {"role": "assistant"}])
-[[(25, 35)]]
->>> text[25:35]
-'Hello<end>'
+25 to 35. A response that does not have the usual header gets its start from inference.py.
 
 If the template has {% generation %} tags, a response is instead what they enclose, and its stop.
 """
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
-from planfeed.formats.errors import RecordError, brief
+from planfeed.formats.errors import RecordError
 from planfeed.planner.chat.conversations import Message
+from planfeed.planner.chat.inference import Inference, Range, Start, follow
 from planfeed.planner.chat.render import Passage, Rendering
+from planfeed.planner.chat.stops import NEXT_TAG
 
-Range: TypeAlias = tuple[int, int]  # half-open
 # A response has several ranges if the template writes a tool's result inside it, and none if it is no target.
 Response: TypeAlias = list[Range]
 
-TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"  # the usual spellings of a special token: <end> or [END]
-NEXT_TAG = re.compile(rf"\s*(?:{TAG})")
-
 
 @dataclass(frozen=True)
-class Headers:
-    """The texts that may open an assistant's message. In each tuple, the first that matches counts."""
+class Header:
+    """What stands between the start of what is written for a message, and the start of its response."""
 
-    usual: tuple[str, ...]
-    after_tool: tuple[str, ...]  # if a tool's result comes just before
-    at_start: tuple[str, ...]  # if the message is the first. These include what opens the text, such as BOS.
+    text: str
+    length: int  # negative if the response starts in what is written for the message before
+    unwritten: str  # how the generation prompt goes on. A response starts after as much of this as it has.
 
-    def skip(self, text: str, written: Range, messages: Sequence[Message], turn: int) -> int:
-        """The position just after the header, in the range that was written for `messages[turn]`."""
-        start, end = written
-        if turn == 0:
-            headers = self.at_start
-        else:
-            headers = self.after_tool if messages[turn - 1]["role"] == "tool" else self.usual
-        for header in headers:
-            if text.startswith(header, start, end):
-                return start + len(header)
-        raise RecordError(
-            f"turn {turn} is written as {brief(text[start:end])}, and not after the chat template's "
-            f"generation prompt, {brief(self.usual[0])}, so its start is unknown"
-        )
+    @classmethod
+    def between(cls, text: str, written: int, start: Start) -> Self:
+        first, last = sorted((written, start.position))
+        return cls(text[first:last], start.position - written, start.unwritten)
+
+    def skip(self, text: str, written: int) -> int | None:
+        """The start of the response whose message starts at `written`, or None if it has another header."""
+        if not text.startswith(self.text, written + min(self.length, 0)):
+            return None
+        return follow(self.unwritten, text, written + self.length).position
 
 
 @dataclass(frozen=True)
 class Delimiters:
     """What a template writes around a response."""
 
-    headers: Headers | None  # None if the template has {% generation %} tags, which show the start
+    # By the role of the message before. None if the template has {% generation %} tags, which show the start.
+    headers: Mapping[str, Header] | None
     stop: str  # the text that ends a response, and that the model must learn to write
     trailers: tuple[str, ...]  # what may follow the stop, such as a newline. It is no target.
     # Whether the template writes a stop for a message itself: for earlier ones, and for the conversation's
     # last. If it does not, the stop is the special token that follows, such as the next message's role.
     closes_earlier: bool = True
     closes_last: bool = True
-    has_stop: bool = True  # whether anything ends the last response
-    mixes_tools: bool = False  # whether it writes a result as part of the call, or the reverse
+    finds_calls: bool = True  # whether the responses are also found in a conversation with tool calls
 
     @property
     def is_tagged(self) -> bool:
         return self.headers is None
 
-    def find_responses(self, rendering: Rendering, messages: Sequence[Message]) -> list[Response]:
-        """The responses in the rendering of `messages`, in order. One with `weight: 0` has no ranges."""
-        if self.mixes_tools and any("tool_calls" in each or each["role"] == "tool" for each in messages):
-            raise RecordError("the chat template mixes tool calls with their results, so targets are unknown")
+    def find_responses(
+        self, rendering: Rendering, messages: Sequence[Message], inference: Inference
+    ) -> list[Response]:
+        """The responses in the rendering of `messages`, in order. Raises `RecordError` if it is unsure."""
+        if not self.finds_calls and any("tool_calls" in each or each["role"] == "tool" for each in messages):
+            raise RecordError("what the chat template writes for each message does not show where calls are")
+        text = rendering.text
         written = untrimmed_responses(rendering, self.is_tagged)
         responses = []
         for turn, ranges in zip(self._turns(messages, len(written)), written, strict=True):
-            if self.headers:
-                start = self.headers.skip(rendering.text, ranges[0], messages, turn)
+            if not self.is_tagged:
+                start = self._after_header(text, ranges[0][0], messages[turn - 1]["role"]) if turn else None
+                if start is None:
+                    start = inference.start(text, messages, turn).position
                 ranges[0] = (start, ranges[0][1])
             is_last = ranges is written[-1] and messages[-1]["role"] == "assistant"
             is_trained = messages[turn].get("weight") != 0
-            responses.append(self._end_at_stop(rendering.text, ranges, is_last) if is_trained else [])
+            responses.append(self._end_at_stop(text, ranges, is_last) if is_trained else [])
         return responses
+
+    def _after_header(self, text: str, written: int, previous_role: str) -> int | None:
+        assert self.headers is not None
+        # After a result, a template may go on with the assistant's turn, or open a new one.
+        roles = ("tool", "user") if previous_role == "tool" else ("user",)
+        headers = [self.headers[role] for role in roles if role in self.headers]
+        for header in sorted(headers, key=lambda header: -header.length):
+            if (start := header.skip(text, written)) is not None:
+                return start
+        return None
 
     def _turns(self, messages: Sequence[Message], count: int) -> list[int]:
         """For each of the `count` responses that the template wrote, the index of its message."""

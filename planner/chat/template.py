@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jinja2
@@ -14,6 +14,7 @@ import jinja2
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError, RecordError
 from planfeed.planner.chat.conversations import TEMPLATE_KWARGS, Conversation, Message, text_of
+from planfeed.planner.chat.inference import Inference
 from planfeed.planner.chat.probe_delimiters import probe_delimiters
 from planfeed.planner.chat.probe_inputs import (
     QUESTION,
@@ -42,6 +43,7 @@ class Chat:
     text: str
     responses: list[Response]  # in characters
     ends_in_response: bool
+    ends_in_call: bool  # A result would come next, so the text has its stop, and takes no EOS.
     left_out: dict[str, int]  # counts of what the template did not write, by kind
 
 
@@ -50,8 +52,23 @@ class _Behavior:
     """What the probes have learned of a template. It is learned twice: with tools, and without."""
 
     message_format: MessageFormat
-    delimiters: Delimiters
+    inference: Inference
+    delimiters: Delimiters | None  # None if only the slow way finds the responses
     writes_tools: bool
+
+    def find_responses(self, rendering: Rendering, messages: Sequence[Message]) -> list[Response]:
+        """The responses by the fast way, or by the slow way where that is unsure."""
+        if self.delimiters:
+            try:
+                return self.delimiters.find_responses(rendering, messages, self.inference)
+            except RecordError:
+                if self.delimiters.is_tagged:  # Only the tags can say what their author meant.
+                    raise
+        ranges = self.inference.find_responses(rendering.text, messages)
+        return [
+            [(start, end)] if start < end and messages[turn].get("weight") != 0 else []
+            for turn, (start, end) in ranges.items()
+        ]
 
 
 class ChatTemplate:
@@ -75,23 +92,20 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise PlanfeedError(f"{name}, line {error.lineno}: not valid Jinja: {error.message}") from error
         self._plain, self._with_tools = (compiled[source] for source in sources)
-        try:
-            self._behavior = self._probe(None)
-        except RecordError as error:
+        # A string says why such conversations are refused. Some templates need tools; others fail on them.
+        self._behavior, self._tool_behavior = map(self._probe_or_reason, (None, TOOLS))
+        if isinstance(self._behavior, str) and isinstance(self._tool_behavior, str):
             raise PlanfeedError(
-                f"The responses cannot be found in what {name} writes for a simple conversation: {error}. "
-                "Set `chat_template` to one that loops over `messages`, or that has {% generation %} tags "
-                "around each response, outside any macro."
-            ) from None
-        self._tool_behavior: _Behavior | str  # a string says why conversations with tools are refused
-        try:
-            self._tool_behavior = self._probe(TOOLS)
-        except RecordError as error:
-            self._tool_behavior = f"it has tools, and the responses cannot be found with tools: {error}"
+                f"The responses cannot be found in what {name} writes for a simple conversation: "
+                f"{self._behavior}. Set `chat_template` to another template."
+            )
 
     @property
     def has_stop(self) -> bool:
-        return self._behavior.delimiters.has_stop
+        """Whether anything ends an answer that is the last message."""
+        behavior = self._tool_behavior if isinstance(self._behavior, str) else self._behavior
+        assert isinstance(behavior, _Behavior)
+        return bool(behavior.inference.stops.last_answer)
 
     def with_variables(self, variables: Mapping[str, Any]) -> "ChatTemplate":
         """The template under a record's own variables, which override the config's. It is probed anew."""
@@ -104,25 +118,30 @@ class ChatTemplate:
         except PlanfeedError as error:
             raise RecordError(f"with its `{TEMPLATE_KWARGS}`: {str(error).rstrip('.')}") from None
 
+    def prompt(self, conversation: Conversation) -> str:
+        """The text that a model is given at inference to answer a conversation."""
+        behavior, messages = self._converted(conversation)
+        return behavior.inference.prompt(messages)
+
     def apply(self, conversation: Conversation) -> Chat:
         """Render a conversation and find its responses. Raises `RecordError` if the template refuses it."""
-        behavior = self._tool_behavior if conversation.tools else self._behavior
-        if isinstance(behavior, str):
-            raise RecordError(behavior)
-        messages: list[Message] = []
-        for turn, message in enumerate(conversation.messages):
-            try:
-                messages.append(behavior.message_format.convert(message))
-            except RecordError as error:
-                raise RecordError(f"turn {turn} {error}") from None
+        behavior, messages = self._converted(conversation)
         try:
             rendering = self._render(conversation.tools, messages)
         except RecordError as error:
             turn = self._first_refused(conversation.tools, messages, error)
             raise RecordError(f"at turn {turn}, {error}") from None
-        responses = behavior.delimiters.find_responses(rendering, messages)
+        responses = behavior.find_responses(rendering, messages)
         last = messages[-1]
         ends_in_response = bool(responses) and last["role"] == "assistant" and last.get("weight") != 0
+        ends_in_call = "tool_calls" in last
+        text = (
+            behavior.inference.stops.with_final_call_closed(rendering.text)
+            if ends_in_call
+            else rendering.text
+        )
+        if text != rendering.text and ends_in_response and responses[-1]:
+            responses[-1][-1] = (responses[-1][-1][0], len(text))
         left_out = {
             "messages": self._count_left_out(
                 rendering.text, conversation.tools, messages, behavior.message_format
@@ -130,7 +149,21 @@ class ChatTemplate:
             "lists_of_tools": int(bool(conversation.tools) and not behavior.writes_tools),
             "final_reasonings": int(ends_in_response and _omits_reasoning(rendering.text, last)),
         }
-        return Chat(rendering.text, responses, ends_in_response, left_out)
+        return Chat(text, responses, ends_in_response, ends_in_call, left_out)
+
+    def _converted(self, conversation: Conversation) -> tuple[_Behavior, list[Message]]:
+        """What is known of the template for this conversation, and its messages in a form that it accepts."""
+        behavior = self._tool_behavior if conversation.tools else self._behavior
+        if isinstance(behavior, str):
+            has = "tools" if conversation.tools else "no tools"
+            raise RecordError(f"it has {has}, and the responses cannot be found with {has}: {behavior}")
+        messages: list[Message] = []
+        for turn, message in enumerate(conversation.messages):
+            try:
+                messages.append(behavior.message_format.convert(message))
+            except RecordError as error:
+                raise RecordError(f"turn {turn} {error}") from None
+        return behavior, messages
 
     def _render(self, tools: object, messages: Sequence[Message], prompt: bool = False) -> Rendering:
         variables = {**self._variables, "messages": messages, "add_generation_prompt": prompt}
@@ -139,18 +172,28 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and may fail in any way.
             raise RecordError(f"the chat template says: {str(error).rstrip('.')}") from None
 
+    def _probe_or_reason(self, tools: object) -> _Behavior | str:
+        try:
+            return self._probe(tools)
+        except RecordError as error:
+            return str(error)
+
     def _probe(self, tools: object) -> _Behavior:
         question = make_message("user", QUESTION)
         system = make_message("system", SYSTEM)
         insists_on_system = not self._takes(tools, [question]) and self._takes(tools, [system, question])
+        opening = [system] if insists_on_system else []
+        render = partial(self._render, tools)
+        message_format = probe_message_format(lambda messages, prompt: render([*opening, *messages], prompt))
 
-        def render(messages: Sequence[Message], prompt: bool) -> Rendering:
-            return self._render(tools, [system, *messages] if insists_on_system else messages, prompt)
+        def as_probe(messages: Sequence[Message]) -> list[Message]:
+            return list(map(message_format.convert, [*opening, *messages]))
 
-        message_format = probe_message_format(render)
-        delimiters = probe_delimiters(render, message_format, self._variables.get("eos_token"))
-        writes_tools = TOOL_NAME in render([message_format.convert(question)], True).text
-        return _Behavior(message_format, delimiters, writes_tools)
+        eos_token = self._variables.get("eos_token")
+        inference = Inference(lambda messages, prompt: render(messages, prompt).text, as_probe, eos_token)
+        delimiters = probe_delimiters(render, as_probe, inference, eos_token)
+        writes_tools = TOOL_NAME in inference.prompt(as_probe([question]))
+        return _Behavior(message_format, inference, delimiters, writes_tools)
 
     def _takes(self, tools: object, messages: list[Message]) -> bool:
         try:

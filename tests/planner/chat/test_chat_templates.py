@@ -193,12 +193,6 @@ def test_a_template_with_no_stop_token_needs_a_word_on_eos():
             "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}",
             "does not write the content",
         ),
-        ("{{ messages | map(attribute='content') | join('<end>') }}", "from a loop over the messages"),
-        (
-            "{% for m in messages if m.role == 'assistant' %}{{ messages[0].content + m.content }}<end>"
-            "{% endfor %}",
-            "other messages as part of the assistant's",
-        ),
         ("{{ raise_exception('Not today.') }}", "Not today"),
         ("\n{% for m in messages %}", "line 2: not valid Jinja"),
         ("{{ ['a', 'b'] | random }}" + SIMPLE, "No filter named 'random'"),
@@ -215,7 +209,7 @@ def test_a_template_whose_responses_cannot_be_found_is_refused_with_the_reason(t
 
 def test_a_response_that_the_template_skips_or_opens_otherwise_is_a_bad_record():
     records = [*TWO_TURNS, {"messages": chat("q", "a", "r", "odd")}]
-    with pytest.raises(PlanfeedError, match=r"record 1\): the chat template writes 1 responses for 2 turns"):
+    with pytest.raises(PlanfeedError, match=r"record 1\): turn 3 is written as '', and not after"):
         shown(records, template=SIMPLE.replace("in messages", "in messages if m.content != 'odd'"))
     with pytest.raises(PlanfeedError, match=r"record 1\): turn 3 is written as '<odd>odd<end>'"):
         shown(records, template=SIMPLE.replace("m.role", "'odd' if m.content == 'odd' else m.role"))
@@ -228,7 +222,7 @@ def test_results_of_tools_that_cannot_be_told_from_the_call_are_refused():
     )
     messages = [*chat("q", "", tool_calls=[call({})]), {"role": "tool", "content": "sun"}]
     assert shown([{"messages": chat("q", "a")}], template=template) == ["<user>q<end><assistant>{a<end>}"]
-    with pytest.raises(PlanfeedError, match="mixes tool calls with their results"):
+    with pytest.raises(PlanfeedError, match="no stop token before the next message's content"):
         shown([{"messages": messages}], template=template)
 
 
