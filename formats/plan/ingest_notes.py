@@ -17,6 +17,23 @@ IGNORED_LOSS_FLAGS = "messages_whose_loss_flag_is_ignored"
 LOST_REASONING = "responses_that_lose_their_reasoning"
 UNWRITTEN_REASONING = "earlier_reasonings_that_the_chat_template_leaves_out"
 
+# From encoding examples and pairs.
+SPELLED_IN_MESSAGE = "messages_that_spell_a_special_token"  # It needs no remedy.
+BLANK_NULLS = "nulls_left_blank_in_a_prompt"  # Nor does this.
+TEMPLATE_UNUSED = "files_of_plain_text_that_the_chat_template_is_not_applied_to"
+EMPTY_MESSAGES = "empty_questions_or_responses_made_from_columns"
+SYSTEM_TWICE = "conversations_whose_own_system_message_replaces_the_column"
+
+# From encoding pairs alone.
+SAME_SIDES = "pairs_whose_sides_are_identical"
+EMPTY_ANSWER = "pairs_with_an_empty_answer"
+NO_PROMPT = "pairs_with_no_prompt"
+PROMPT_TWICE = "pairs_whose_answers_repeat_the_prompt"
+PROMPT_FROM_SIDES = "pairs_whose_prompt_is_taken_from_their_sides"
+PROMPT_ENDS_IN_RESPONSE = "pairs_whose_prompt_ends_in_a_response"
+SHORT_PROMPT = "pairs_whose_prompt_ends_in_other_tokens_than_at_inference"
+OTHERS_IN_ANSWER = "pairs_with_a_user_or_tool_message_in_an_answer"
+
 # From choosing the files of a named data set.
 READ_ONCE = "repeated_files_of_the_card_read_once"
 READ_WHOLE = "text_files_read_as_one_record"
@@ -42,6 +59,22 @@ _REMEDIES = {
     IGNORED_LOSS_FLAGS: "A flag can only turn a response's loss on or off. For prompts, set `target_prompts`",
     LOST_REASONING: "The chat template drops it from past turns. To train on it, set `split_turns: true`",
     UNWRITTEN_REASONING: "To train on them, set `chat_template` to one that writes reasoning",
+    TEMPLATE_UNUSED: (
+        "`chat_template` applies only to conversations. To make one of the columns, set "
+        "`messages: {user: COLUMN, assistant: COLUMN}`, which for pairs has no `assistant`"
+    ),
+    EMPTY_MESSAGES: "A null or missing value is empty text. To leave them out, use `where` or `preprocess`",
+    SYSTEM_TWICE: "To use the column, remove that message with `preprocess`",
+    SAME_SIDES: "They teach nothing, yet count in the mean loss. To leave them out, use `preprocess`",
+    EMPTY_ANSWER: "Only its stop token is a target. To leave them out, use `where` or `preprocess`",
+    NO_PROMPT: "If a column holds it, name that with `prompt`",
+    PROMPT_TWICE: "They have it twice, as in TRL. To have it once, remove the column with `preprocess`",
+    PROMPT_FROM_SIDES: "The sides are whole conversations, so the column that repeats them is not used",
+    PROMPT_ENDS_IN_RESPONSE: "The answers follow it as a second one. Check what `prompt` or `messages` names",
+    SHORT_PROMPT: (
+        "As in TRL, targets start where the tokens differ. In text, move a prompt's last space to the answers"
+    ),
+    OTHERS_IN_ANSWER: "As in TRL, it is a target",
     READ_ONCE: "To see a file more often, give it an input of its own with `repeat`",
     READ_WHOLE: "Set `records: line` to read them as `datasets` does, or `records: file` to keep this",
     IN_NO_SPLIT: "To read them, list the data in `files`",

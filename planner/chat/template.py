@@ -126,11 +126,7 @@ class ChatTemplate:
     def apply(self, conversation: Conversation) -> Chat:
         """Render a conversation and find its responses. Raises `RecordError` if the template refuses it."""
         behavior, messages = self._converted(conversation)
-        try:
-            rendering = self._render(conversation.tools, messages)
-        except RecordError as error:
-            turn = self._first_refused(conversation.tools, messages, error)
-            raise RecordError(f"at turn {turn}, {error}") from None
+        rendering = self._render_naming_turn(conversation.tools, messages)
         responses = behavior.find_responses(rendering, messages)
         last = messages[-1]
         ends_in_response = bool(responses) and last["role"] == "assistant" and last.get("weight") != 0
@@ -142,14 +138,33 @@ class ChatTemplate:
         )
         if text != rendering.text and ends_in_response and responses[-1]:
             responses[-1][-1] = (responses[-1][-1][0], len(text))
-        left_out = {
-            "messages": self._count_left_out(
-                rendering.text, conversation.tools, messages, behavior.message_format
-            ),
-            "lists_of_tools": int(bool(conversation.tools) and not behavior.writes_tools),
-            "final_reasonings": int(ends_in_response and _omits_reasoning(rendering.text, last)),
-        }
+        left_out = self._left_out(rendering.text, conversation.tools, messages, behavior, ends_in_response)
         return Chat(text, responses, ends_in_response, ends_in_call, left_out)
+
+    def write(self, conversation: Conversation, *, prompt: bool = False) -> tuple[str, dict[str, int]]:
+        """A conversation's text just as transformers renders it, and the counts of what that leaves out.
+
+        With `prompt`, the text ends in the generation prompt.
+        """
+        behavior, messages = self._converted(conversation)
+        text = self._render_naming_turn(conversation.tools, messages, prompt).text
+        ends_in_response = messages[-1]["role"] == "assistant"
+        return text, self._left_out(text, conversation.tools, messages, behavior, ends_in_response)
+
+    def _render_naming_turn(self, tools: object, messages: list[Message], prompt: bool = False) -> Rendering:
+        try:
+            return self._render(tools, messages, prompt)
+        except RecordError as error:
+            raise RecordError(f"at turn {self._first_refused(tools, messages, error)}, {error}") from None
+
+    def _left_out(
+        self, text: str, tools: object, messages: list[Message], behavior: _Behavior, ends_in_response: bool
+    ) -> dict[str, int]:
+        return {
+            "messages": self._count_left_out(text, tools, messages, behavior.message_format),
+            "lists_of_tools": int(bool(tools) and not behavior.writes_tools),
+            "final_reasonings": int(ends_in_response and _omits_reasoning(text, messages[-1])),
+        }
 
     def _converted(self, conversation: Conversation) -> tuple[_Behavior, list[Message]]:
         """What is known of the template for this conversation, and its messages in a form that it accepts."""

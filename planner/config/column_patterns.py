@@ -1,4 +1,4 @@
-"""A prompt or response as the config gives it: a column, or text with {columns} in it."""
+"""A prompt, response or message as the config gives it: a column, or text with {columns} in it."""
 
 import string
 from collections.abc import Mapping
@@ -22,10 +22,10 @@ def columns_in(given: str) -> list[str]:
 
 
 def fill(pattern: str, record: Mapping[str, Any]) -> str:
-    return "".join(text + (_text(record, column) if column else "") for text, column in _parse(pattern))
+    return "".join(text + (text_in(record, column) if column else "") for text, column in _parse(pattern))
 
 
-def _text(record: Mapping[str, Any], column: str) -> str:
+def text_in(record: Mapping[str, Any], column: str) -> str:
     if type(value := record[column]) not in (str, int, float):
         raise RecordError(f"{column!r} is {brief(value)}, not text or a number")
     return str(value)

@@ -11,7 +11,7 @@ from msgspec import Meta
 from planfeed.formats.common.decode import ConfigValue, fields
 from planfeed.formats.readers.charsets import check_encoding
 from planfeed.formats.shards.shard import FIELD_DTYPES
-from planfeed.planner.config.column_patterns import columns_in
+from planfeed.planner.config.column_patterns import columns_in, is_pattern
 from planfeed.planner.config.roles import check_roles
 from planfeed.planner.config.schema import (
     ByteLimit,
@@ -37,6 +37,7 @@ _FILE_KEYS = {
 }
 _MAX_DIMS = 30  # of a field
 _TOKEN_KEYS = ("text", "tokens", "loss_mask", "labels", "prompt", "messages", "turns", "tools", "bos", "eos")
+PATTERN_KEYS = ("prompt", "response", "chosen", "rejected", "system")
 
 
 class FileEntry(Settings, frozen=True, kw_only=True):
@@ -79,6 +80,30 @@ class Field(Settings, frozen=True, kw_only=True):
     def dims(self) -> tuple[int, ...]:
         """The shape of one record's value; () for a scalar."""
         return (self.length,) if self.length else tuple(self.shape or ())
+
+
+class ChatColumns(Settings, frozen=True, kw_only=True, omit_defaults=True):
+    """A conversation made of plain columns. Each message is a column, or text with {columns} in it."""
+
+    system: Name | None = None
+    history: Name | None = None  # a column of earlier turns, as [question, answer]
+    user: Name
+    assistant: Name | None = None  # A pair has `chosen` and `rejected` in its place.
+
+    def __post_init__(self) -> None:
+        _check_patterns(self, ("system", "user", "assistant"))
+        if is_pattern(self.history or ""):
+            raise ValueError("`history` is the name of a column, and takes no braces.")
+
+
+def _check_patterns(settings: Settings, names: tuple[str, ...]) -> None:
+    for name in names:
+        try:
+            columns_in(getattr(settings, name) or "")
+        except ValueError as error:
+            raise ValueError(
+                f"`{name}` is not text with {{columns}} in it: {error}. Write a plain brace twice."
+            ) from None
 
 
 class InputOptions(Settings, frozen=True, kw_only=True):
@@ -137,7 +162,10 @@ class Input(SharedInputOptions, frozen=True, kw_only=True):
     labels: Name | None = None
     prompt: Name | None = None
     response: Name | None = None
-    messages: Annotated[list[Name], Meta(min_length=1)] | None = None
+    messages: ChatColumns | Annotated[list[Name], Meta(min_length=1)] | None = None
+    system: Name | None = None
+    chosen: Name | None = None
+    rejected: Name | None = None
     tools: Name | None = None
     turns: Name | None = None
     attributes: Annotated[list[Uri], Meta(min_length=1)] | None = None
@@ -160,23 +188,19 @@ class Input(SharedInputOptions, frozen=True, kw_only=True):
         if self.encoding:
             check_encoding(self.encoding)
         if self.fields:
-            for name in *_TOKEN_KEYS, "special_tokens":
+            for name in *_TOKEN_KEYS, "system", "special_tokens":
                 self._at_most_one("fields", name)
             if self.strip_tokens or self.min_tokens > 1:
                 raise ValueError("`fields` have no tokens, so `strip_tokens` and `min_tokens` do not apply.")
 
     def _check_examples(self) -> None:
-        for name in "text", "tokens", "prompt", "turns", "loss_mask", "labels":
-            self._at_most_one("tools", name)
-        if (self.prompt is None) != (self.response is None):
-            raise ValueError("`prompt` and `response` go together. Give both.")
-        for name in "prompt", "response":
-            try:
-                columns_in(getattr(self, name) or "")
-            except ValueError as error:
-                raise ValueError(
-                    f"`{name}` is not text with {{columns}} in it: {error}. Write a plain brace twice."
-                ) from None
+        if LAYOUTS[self.layout].holds_pairs:
+            self._check_pairs()
+        else:
+            self._check_single_responses()
+        _check_patterns(self, PATTERN_KEYS)
+        if isinstance(self.messages, ChatColumns) and self.messages.system and self.system:
+            raise ValueError("`system` and `messages.system` exclude each other. Keep one.")
         if not re.fullmatch(r"none|all|length>=[1-9]\d{0,17}", self.target_prompts, re.ASCII):
             raise ValueError(
                 f"`target_prompts` is {self.target_prompts!r}. Give none, all, or length>=N with N above 0."
@@ -184,6 +208,34 @@ class Input(SharedInputOptions, frozen=True, kw_only=True):
         if self.split_turns:
             self._check_split_turns()
         LAYOUTS[self.layout].check_input(self)
+
+    def _check_single_responses(self) -> None:
+        if self.chosen or self.rejected:
+            raise ValueError("`chosen` and `rejected` make pairs. Set `layout: preference` at the top level.")
+        for name in "text", "tokens", "prompt", "turns", "loss_mask", "labels":
+            self._at_most_one("tools", name)
+            self._at_most_one("system", name)
+        if (self.prompt is None) != (self.response is None):
+            raise ValueError("`prompt` and `response` go together. Give both.")
+        if isinstance(self.messages, ChatColumns) and not self.messages.assistant:
+            raise ValueError("`messages` needs `assistant`, the column of the response.")
+
+    def _check_pairs(self) -> None:
+        if (self.chosen is None) != (self.rejected is None):
+            raise ValueError("`chosen` and `rejected` go together. Give both.")
+        if self.chosen and self.chosen == self.rejected:
+            raise ValueError(f"`chosen` and `rejected` are both {self.chosen!r}. Give two columns.")
+        names = ("text", "tokens", "loss_mask", "labels", "turns", "response", "target_responses")
+        misplaced = [name for name in names if getattr(self, name)]
+        if self.target_prompts != "none":
+            misplaced.append("target_prompts")
+        if isinstance(self.messages, ChatColumns) and self.messages.assistant:
+            misplaced.append("messages.assistant")
+        if misplaced:
+            raise ValueError(
+                f"`{misplaced[0]}` does not apply with `layout: preference`, whose targets are the answers "
+                "in `chosen` and `rejected`. Leave it out."
+            )
 
     def _check_split_turns(self) -> None:
         if self.fields:

@@ -2,36 +2,29 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
-from planfeed.formats.errors import PlanfeedError, choices
-from planfeed.formats.readers import FORMATS
-from planfeed.formats.readers.base import Kind, Options, RecordFormat, Wanted
+from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.readers.base import Options, Wanted
 from planfeed.formats.shards.shard import FIELD_DTYPES
 from planfeed.planner.chat.conversations import FUNCTIONS, TEMPLATE_KWARGS
 from planfeed.planner.chat.loss_mask import Targets
-from planfeed.planner.config.column_patterns import columns_in
-from planfeed.planner.config.inputs import Field, Input
+from planfeed.planner.config.inputs import ChatColumns, Field, Input
 from planfeed.planner.discovery.listing import ListedFile
+from planfeed.planner.ingest.recognition import (
+    FormOf,
+    columns_of,
+    find_roles,
+    holds_conversations,
+    require,
+    roles_in,
+)
 from planfeed.planner.ingest.resources import Resources
 from planfeed.planner.layouts import LAYOUTS
 from planfeed.planner.tokenizer.load import Tokenizer
 
-# A role is a key of an input that names a column. This gives what each role's column holds.
-_ROLES: dict[str, Kind] = {"text": "text", "tokens": "tokens", "loss_mask": "tokens", "labels": "tokens"}
-_ROLES |= {"prompt": "text", "response": "text", "messages": "text", "turns": "text", "tools": "optional"}
-_KINDS = {"text", "tokens", "prompt", "messages", "turns"}  # the roles that say what kind a record is
-_MOST_SHOWN = 60  # columns, in a message
 _USUAL_MASKS = ("labels", "loss_mask", "attention_mask", "completion_mask", "assistant_masks")
-# The roles and column names that are recognised when an input names no column.
-_USUAL = [
-    *({"tokens": column} for column in ("input_ids", "tokens")),
-    *({"text": column} for column in ("text", "content")),
-    *({"messages": column} for column in ("messages", "conversations")),
-    *({"prompt": "prompt", "response": column} for column in ("response", "completion")),
-]
 
 
 class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
@@ -46,7 +39,11 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
     labels: str | None = None
     prompt: str | None = None
     response: str | None = None
-    messages: list[str] = []
+    messages: ChatColumns | list[str] = []
+    context: str | None = None  # the first of `messages`, if its responses are no targets
+    system: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
     tools: str | None = None
     turns: str | None = None
     roles: dict[str, str] = {}
@@ -57,15 +54,14 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
     added_tokens: str | None = None  # the digest of the whole tokenizer, if its settings add tokens
     special_tokens: bool = False  # whether a document's text may spell one
     strip: tuple[int, ...] = ()  # the ids of `strip_tokens`
-    after: tuple[int, ...] = ()  # the ids added after each document
+    after: tuple[int, ...] = ()  # the ids added after each document, or each side of a pair
 
     @property
     def columns(self) -> Wanted:
         """The columns to read, and what each must hold."""
         if self.fields:
             return dict.fromkeys([field.column for field in self.fields], "value")
-        roles = [role for role in _ROLES if getattr(self, role)]
-        named = {column: _ROLES[role] for role in roles for column in _columns_of(role, getattr(self, role))}
+        named = dict(columns_of(roles_in(self)))
         return named | {column: "optional" for column in self._implied_columns if column not in named}
 
     @property
@@ -77,7 +73,7 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def holds_examples(self) -> bool:
-        return bool(self.prompt or self.messages or self.turns)
+        return bool(self.prompt or self.messages or self.turns or self.chosen)
 
     @property
     def masked(self) -> bool:
@@ -110,7 +106,9 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
         return [name for name in usual if name in found and name not in self.columns]
 
 
-def make_recipe(file: ListedFile, found: Sequence[str] | None, resources: Resources) -> Recipe:
+def make_recipe(
+    file: ListedFile, found: Sequence[str] | None, resources: Resources, form_of: FormOf = lambda _: "other"
+) -> Recipe:
     """The recipe for a file whose columns are `found`, which is None if it shows none."""
     settings = file.settings
     tokenizer = resources.tokenizer
@@ -119,19 +117,14 @@ def make_recipe(file: ListedFile, found: Sequence[str] | None, resources: Resour
     recipe = Recipe(format=file.format, options=file.options, preprocess=digest)
     if settings.fields:
         for field in settings.fields:
-            _require(file, found, field.column, f"the field {field.name!r}")
+            require(file, found, field.column, f"the field {field.name!r}")
         return replace(recipe, fields=tuple(settings.fields))
-    roles = {role: getattr(settings, role) for role in _ROLES if getattr(settings, role)}
-    for role, given in roles.items():
-        for column in _columns_of(role, given):
-            if not role == column == "tools":  # The first record with tools may come late in the file.
-                _require(file, found, column, f"`{role}`")
-    if not roles.keys() & _KINDS:
-        roles = _recognise(file, found, roles)
-    if tokenizer and roles.keys() & {"text", "prompt", "messages"}:
+    roles = find_roles(file, found, form_of, lambda: resources.has_template(settings))
+    is_chat = holds_conversations(roles, form_of)
+    if tokenizer and roles.keys() & {"text", "prompt", "messages", "chosen"}:
         roles["tokenizer"] = tokenizer.file_digest
         roles["added_tokens"] = tokenizer.digest if tokenizer.changed_tokens else None
-    elif roles.keys() & {"text", "messages"}:
+    elif roles.keys() & {"text", "messages", "chosen"}:
         raise PlanfeedError(
             f"{file.path} holds text, so the config needs a `tokenizer`: a hub name, a folder, a "
             "tokenizer.json, or `bytes`."
@@ -143,7 +136,7 @@ def make_recipe(file: ListedFile, found: Sequence[str] | None, resources: Resour
             "sources or inputs that do."
         )
     if recipe.holds_examples:
-        return _with_targets(recipe, file, resources)
+        return _with_targets(recipe, file, resources, is_chat=is_chat)
     if LAYOUTS[settings.layout].separates_context:
         raise PlanfeedError(
             f"{file.path} holds documents or tokens, and an encoder-decoder needs a context and a target. "
@@ -160,7 +153,7 @@ def make_recipe(file: ListedFile, found: Sequence[str] | None, resources: Resour
     return replace(recipe, strip=tuple(sorted(set(settings.strip_tokens))), before=before, after=after)
 
 
-def _with_targets(recipe: Recipe, file: ListedFile, resources: Resources) -> Recipe:
+def _with_targets(recipe: Recipe, file: ListedFile, resources: Resources, *, is_chat: bool) -> Recipe:
     """Complete the recipe of fine-tuning examples: the template, the added ids, and the targets."""
     settings = file.settings
     tokenizer = resources.tokenizer
@@ -172,9 +165,10 @@ def _with_targets(recipe: Recipe, file: ListedFile, resources: Resources) -> Rec
             "token. Leave `special_tokens` out, or remove such text with `preprocess`."
         )
     separates_context = LAYOUTS[settings.layout].separates_context
-    wants_eos = separates_context or bool(tokenizer and not recipe.messages)
-    before, after = _added_ids(settings, tokenizer, bos=bool(recipe.prompt), eos=wants_eos)
-    if recipe.messages:
+    is_text = not (is_chat or recipe.turns)
+    wants_eos = separates_context or bool(tokenizer and not is_chat)
+    before, after = _added_ids(settings, tokenizer, bos=is_text, eos=wants_eos)
+    if is_chat:
         template = resources.template(settings)
         if not (template.has_stop or after or settings.eos is False):
             raise PlanfeedError(
@@ -189,66 +183,11 @@ def _with_targets(recipe: Recipe, file: ListedFile, resources: Resources) -> Rec
         recipe,
         before=before,
         eos=after[0] if after else None,
+        after=tokenizer.after if tokenizer and recipe.chosen and is_text else (),
         last_only=settings.target_responses == "last" and not separates_context,
         min_prompt=None if prompts == "none" else int(prompts.partition(">=")[2] or 0),
         encoder_decoder=separates_context,
         context_end=tokenizer.after if separates_context and tokenizer and recipe.prompt else (),
-    )
-
-
-def _columns_of(role: str, given: Any) -> list[str]:
-    if role in ("prompt", "response"):
-        return columns_in(given)
-    return list(given) if role == "messages" else [given]
-
-
-def _require(file: ListedFile, found: Sequence[str] | None, column: str, purpose: str) -> None:
-    if found is not None and column not in found:
-        raise _column_error(file, f"has no column {column!r} for {purpose}. {choices(column, found)}")
-
-
-def _column_error(file: ListedFile, problem: str) -> PlanfeedError:
-    reader = FORMATS[file.format]
-    return PlanfeedError(
-        f"{file.path} {problem} {reader.advice if isinstance(reader, RecordFormat) else ''}".strip()
-    )
-
-
-def _recognise(file: ListedFile, found: Sequence[str] | None, given: dict[str, Any]) -> dict[str, Any]:
-    """Guess roles from a file's column names. A `given` role, such as `tools`, narrows the guess."""
-    if found is None:  # The file has no good record, so choose a kind that needs no tokenizer or other key.
-        if "tools" in given:
-            return {"messages": ["messages"]}
-        if LAYOUTS[file.settings.layout].separates_context:
-            return {"turns": "turns"}
-        return {"tokens": "tokens"} | given
-    spelling = {name.lower(): name for name in found} | {name: name for name in found}  # `Text` will do.
-    kind = "messages" if "tools" in given else "tokens" if given else None
-    fits = [usual for usual in _USUAL if set(usual.values()) <= spelling.keys() and kind in (None, *usual)]
-    if "turns" in spelling and not (fits or given):  # Beside a usual column, `turns` is mostly a count.
-        fits = [{"turns": "turns"}]
-    if len(fits) == 1 and not given:
-        if "tokens" in fits[0]:
-            given = {name: spelling[name] for name in ("loss_mask", "labels") if name in spelling}
-        elif "messages" in fits[0]:  # The first record with tools may come late in the file.
-            given = {"tools": spelling.get("tools", "tools")}
-    if len(fits) != 1:
-        raise _unclear_error(file, found, [[*usual.values()][-1] for usual in fits])
-    if len(given) > 1:
-        raise _unclear_error(file, found, list(given))
-    roles = {role: spelling[name] for role, name in fits[0].items()}
-    return {role: [column] if role == "messages" else column for role, column in roles.items()} | given
-
-
-def _unclear_error(file: ListedFile, found: Sequence[str], candidates: list[str]) -> PlanfeedError:
-    problem = (
-        f"could be read by {' or by '.join(map(repr, candidates))}" if candidates else "has no usual column"
-    )
-    shown = ", ".join(found[:_MOST_SHOWN]) + " and more" * (len(found) > _MOST_SHOWN)
-    return _column_error(
-        file,
-        f"{problem}. Say which to use, with `text: COLUMN`, `messages: COLUMN`, `prompt` and `response`, "
-        f"or `tokens: COLUMN` and perhaps `loss_mask` or `labels`. Its columns are: {shown}.",
     )
 
 

@@ -1,12 +1,17 @@
 """Ingest of files that hold records, and the one pass over a file that copies its records into a shard."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, suppress
+from functools import cache, partial
+from itertools import islice
+from typing import Any, cast
 
-from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.errors import PlanfeedError, RecordError
+from planfeed.formats.plan.ingest_notes import TEMPLATE_UNUSED
 from planfeed.formats.readers.base import WHOLE_RECORD, Chunk, DataFile, RecordFormat, Records, Wanted
+from planfeed.formats.readers.columnar.arrow_columns import plain_values
 from planfeed.formats.shards.shard import BadRecord, ShardWriter
 from planfeed.formats.storage.locations import Location
 from planfeed.planner.config.inputs import Input
@@ -14,14 +19,18 @@ from planfeed.planner.ingest.columns.of_file import FileColumns, sampled_names, 
 from planfeed.planner.ingest.encoders.documents import Encoded, encode
 from planfeed.planner.ingest.encoders.examples import encode_examples
 from planfeed.planner.ingest.encoders.fields import Projected, project
+from planfeed.planner.ingest.encoders.messages import messages_in
+from planfeed.planner.ingest.encoders.pairs import encode_pairs
 from planfeed.planner.ingest.job import FileJob, ShardSpec
 from planfeed.planner.ingest.recipe import Recipe, make_recipe
+from planfeed.planner.ingest.recognition import Form
 from planfeed.planner.ingest.resources import Resources
 from planfeed.planner.ingest.shard_keys import EarlierShards
 from planfeed.planner.ingest.versions import raised_versions
 from planfeed.planner.tokenizer.long_texts import TextTooLongError
 
 _ALL_COLUMNS: Wanted = {WHOLE_RECORD: "value"}
+_FORM_SAMPLE = 100  # records, in which a column's form is looked for
 _COPIES_OF_FIELDS = 3  # of one record's fields, in memory at once
 
 
@@ -35,9 +44,11 @@ def spec_of_record_file(
         columns = earlier.columns.get(origin)
         if columns is None:
             raise
-    recipe = make_recipe(job.file, columns, job.resources)
+    recipe = make_recipe(job.file, columns, job.resources, cache(partial(_form_of, job, reader, origin)))
     ignored = recipe.ignored_columns(columns or [])
     notes = tuple(f"files_whose_column_{name}_is_ignored" for name in ignored)
+    if job.file.settings.chat_template and (recipe.prompt or recipe.chosen) and not recipe.template:
+        notes += (TEMPLATE_UNUSED,)
     return ShardSpec(origin, recipe, partial(copy_records, job, recipe, reader.read, stored), notes=notes)
 
 
@@ -52,6 +63,33 @@ def _column_names(job: FileJob, reader: RecordFormat, origin: str) -> list[str] 
         preprocess.digest,
         *raised_versions("preprocess").items(),
     )
+
+
+def _form_of(job: FileJob, reader: RecordFormat, origin: str, column: str) -> Form:
+    """What a column holds in most of the file's first records. The store remembers the answer."""
+    preprocess = job.resources.preprocess(job.file.settings)
+    wanted: Wanted = {column: "text"}
+
+    def values(data: DataFile) -> Iterator[Any]:
+        for chunk in reader.read(data, _ALL_COLUMNS if preprocess else wanted):
+            records = preprocess.apply(chunk.decode(), wanted)[0] if preprocess else chunk.decode()
+            found = plain_values(records.columns[column], column, {})
+            yield from (value for position, value in enumerate(found) if position not in records.faults)
+
+    def sample(data: DataFile) -> list[str]:
+        forms = Counter(_form(value) for value in islice(values(data), _FORM_SAMPLE) if value)
+        return [max(forms, key=forms.__getitem__, default="other")]
+
+    found = job.recall_names(origin, sample, "form", column, preprocess and preprocess.digest)
+    assert found
+    return cast(Form, found[0])
+
+
+def _form(value: Any) -> Form:
+    with suppress(RecordError):
+        if messages_in(value) is not None:
+            return "json" if isinstance(value, str) else "messages"
+    return "other"
 
 
 def copy_records(
@@ -94,6 +132,9 @@ def _encode_records(
     encoded: Encoded | Projected
     if recipe.fields:
         encoded = project(records, recipe.fields)
+    elif recipe.chosen:
+        template = resources.template(settings) if recipe.template else None
+        encoded = encode_pairs(records, recipe, resources.chat_tokenizer(), template)
     elif recipe.holds_examples:
         chat_tokenizer = resources.chat_tokenizer() if recipe.tokenizer else None
         encoded = encode_examples(

@@ -39,6 +39,10 @@ class Resources:
         assert self.tokenizer
         return self._once(["chat_tokenizer"], self.tokenizer.load_chat_tokenizer)
 
+    def has_template(self, settings: Input) -> bool:
+        """Whether the input names a chat template, or the tokenizer has one."""
+        return bool(settings.chat_template or (self.tokenizer and self.chat_tokenizer().templates))
+
     def template(self, settings: Input) -> ChatTemplate:
         asked = settings.chat_template
         chat_tokenizer = self.chat_tokenizer()

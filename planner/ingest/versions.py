@@ -14,6 +14,7 @@ VERSIONS = {
     "examples": 1,  # `prompt` and `response`, `turns`, and `messages`
     "conversations": 2,  # `messages` alone: chat templates, and what is a target in their text
     "prompts": 2,  # `prompt` and `response` alone
+    "pairs": 1,  # `chosen` and `rejected`
     "fields": 1,
     "xtuner_ranges": 1,
     # What several encoders use.
@@ -48,7 +49,9 @@ _USED_FOR = {
     "tokens": ["tokens"],
     "prompt": ["examples", "prompts"],
     "turns": ["examples"],
-    "messages": ["examples", "conversations"],
+    "messages": ["examples"],
+    "chosen": ["pairs"],
+    "template": ["conversations"],
     "fields": ["fields"],
     "ranges": ["xtuner_ranges"],
     "tokenizer": ["tokenizer"],

@@ -10,6 +10,7 @@ import click
 
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.locations import url_scheme
+from planfeed.planner.config.inputs import PATTERN_KEYS
 from planfeed.planner.config.yaml_file import read_value
 from planfeed.tools.commands.options import F, Whole, storage_option
 
@@ -69,7 +70,7 @@ def _value(key: str, text: str) -> Any:
 
     An unquoted pattern is taken as it is, since YAML would misread its braces, colons and #.
     """
-    is_pattern = key in ("prompt", "response") and not text.startswith(('"', "'"))
+    is_pattern = key in PATTERN_KEYS and not text.startswith(('"', "'"))
     return text if is_pattern else read_value(text)
 
 

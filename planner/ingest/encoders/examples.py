@@ -15,29 +15,26 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError, RecordError, brief
-from planfeed.formats.plan.ingest_notes import IGNORED_LOSS_FLAGS
+from planfeed.formats.plan.ingest_notes import BLANK_NULLS, IGNORED_LOSS_FLAGS, SPELLED_IN_MESSAGE
 from planfeed.formats.readers.base import Faults, Records
 from planfeed.formats.readers.columnar.arrow_columns import plain_values
 from planfeed.formats.shards.shard import MAX_TOKEN_ID
 from planfeed.planner.chat.chat_tokenizer import ChatTokenizer
 from planfeed.planner.chat.conversations import (
     as_list,
-    as_messages,
     has_ignored_flag,
     is_plain,
-    read_conversation,
     template_kwargs_of,
-    tools_of,
 )
 from planfeed.planner.chat.loss_mask import Example, tokens_and_mask
 from planfeed.planner.chat.template import Chat, ChatTemplate
 from planfeed.planner.chat.turns import render_sequences
 from planfeed.planner.config.column_patterns import columns_in, fill, is_pattern
 from planfeed.planner.ingest.encoders.documents import Encoded, tokenize
+from planfeed.planner.ingest.encoders.messages import conversation_of, stored_turns
 from planfeed.planner.ingest.recipe import Recipe
 from planfeed.planner.tokenizer.continuation import continuation
 
-_SPELLED = "messages_that_spell_a_special_token"
 _NO_TOKENS = np.zeros(0, np.int64)
 _NO_TARGETS = np.zeros(0, bool)
 
@@ -57,17 +54,14 @@ def encode_examples(
     """Encode a batch of records. A bad record becomes an empty one, with its reason in `faults`."""
     faults = dict(records.faults)
     notes = Counter[str]()
-    columns = {name: plain_values(column, name, faults) for name, column in records.columns.items()}
     drafts: dict[int, _Draft] = {}
-    for position in range(records.count):
-        if position not in faults:
-            with _recording_fault(faults, position):
-                record = {name: values[position] for name, values in columns.items()}
-                drafts[position] = _draft(record, recipe, chat_tokenizer, template)
+    for position, record in good_records(records, faults):
+        with recording_fault(faults, position):
+            drafts[position] = _draft(record, recipe, chat_tokenizer, template)
 
     sequences: list[list[tuple[Array, Array]]] = [[] for _ in range(records.count)]
     for position, segments in _tokenized(drafts, chat_tokenizer, faults):
-        with _recording_fault(faults, position):
+        with recording_fault(faults, position):
             if recipe.prompt and not recipe.encoder_decoder and chat_tokenizer and chat_tokenizer.adds_space:
                 segments = _with_continued_response(drafts[position], segments, chat_tokenizer)
             examples = _examples(segments, drafts[position].chats, chat_tokenizer)
@@ -87,8 +81,16 @@ def joined(
     return Encoded(np.diff(starts[firsts]), tokens, is_target, faults, notes, np.delete(starts, firsts))
 
 
+def good_records(records: Records, faults: Faults) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The position and plain values of each record that can be read. The others get a fault."""
+    columns = {name: plain_values(column, name, faults) for name, column in records.columns.items()}
+    for position in range(records.count):
+        if position not in faults:
+            yield position, {name: values[position] for name, values in columns.items()}
+
+
 @contextmanager
-def _recording_fault(faults: Faults, position: int) -> Iterator[None]:
+def recording_fault(faults: Faults, position: int) -> Iterator[None]:
     """Turn an error in the body into a fault of the record at `position`."""
     try:
         yield
@@ -116,7 +118,7 @@ def _draft(
     optional = columns_in(recipe.prompt) if is_pattern(recipe.prompt) else []
     blanks = {name: "" for name in optional if record[name] is None}
     segments = [_side(recipe.prompt, {**record, **blanks}), _side(recipe.response, record)]
-    notes = {"nulls_left_blank_in_a_prompt": len(blanks)}
+    notes = {BLANK_NULLS: len(blanks)}
     if not chat_tokenizer:
         return _Draft(segments, notes)
     # The config may write special tokens on purpose, so only the record's own text counts.
@@ -124,26 +126,28 @@ def _draft(
     for side in recipe.prompt, recipe.response:
         texts = [record[name] for name in columns_in(side) if isinstance(record[name], str)]
         spelled += any(map(chat_tokenizer.special_pattern.search, texts))
-    return _Draft(segments, notes | {_SPELLED: spelled})
+    return _Draft(segments, notes | {SPELLED_IN_MESSAGE: spelled})
 
 
 def _conversation(
     record: Mapping[str, Any], recipe: Recipe, chat_tokenizer: ChatTokenizer, template: ChatTemplate
 ) -> _Draft:
-    turns = [turn for name in recipe.messages for turn in as_messages(record[name])]
+    notes = Counter[str]()
+    turns = stored_turns(record, recipe, notes)
     if not turns:
         return _Draft([], {})
-    conversation = read_conversation(turns, tools_of(record, recipe.tools), recipe.roles)
+    conversation = conversation_of(turns, record, recipe, notes)
     if recipe.min_prompt is not None and any(each.get("weight") == 0 for each in conversation.messages):
         raise RecordError("a message has `weight: 0`, and `target_prompts` would train on it as a prompt")
-    chats, notes = render_sequences(
+    chats, left_out = render_sequences(
         template.with_variables(template_kwargs_of(record)),
         conversation,
         split=recipe.split_turns,
         last_only=recipe.last_only or recipe.encoder_decoder,
     )
+    notes.update(left_out)
     texts = (message["content"] if is_plain(message) else str(message) for message in conversation.messages)
-    notes[_SPELLED] = sum(bool(chat_tokenizer.special_pattern.search(text)) for text in texts)
+    notes[SPELLED_IN_MESSAGE] = sum(bool(chat_tokenizer.special_pattern.search(text)) for text in texts)
     notes[IGNORED_LOSS_FLAGS] = sum(not is_plain(it) and has_ignored_flag(it) for it in conversation.messages)
     return _Draft([chat.text for chat in chats], notes, chats)
 
