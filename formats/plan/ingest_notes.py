@@ -15,6 +15,7 @@ DOUBLED_ENDS = "documents_that_spell_the_bos_or_eos_that_is_added"
 # From rendering conversations.
 IGNORED_LOSS_FLAGS = "messages_whose_loss_flag_is_ignored"
 LOST_REASONING = "responses_that_lose_their_reasoning"
+UNWRITTEN_PROMPT = "conversations_with_a_response_that_does_not_follow_the_generation_prompt"
 UNWRITTEN_REASONING = "earlier_reasonings_that_the_chat_template_leaves_out"
 
 # From encoding examples and pairs.
@@ -58,6 +59,10 @@ _REMEDIES = {
     DOUBLED_ENDS: "They have it twice. Set `bos` or `eos` to false, or list its id in `strip_tokens`",
     IGNORED_LOSS_FLAGS: "A flag can only turn a response's loss on or off. For prompts, set `target_prompts`",
     LOST_REASONING: "The chat template drops it from past turns. To train on it, set `split_turns: true`",
+    UNWRITTEN_PROMPT: (
+        "The chat template opens it otherwise than at inference, mostly in whether the model is to think. "
+        "Set `template_kwargs` or `chat_template` to suit the data"
+    ),
     UNWRITTEN_REASONING: "To train on them, set `chat_template` to one that writes reasoning",
     TEMPLATE_UNUSED: (
         "`chat_template` applies only to conversations. To make one of the columns, set "
