@@ -48,6 +48,15 @@ def join_neighbours(slices: Array) -> Array:
 
 
 @dataclass(frozen=True)
+class RowShape:
+    """The settings of a stage that decide its rows."""
+
+    seq_len: int
+    packing: str
+    align: int
+
+
+@dataclass(frozen=True)
 class Rows:
     """Row i is `slices[boundaries[i]:boundaries[i + 1]]`."""
 

@@ -25,6 +25,7 @@ from planfeed.planner.catalog.selection_notes import (
     null_column_notes,
     uneven_holdout_notes,
 )
+from planfeed.planner.catalog.sequence_totals import SequenceTotals
 from planfeed.planner.catalog.shard_rules import SHARD_RULES, rules_for
 from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.corpus import Corpus
@@ -59,7 +60,9 @@ class SourceCatalog:
     slot_tokens: int  # in all slots
     drops: Array  # of the records that have no slot
     size: int  # the tokens to expect in the slots that are drawn
-    shortest: int  # record
+    shortest: int  # record, or sequence of one
+    sequences: SequenceTotals
+    most_passes: int  # that an epoch makes over any record
     longest_to_split: int  # record under `too_long: split`
     # How many slots have a record to split that is longer than LONG_RECORD, by the bit length of its size.
     long_slots: Counter[int]
@@ -84,6 +87,7 @@ class SourceCatalog:
 class Catalog:
     entries: Array  # of SLICE, one for each kept record, input after input and class after class
     target_ranges: Array  # of all shards
+    sequence_starts: Array  # likewise
     rules: Array  # of SHARD_RULES, by shard
     layout: RowLayout
     sources: dict[str, SourceCatalog]
@@ -120,11 +124,13 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
 
     rules = np.zeros(len(files), SHARD_RULES)
     classes_of_source: dict[str, list[tuple[int, ClassTotals]]] = defaultdict(list)
+    sequences = defaultdict[str, SequenceTotals](SequenceTotals)
     notes = holdout_notes(config, files)
     by_input = itertools.groupby(range(len(files)), lambda shard: (files[shard].source, files[shard].input))
     with (
         Scratch(scratch, SLICE) as entries,
         Scratch(scratch, _TARGET_RANGE) as target_ranges,
+        Scratch(scratch, np.int64) as sequence_starts,
         Scratch(scratch, MEMBER) as members,
         threaded_map(open_shard, files, _INDEXES_AHEAD) as opened,
     ):
@@ -135,7 +141,8 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
             for number in numbers:
                 file = files[number]
                 index, labels = next(opened)
-                shard_rules = rules_for(file.shard, selection.options, layout)
+                sequences[file.source].add(file, index, layout)
+                shard_rules = rules_for(file.shard, index, selection.options, layout)
                 for chunk in record_filter.apply(file.shard, index, shard_rules, number, labels):
                     if selection.split_by:
                         members.append(chunk[0].classes // selection.classes_per_member)
@@ -145,11 +152,14 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
                 rules[number]["first_range"] = target_ranges.count
                 target_ranges.append(index.targets)
                 rules[number]["end_range"] = target_ranges.count
+                rules[number]["first_start"] = sequence_starts.count
+                sequence_starts.append(index.sequence_starts)
+                rules[number]["end_start"] = sequence_starts.count
 
         for (source, input_number), shard_numbers in by_input:
             selection = selections[source, input_number]
             is_single_record = records_of_input[source, input_number] == 1
-            record_filter = RecordFilter(selection, part, is_single_record=is_single_record)
+            record_filter = RecordFilter(selection, part, layout, is_single_record=is_single_record)
             first_entry = entries.count
             chunks = filter_shards(shard_numbers, selection, record_filter)
             _append_by_class(entries, chunks, len(selection.repeats), scratch)
@@ -159,16 +169,16 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
             notes[source] += uneven_holdout_notes(selection, classes, part)
             for name, totals in zip(selection.sources_of_classes, classes, strict=True):
                 classes_of_source[name].append((first_entry, totals))
+                sequences[name] = sequences[source]
                 first_entry += totals.records
         sources = {
-            name: _source_catalog(name, classes, notes.get(name, []))
+            name: _source_catalog(name, classes, sequences[name], notes.get(name, []))
             for name, classes in classes_of_source.items()
         }
         unassigned = {name: sources.pop(name) for name in groups}
         membership = Membership.of(files, groups, members.finish())
-        return Catalog(
-            entries.finish(), target_ranges.finish(), rules, layout, sources, files, membership, unassigned
-        )
+        arrays = entries.finish(), target_ranges.finish(), sequence_starts.finish()
+        return Catalog(*arrays, rules, layout, sources, files, membership, unassigned)
 
 
 def _append_by_class(entries: Scratch, chunks: _Chunks, classes: int, scratch: Path) -> None:
@@ -208,12 +218,14 @@ def _check_single_record_inputs(
             )
 
 
-def _source_catalog(name: str, classes: list[tuple[int, ClassTotals]], notes: list[str]) -> SourceCatalog:
+def _source_catalog(
+    name: str, classes: list[tuple[int, ClassTotals]], sequences: SequenceTotals, notes: list[str]
+) -> SourceCatalog:
     """Lay out an epoch. `classes` has the first catalog entry and the totals of each class of each input."""
     inputs = []
     drops = no_drops()
     long_slots = Counter[int]()
-    slots = slot_tokens = size = tokens_in = 0
+    slots = slot_tokens = size = tokens_in = most_passes = 0
     for first_entry, kept in classes:
         draws = kept.draws
         if draws and not kept.records:
@@ -228,6 +240,7 @@ def _source_catalog(name: str, classes: list[tuple[int, ClassTotals]], notes: li
         tokens_in += passes * (kept.tokens + int(kept.drops.sum()))
         if tokens_in >= _MOST_EPOCH_TOKENS:
             raise PlanfeedError(f"sources.{name}: an epoch would have over 2^60 tokens. Repeat it less.")
+        most_passes = max(most_passes, passes)
         slots += passes * kept.records
         slot_tokens += passes * kept.tokens
         drops += passes * kept.drops
@@ -242,7 +255,9 @@ def _source_catalog(name: str, classes: list[tuple[int, ClassTotals]], notes: li
         slot_tokens=slot_tokens,
         drops=drops,
         size=size,
-        shortest=min(kept.shortest for _, kept in classes),
+        shortest=min(sequences.shortest, *(kept.shortest for _, kept in classes)),
+        sequences=sequences,
+        most_passes=most_passes,
         longest_to_split=max(kept.longest_to_split for _, kept in classes),
         long_slots=long_slots,
         listed_records=records + int(drops_once[:, RECORDS].sum()),

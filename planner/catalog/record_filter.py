@@ -8,17 +8,17 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from planfeed.formats.common.arrays import Array, read_only
 from planfeed.formats.common.hashing import fold, key_of
 from planfeed.formats.common.intrinsics import scale
-from planfeed.formats.common.jit import helper, lean_kernel
+from planfeed.formats.common.jit import helper, inlined_helper, lean_kernel
 from planfeed.formats.shards.columns import BLOCK_RECORDS
 from planfeed.formats.shards.shard import Index, Shard
-from planfeed.planner.catalog.shard_rules import SPLIT, count_targets
+from planfeed.planner.catalog.shard_rules import SPLIT, count_targets, next_sequence
 from planfeed.planner.config.schema import exact
 from planfeed.planner.drop_reasons import (
     BAD,
@@ -34,6 +34,7 @@ from planfeed.planner.drop_reasons import (
     count_drop,
     no_drops,
 )
+from planfeed.planner.layouts import RowLayout
 from planfeed.planner.selection.inputs import InputSelection, Labels
 from planfeed.planner.selection.value_hash import HASH_RANGE, NO_VALUE
 from planfeed.planner.slices import SLICE
@@ -57,6 +58,7 @@ class _Criteria(NamedTuple):
     subsample_key: int
     subsample_hash: int
     min_tokens: int
+    is_pair: bool  # Each of the record's two sequences needs a target.
     # A record is in the wanted part of the holdout if the hash of its `holdout_by` value, or else its own
     # hash under this key, is in `low_hash:high_hash`.
     holdout_key: int
@@ -90,8 +92,14 @@ class RecordFilter:
     """
 
     def __init__(
-        self, selection: InputSelection, part: tuple[Fraction, Fraction], *, is_single_record: bool
+        self,
+        selection: InputSelection,
+        part: tuple[Fraction, Fraction],
+        layout: RowLayout,
+        *,
+        is_single_record: bool,
     ) -> None:
+        self._layout = layout
         self._options = selection.options
         self._repeats = selection.repeats
         self._part = part
@@ -117,6 +125,7 @@ class RecordFilter:
         """
         criteria = self._criteria(shard, rules)
         target_ranges = read_only(index.targets)
+        sequence_starts = read_only(index.sequence_starts)
         kept = np.empty(min(BLOCK_RECORDS, shard.records), SLICE)
         all_verdicts = np.empty(len(kept), np.int8)
         for labels in chunks:
@@ -124,6 +133,7 @@ class RecordFilter:
             count = _filter_chunk(
                 index.offsets[labels.start : labels.end + 1],
                 target_ranges,
+                sequence_starts,
                 rules,
                 criteria,
                 shard_number,
@@ -163,6 +173,7 @@ class RecordFilter:
             subsample_key=key_of("subsample", shard.origin),
             subsample_hash=math.floor(exact(self._options.subsample or 1) * HASH_RANGE),
             min_tokens=self._options.min_tokens,
+            is_pair=self._layout.holds_pairs,
             holdout_key=key_of("holdout", shard.origin),
             low_hash=math.floor(start * HASH_RANGE),
             high_hash=math.floor(end * HASH_RANGE),
@@ -196,6 +207,18 @@ def _is_in_part(criteria: _Criteria, record: int, value_hash: int) -> bool:
     return criteria.low_hash <= hashed < criteria.high_hash
 
 
+@inlined_helper
+def _lacks_targets(
+    target_ranges: Array, sequence_starts: Array, rules: Any, criteria: _Criteria, position: int, tokens: int
+) -> bool:
+    """Whether a record has no target, or is a pair with a side that has none."""
+    if not criteria.is_pair:
+        return count_targets(target_ranges, rules, position, tokens) == 0
+    chosen = sequence_starts[next_sequence(sequence_starts, rules, position)] - position
+    in_chosen = count_targets(target_ranges, rules, position, chosen)
+    return in_chosen == 0 or count_targets(target_ranges, rules, position + chosen, tokens - chosen) == 0
+
+
 @helper
 def _bit_length(number: int) -> int:
     bits = 0
@@ -208,6 +231,7 @@ def _bit_length(number: int) -> int:
 def _filter_chunk(
     offsets: Array,
     target_ranges: Array,
+    sequence_starts: Array,
     rules: Array,
     criteria: _Criteria,
     shard: int,
@@ -240,7 +264,9 @@ def _filter_chunk(
             verdict = MIN_TOKENS
         elif tokens == held or not _is_in_part(criteria, record, value_hash):
             verdict = HOLDOUT
-        elif is_masked and count_targets(target_ranges, rules[0], offsets[i], tokens) == 0:
+        elif is_masked and _lacks_targets(
+            target_ranges, sequence_starts, rules[0], criteria, offsets[i], tokens
+        ):
             verdict = NO_TARGETS
         else:
             verdict = KEPT

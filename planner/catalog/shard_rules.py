@@ -1,4 +1,4 @@
-"""What the kernels must know of each shard: what to do with a long record, and which tokens are targets."""
+"""What the kernels must know of each shard: its `too_long`, its targets, and where its sequences start."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.intrinsics import int64
 from planfeed.formats.common.jit import helper
-from planfeed.formats.shards.shard import Shard
+from planfeed.formats.shards.shard import Index, Shard
 from planfeed.planner.config.inputs import Input
 from planfeed.planner.layouts import RowLayout
 
@@ -22,15 +22,39 @@ SHARD_RULES = np.dtype(
         # The shard's target ranges are `target_ranges[first_range:end_range]`.
         ("first_range", "i8"),
         ("end_range", "i8"),
+        # Its records' later sequences start at `sequence_starts[first_start:end_start]`.
+        ("first_start", "i8"),
+        ("end_start", "i8"),
     ]
 )
 
 
-def rules_for(shard: Shard, options: Input, layout: RowLayout) -> Array:
-    """An array of one `SHARD_RULES`, which refers to the target ranges in the shard's own index."""
+def rules_for(shard: Shard, index: Index, options: Input, layout: RowLayout) -> Array:
+    """An array of one `SHARD_RULES`, which refers to the arrays of the shard's own index."""
     policy = options.too_long or ("drop" if layout.holds_pairs else "truncate" if shard.masked else "split")
     lead = 1 if layout.is_causal else 0
-    return np.array([(_TOO_LONG_POLICIES.index(policy), lead, shard.masked, 0, shard.spans)], SHARD_RULES)
+    parts = 0, len(index.targets), 0, len(index.sequence_starts)
+    return np.array([(_TOO_LONG_POLICIES.index(policy), lead, shard.masked, *parts)], SHARD_RULES)
+
+
+@helper
+def next_sequence(sequence_starts: Array, rules: Any, position: int) -> int:
+    """The index of a shard's first sequence start after `position`, or `end_start` if it has none."""
+    low = rules["first_start"]
+    high = rules["end_start"]
+    while low < high:
+        middle = (low + high) // 2
+        if sequence_starts[middle] <= position:
+            low = middle + 1
+        else:
+            high = middle
+    return int64(low)
+
+
+@helper
+def sequence_end(sequence_starts: Array, rules: Any, following: int, end: int) -> int:
+    """Where a sequence ends: at the start with index `following`, or at `end` if that comes first."""
+    return min(int64(sequence_starts[following]), end) if following < rules["end_start"] else end
 
 
 @helper
@@ -45,16 +69,23 @@ def count_targets(target_ranges: Array, rules: Any, position: int, tokens: int) 
 @helper
 def _count_in_ranges(target_ranges: Array, rules: Any, start: int, end: int) -> int:
     """The number of positions in `start:end` that lie in one of the shard's target ranges."""
+    at = next_range(target_ranges, rules, start)
+    count = 0
+    while at < rules["end_range"] and target_ranges[at, 0] < end:
+        count += min(target_ranges[at, 1], end) - max(target_ranges[at, 0], start)
+        at += 1
+    return count
+
+
+@helper
+def next_range(target_ranges: Array, rules: Any, position: int) -> int:
+    """The index of a shard's first target range that ends after `position`, or `end_range` if it has none."""
     low = rules["first_range"]
     high = rules["end_range"]
-    while low < high:  # Find the first range that ends after `start`.
+    while low < high:
         middle = (low + high) // 2
-        if target_ranges[middle, 1] <= start:
+        if target_ranges[middle, 1] <= position:
             low = middle + 1
         else:
             high = middle
-    count = 0
-    while low < rules["end_range"] and target_ranges[low, 0] < end:
-        count += min(target_ranges[low, 1], end) - max(target_ranges[low, 0], start)
-        low += 1
-    return count
+    return int64(low)

@@ -1,18 +1,20 @@
 """Why some tokens are in no step, found by putting their records through the planner's drop rules again."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from planfeed.formats.common.arrays import Array, read_only
+from planfeed.formats.common.arrays import Array, ranges_of, read_only
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.exclusions import ENTRY, RECORD, STAGE, WHOLE_FILE, of_shard, recorded_entries
+from planfeed.formats.plan.manifest import StageSummary
 from planfeed.formats.shards.shard import bad_records, read_index
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.record_filter import INGEST_NOTES, KEPT, RecordFilter
@@ -36,12 +38,13 @@ from planfeed.planner.drop_reasons import (
     Phase,
     no_drops,
 )
-from planfeed.planner.explain.token_ranges import TokenRanges
+from planfeed.planner.explain.token_ranges import TokenRanges, points_of
 from planfeed.planner.layouts import LAYOUTS
 from planfeed.planner.selection.chunks import passing_at
 from planfeed.planner.selection.inputs import InputSelection, selections_of
-from planfeed.planner.slices import SLICE, join
-from planfeed.planner.steps.pack import RowShape, pack, slices_of_records
+from planfeed.planner.slices import SLICE, RowShape, join
+from planfeed.planner.steps.sequences import slices_of_records
+from planfeed.planner.steps.too_long import apply_too_long
 
 
 class _Reason(NamedTuple):
@@ -76,7 +79,7 @@ class _Mixing(NamedTuple):
     """A stage that mixes some source."""
 
     name: str
-    seq_len: int
+    shape: RowShape
     conditions: tuple[tuple[str, str], ...]  # on that source, as (key path, text)
 
 
@@ -128,11 +131,11 @@ class _ShardReplay:
         self._labels = partial(selection.labels, store, line.columns, self._index.offsets)
         part = part_of(config, manifest.settings["holdout_used"])
         is_single_record = records_of_input[line.source, line.input] == 1
-        self._filter = RecordFilter(selection, part, is_single_record=is_single_record)
+        self._layout = LAYOUTS[manifest.layout.kind]
+        self._filter = RecordFilter(selection, part, self._layout, is_single_record=is_single_record)
         # For each class, whether an epoch draws only a sample of its records.
         self._is_sampled = np.array([bool(options.choose or repeat % 1) for repeat in selection.repeats])
-        self._layout = LAYOUTS[manifest.layout.kind]
-        self._rules = rules_for(self._shard, options, self._layout)
+        self._rules = rules_for(self._shard, self._index, options, self._layout)
         if self._rules["too_long"] == ERROR:  # The plan was made, so the run never reached a long record.
             self._rules["too_long"] = DROP
 
@@ -152,11 +155,12 @@ class _ShardReplay:
         records, record_of_gap = np.unique(gaps.records[inside], return_inverse=True)
         verdicts, classes, cataloged = self._filtered(records)
 
-        # A single-record input holds out a part of its record, so cut each gap at the catalog entry's edges.
-        entry_edges = np.zeros((len(records), 2), np.int64)
-        entry_edges[verdicts == KEPT] = np.stack([cataloged["start"], cataloged["end"]], axis=1)
+        # A single-record input holds out a part of its record, and `too_long` judges each sequence. So the
+        # parts of a gap may have different reasons.
+        judged = self._judged_apart(cataloged)
+        cuts = np.union1d(*(points_of(judged["record"], judged[edge]) for edge in ("start", "end")))
         gap_of_part, starts, ends = _cut(
-            gaps.starts[inside], np.minimum(gaps.ends, lengths)[inside], entry_edges[record_of_gap]
+            gaps.records[inside], gaps.starts[inside], np.minimum(gaps.ends, lengths)[inside], cuts
         )
         gap_numbers = inside[gap_of_part]
         parts = Gaps(gaps.records[gap_numbers], starts, ends, gaps.is_skipped[gap_numbers])
@@ -166,11 +170,28 @@ class _ShardReplay:
         part_verdicts = verdicts[record_of_gap[gap_of_part]]
         columns = gap_numbers, parts.records, starts, ends, part_verdicts, part_classes, first_to_apply
         rows = zip(*(each.tolist() for each in columns), strict=True)
-        for gap, record, start, end, verdict, record_class, first in rows:
-            name, explanation = (
-                self._reason_up_to_filter(record, verdict, record_class) or later_reasons[first]
+        explained = (
+            (
+                gap,
+                self._reason_up_to_filter(record, verdict, record_class) or later_reasons[first],
+                start,
+                end,
             )
-            yield gap, {"start": start, "end": end, "reason": name, "explanation": explanation}
+            for gap, record, start, end, verdict, record_class, first in rows
+        )
+        for (gap, (name, explanation)), alike in itertools.groupby(explained, key=lambda part: part[:2]):
+            edges = [edge for part in alike for edge in part[2:]]
+            yield gap, {"start": edges[0], "end": edges[-1], "reason": name, "explanation": explanation}
+
+    def _catalog(self, cataloged: Array) -> Catalog:
+        arrays = read_only(self._index.targets), read_only(self._index.sequence_starts)
+        return Catalog(cataloged, *arrays, self._rules, self._layout, {}, [])
+
+    def _judged_apart(self, cataloged: Array) -> Array:
+        """The slices that `too_long` keeps or drops as one: sequences, or records that have two sides."""
+        if self._layout.slices_per_record > 1:
+            return cataloged
+        return slices_of_records(cataloged, self._catalog(cataloged))
 
     def _filtered(self, records: Array) -> tuple[Array, Array, Array]:
         """The verdicts and classes of some sorted records, and the catalog entries of those that are kept."""
@@ -226,7 +247,9 @@ class _ShardReplay:
 
     def _stages_of(self, source: str) -> tuple[_Mixing, ...]:
         return tuple(
-            _Mixing(stage.name, stage.seq_len, tuple(self._config.stage_conditions(number, source).items()))
+            _Mixing(
+                stage.name, _shape_of(stage), tuple(self._config.stage_conditions(number, source).items())
+            )
             for number, stage in enumerate(self._manifest.stages)
             if source in stage.mix
         )
@@ -283,18 +306,30 @@ class _ShardReplay:
         if self._rules["too_long"] == SPLIT:  # Packing keeps every token.
             return
         whole_record_rule = TOO_LONG if self._rules["too_long"] == DROP else NO_TARGETS
-        catalog = Catalog(cataloged, read_only(self._index.targets), self._rules, self._layout, {}, [])
-        seq_lens = [stage.seq_len for stage in stages or self._manifest.stages]
-        shortest = min(seq_lens)
-        cases = [(max(seq_lens), ""), (shortest, _IF_PACKED_AT.format(shortest))]
-        if self._makes_records_whole:
-            cases[1:] = [(shortest, _IF_CLOSED_AT.format(shortest))] if self._has_drops_for_length() else []
-        for seq_len, caveat in cases:
+        catalog = self._catalog(cataloged)
+        shapes = [stage.shape for stage in stages] or list(map(_shape_of, self._manifest.stages))
+        shortest = min(shapes, key=lambda shape: (shape.seq_len, -shape.align))
+        longest = replace(
+            shortest,
+            seq_len=max(shape.seq_len for shape in shapes),
+            align=math.gcd(*(shape.align for shape in shapes)),
+        )
+        cases = [(longest, "")]
+        if not self._makes_records_whole:
+            cases.append((shortest, _IF_PACKED_AT.format(shortest.seq_len)))
+        elif self._has_drops_for_length():
+            cases.append((shortest, _IF_CLOSED_AT.format(shortest.seq_len)))
+        for shape, caveat in cases:
             slices = slices_of_records(cataloged.copy(), catalog)
-            rows, *_ = pack(slices, catalog, RowShape(seq_len, "none", 1), None, no_drops(), is_last=True)
-            is_dropped = ~_meets(rows.slices, gaps)
-            yield is_dropped & np.isin(gaps.records, rows.slices["record"]), _reason(TRUNCATED, caveat)
-            yield is_dropped, _reason(whole_record_rule, caveat)
+            kept, _, dropped = apply_too_long(slices, catalog, shape, no_drops())
+            yield _meets(dropped, gaps), self._of_sequence(_reason(whole_record_rule, caveat))
+            yield ~_meets(kept, gaps), self._of_sequence(_reason(TRUNCATED, caveat))
+
+    def _of_sequence(self, reason: _Reason) -> _Reason:
+        """Word a reason for what `too_long` judges, which under `split_turns` is less than the record."""
+        if self._layout.holds_pairs or not len(self._index.sequence_starts):
+            return reason
+        return _Reason(reason.name, reason.explanation.replace("the record", "its sequence"))
 
     def _has_drops_for_length(self) -> bool:
         """Whether the accounts show drops for length. They do not if every such record was made whole."""
@@ -319,13 +354,19 @@ def _meets(slices: Array, gaps: Gaps) -> Array:
     return tokens.meets(gaps.records, gaps.starts, gaps.ends)
 
 
-def _cut(starts: Array, ends: Array, cuts: Array) -> tuple[Array, Array, Array]:
-    """Cut each range at the points in its row of `cuts`. An empty range stays as one part.
+def _shape_of(stage: StageSummary) -> RowShape:
+    return RowShape(stage.seq_len, stage.packing, stage.align)
+
+
+def _cut(records: Array, starts: Array, ends: Array, cuts: Array) -> tuple[Array, Array, Array]:
+    """Cut ranges of records at the sorted `cuts`, from `points_of`. An empty range stays as one part.
 
     Returns, for each part, the index of its range, its start and its end.
     """
-    edges = np.column_stack([starts, np.clip(cuts, starts[:, None], ends[:, None]), ends])
-    is_part = np.diff(edges) > 0
-    is_part[:, 0] |= starts == ends
-    ranges, columns = np.nonzero(is_part)
-    return ranges, edges[ranges, columns], edges[ranges, columns + 1]
+    first_cuts = np.searchsorted(cuts, points_of(records, starts), side="right")
+    counts = np.maximum(0, np.searchsorted(cuts, points_of(records, ends)) - first_cuts)
+    inner = cuts[ranges_of(first_cuts, counts)].astype(np.uint32)  # The low half is the offset.
+    numbers = np.arange(len(records))
+    part_starts = np.insert(starts, np.repeat(numbers + 1, counts), inner)
+    part_ends = np.insert(ends, np.repeat(numbers, counts), inner)
+    return np.repeat(numbers, counts + 1), part_starts, part_ends

@@ -2,6 +2,8 @@
 
 run             joins the parts below, stage after stage
 order           which record a source draws at each position of an epoch
+sequences       a record becomes a slice for each of its sequences
+too_long        drops or truncates what does not fit a row, and undoes that when rows grow
 pack            a window of records becomes rows, with best_fit for that packing
 source_stream   order and pack, as one source's endless stream of rows
 shares/         which source gives the next row, and what each is owed

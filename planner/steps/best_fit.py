@@ -13,25 +13,36 @@ from planfeed.formats.common.jit import helper, lean_kernel
 from planfeed.planner.slices import length
 
 
-def best_fit(slices: Array, align: int, seq_len: int, row_of: Array) -> int:
-    """Write each slice's row to `row_of`, and return the number of rows. No slice may exceed `seq_len`."""
+def best_fit(slices: Array, sides: int, align: int, seq_len: int, row_of: Array) -> int:
+    """Write each slice's row to `row_of`, and return the number of rows. No slice may exceed `seq_len`.
+
+    If `sides` is 2, each two slices are placed as one, and have one item of `row_of`.
+    """
     capacity = seq_len // align  # Sizes and room are in units of `align`.
     sizes = row_of  # The one array holds first the sizes and then the rows, to save memory.
     by_size, top = np.zeros((2, capacity + 1), np.int64)
-    sorted_rows, below = np.empty((2, len(slices) + 1), np.int64)
+    sorted_rows, below = np.empty((2, len(row_of) + 1), np.int64)
     words = np.zeros((capacity >> 6) + 1, np.int64)
     summary = np.zeros((capacity >> 12) + 1, np.int64)
-    _count_sizes(slices, align, sizes, by_size)
+    _count_sizes(slices, sides, align, sizes, by_size)
     rows = _choose_rows(by_size, sorted_rows, top, below, words, summary)
     _sizes_to_rows(by_size, sorted_rows, np.zeros(rows + 1, np.int64), row_of)
     return rows
 
 
+@helper
+def _size(tokens: int, align: int) -> int:
+    return tokens if align == 1 else (tokens + align - 1) // align
+
+
 @lean_kernel
-def _count_sizes(slices: Array, align: int, sizes: Array, counts: Array) -> None:
-    for i in range(len(slices)):
-        sizes[i] = length(slices[i]) if align == 1 else (length(slices[i]) + align - 1) // align
-        counts[sizes[i]] += 1
+def _count_sizes(slices: Array, sides: int, align: int, sizes: Array, counts: Array) -> None:
+    for i in range(len(sizes)):
+        size = _size(length(slices[i * sides]), align)
+        if sides == 2:
+            size += _size(length(slices[2 * i + 1]), align)
+        sizes[i] = size
+        counts[size] += 1
 
 
 @lean_kernel

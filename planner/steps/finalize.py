@@ -54,6 +54,7 @@ class _Chunk(NamedTuple):
     batch_size: int
     shape_key: int
     is_grouped: bool
+    counts_pairs: bool  # A step's count of targets is then its pairs, since their loss is a mean over pairs.
 
 
 class Finalizer:
@@ -85,12 +86,13 @@ class Finalizer:
             batch_columns=cells,
             slice_sources=sources,
         )
+        counts_pairs = self._catalog.layout.holds_pairs
         self.digest = _finalize(
             rows.boundaries,
             rows.slices,
             cells,
             read_only(sources),
-            _Chunk(self.steps, self.rows, self.digest, batch_size, shape_key, is_grouped),
+            _Chunk(self.steps, self.rows, self.digest, batch_size, shape_key, is_grouped, counts_pairs),
             self._table,
             self._catalog.rules,
             self._catalog.target_ranges,
@@ -147,6 +149,8 @@ def _finalize(
             source_tally["records"] += start == 0
             source_tally["tokens"] += tokens
             source_tally["targets"] += targets
+        if chunk.counts_pairs:
+            step_targets = (boundaries[end_row] - boundaries[first_row]) // 2
 
         rows_hash = 0
         for row in range(first_row, end_row):

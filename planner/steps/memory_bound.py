@@ -35,11 +35,13 @@ def check_planning_memory(config: Config, catalog: Catalog) -> int:
     step_slices = []
     for name, source in catalog.sources.items():
         records = min(window_records(config, name), source.slots)
-        tokens = source.most_to_split(records) + records * widest_gap + longest_row  # with a carried row
+        sequences = records + source.sequences.most_later(records, source.most_passes)
+        tokens = source.most_to_split(records) + sequences * widest_gap + longest_row  # with a carried row
         # Each shape can cut the open window again, once for each row that it fills.
         cuts = len(shapes) * (tokens // shortest_row)
-        carried = min(longest_row // source.shortest + 1, source.slots)
-        in_window = catalog.layout.slices_per_record * records + carried + cuts
+        in_epoch = source.slots + source.sequences.most_later(source.slots, source.most_passes)
+        carried = min(longest_row // source.shortest + 1, in_epoch)
+        in_window = max(catalog.layout.slices_per_record * records, sequences) + carried + cuts
         # A step may begin in one window, hold whole records and their cuts, and end in another.
         in_step = step_positions // source.shortest + 2 * step_rows + 2 * in_window
         window_slices.append(in_window)

@@ -1,10 +1,9 @@
 """Pack: the slices of one window become rows.
 
 `pack` applies `too_long`, cuts the slices to fit, gives each a row by the stage's `packing`, and then
-shuffles the rows. `made_whole` undoes the first two, for slices that longer rows will hold.
+shuffles the rows.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,21 +12,11 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import fold
 from planfeed.formats.common.intrinsics import scale
 from planfeed.formats.common.jit import lean_kernel
-from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.catalog.build import Catalog
-from planfeed.planner.catalog.shard_rules import DROP, ERROR, SPLIT, TRUNCATE, count_targets
-from planfeed.planner.drop_reasons import NO_TARGETS, TOO_LONG, TRUNCATED, count_drop
-from planfeed.planner.slices import SLICE, Rows, join, join_neighbours, length, lengths
+from planfeed.planner.catalog.shard_rules import SPLIT
+from planfeed.planner.slices import SLICE, Rows, RowShape, join, length
 from planfeed.planner.steps.best_fit import best_fit
-
-
-@dataclass(frozen=True)
-class RowShape:
-    """The settings of a stage that decide its rows."""
-
-    seq_len: int
-    packing: str
-    align: int
+from planfeed.planner.steps.too_long import apply_too_long
 
 
 class RowShuffle(NamedTuple):
@@ -55,29 +44,21 @@ def pack(
     seq_len = shape.seq_len
     sides = catalog.layout.slices_per_record
     is_concat = shape.packing == "concat"
-    dropped = np.empty(len(slices), SLICE)
-    count, tokens, refused = _apply_too_long(
-        slices, sides, catalog.rules, catalog.target_ranges, seq_len, drops, dropped
-    )
-    dropped = join([dropped[: len(slices) - count]])
-    if refused:
-        shard, record, *_ = slices[count].item()
-        raise PlanfeedError(
-            f"{catalog.shards[shard].path}, record {record}: it needs {tokens:,} positions, and seq_len "
-            f"is {seq_len:,}. Raise seq_len, or set `too_long` to truncate or drop."
-        )
+    kept, tokens, dropped = apply_too_long(slices, catalog, shape, drops)
 
-    most_cuts = (tokens + count * (shape.align - 1)) // seq_len
-    cut = np.empty(count + most_cuts, SLICE)
+    most_cuts = (tokens + len(kept) * (shape.align - 1)) // seq_len
+    cut = np.empty(len(kept) + most_cuts, SLICE)
     row_of = np.empty(len(cut), np.int64)
-    count, rows, room = _cut(slices[:count], catalog.rules, seq_len, shape.align, is_concat, cut, row_of)
+    count, rows, room = _cut(kept, catalog.rules, seq_len, shape.align, is_concat, cut, row_of)
 
     in_rows = count  # The slices after these are carried.
-    if sides > 1:  # A record's slices share a row.
+    if shape.packing == "best_fit":
+        rows = best_fit(cut[:count], sides, shape.align, seq_len, row_of[: count // sides])
+        if sides > 1:  # A record's sides share a row.
+            row_of[:count] = row_of[: count // sides].repeat(sides)
+    elif sides > 1:
         rows //= sides
         row_of[:count] //= sides
-    elif shape.packing == "best_fit":
-        rows = best_fit(cut[:count], shape.align, seq_len, row_of[:count])
     elif is_concat and room and not is_last:
         rows -= 1
         in_rows = int(np.searchsorted(row_of[:count], rows))
@@ -88,130 +69,6 @@ def pack(
         _shuffle(row_positions, shuffle)
     _gather(cut[:in_rows], row_of[:in_rows], row_positions, packed.boundaries, packed.slices)
     return packed, join([cut[in_rows:count]]), dropped  # Copies, so as not to keep larger arrays alive.
-
-
-def made_whole(unused: Array, dropped: Array, catalog: Catalog, inputs: Array, drops: Array) -> Array:
-    """Undo the cuts in a source's unused slices, and append the records in `dropped`.
-
-    Neighbouring slices of a record are joined, and truncated ones get their tokens back. All that comes back
-    is taken off `drops`. `inputs` are the source's, in the catalog.
-    """
-    sides = catalog.layout.slices_per_record
-    too_long = catalog.rules["too_long"]
-    # The two sides of a record are neighbours too, and are never split.
-    slices = join([join_neighbours(unused) if sides == 1 else unused, dropped])
-
-    for rule, action in (TOO_LONG, DROP), (NO_TARGETS, TRUNCATE):
-        returning = dropped[too_long[dropped["shard"]] == action]
-        drops[rule] -= lengths(returning).sum(), len(returning) // sides
-
-    may_be_truncated = too_long[slices["shard"]] == TRUNCATE
-    slices[may_be_truncated], regained = _untruncated(slices[may_be_truncated], catalog, inputs)
-    drops[TRUNCATED] -= regained.sum(), np.count_nonzero(regained)
-    return slices
-
-
-def count_truncated(slices: Array, catalog: Catalog, inputs: Array) -> int:
-    """How many records are truncated among some slices of the source that has these `inputs`."""
-    may_be_truncated = catalog.rules["too_long"][slices["shard"]] == TRUNCATE
-    _, regained = _untruncated(slices[may_be_truncated], catalog, inputs)
-    return int(np.count_nonzero(regained))
-
-
-def _untruncated(slices: Array, catalog: Catalog, inputs: Array) -> tuple[Array, Array]:
-    """For the slices of records that are never split: the whole slices, and the tokens that each regains."""
-    sides = catalog.layout.slices_per_record
-    records = slices[::sides].copy()
-    _find_entries(records, catalog.entries, inputs)
-    whole = slices_of_records(records, catalog)
-    return whole, (lengths(whole) - lengths(slices)).reshape(-1, sides).sum(axis=1)
-
-
-def usable_lengths(slices: Array, catalog: Catalog, seq_len: int) -> Array:
-    """About how many tokens of each slice `too_long` leaves at this `seq_len`."""
-    too_long = catalog.rules["too_long"][slices["shard"]]
-    whole = lengths(slices)
-    return np.where((whole <= seq_len) | (too_long == SPLIT), whole, seq_len * (too_long == TRUNCATE))
-
-
-@lean_kernel
-def _find_entries(slices: Array, entries: Array, inputs: Array) -> None:
-    """Replace each slice by its record's catalog entry. An input's entries are sorted by shard and record."""
-    for i in range(len(slices)):
-        wanted = slices[i]["shard"], slices[i]["record"]
-        for number in range(len(inputs)):
-            low = inputs[number]["first_entry"]
-            high = low + inputs[number]["records"] - 1
-            while low < high:
-                middle = (low + high) >> 1
-                if (entries[middle]["shard"], entries[middle]["record"]) < wanted:
-                    low = middle + 1
-                else:
-                    high = middle
-            if (entries[low]["shard"], entries[low]["record"]) == wanted:
-                slices[i] = entries[low]
-                break
-
-
-def slices_of_records(records: Array, catalog: Catalog) -> Array:
-    """The slices to pack for some catalog entries: the entries, or the context and target of each."""
-    if not catalog.layout.separates_context:
-        return records
-    pairs = np.repeat(records, 2)
-    _split_at_targets(pairs, catalog.rules, catalog.target_ranges)
-    return pairs
-
-
-@lean_kernel
-def _split_at_targets(pairs: Array, rules: Array, target_ranges: Array) -> None:
-    """Turn each two copies of a record into its context and its target, which is the record's end."""
-    for i in range(0, len(pairs), 2):
-        context, target = pairs[i], pairs[i + 1]
-        targets = count_targets(target_ranges, rules[context["shard"]], context["position"], length(context))
-        context_tokens = length(context) - targets
-        context["end"] = target["start"] = context["start"] + context_tokens
-        target["position"] += context_tokens
-
-
-@lean_kernel
-def _apply_too_long(
-    slices: Array, sides: int, rules: Array, target_ranges: Array, seq_len: int, drops: Array, dropped: Array
-) -> tuple[int, int, bool]:
-    """Drop or truncate, in place, the records that exceed `seq_len` and may not be split.
-
-    A record is `sides` slices, which is 1 or 2. Returns the slices kept, their tokens, and False. If a record
-    is refused, returns instead the index of its first slice, the tokens of its longest side, and True.
-    The slices that are not kept are written to `dropped`.
-    """
-    kept_slices = 0
-    kept_tokens = 0
-    for i in range(0, len(slices), sides):
-        first, last = slices[i], slices[i + sides - 1]
-        tokens = length(first) + (sides - 1) * length(last)
-        longest = max(length(first), length(last))
-        if longest > seq_len and rules[last["shard"]]["too_long"] != SPLIT:
-            rule = rules[last["shard"]]
-            if rule["too_long"] == ERROR:
-                return i, longest, True
-            dropped[i - kept_slices] = first  # They are overwritten if the record is kept after all.
-            dropped[i - kept_slices + sides - 1] = last
-            if rule["too_long"] == DROP:
-                count_drop(drops, TOO_LONG, tokens)
-                continue
-            first["end"] = first["start"] + min(length(first), seq_len)
-            last["end"] = last["start"] + min(length(last), seq_len)
-            if rule["masked"] and count_targets(target_ranges, rule, last["position"], length(last)) == 0:
-                count_drop(drops, NO_TARGETS, tokens)
-                continue
-            remaining = length(first) + (sides - 1) * length(last)
-            count_drop(drops, TRUNCATED, tokens - remaining)
-            tokens = remaining
-        if kept_slices < i:
-            slices[kept_slices] = first
-            slices[kept_slices + sides - 1] = last
-        kept_slices += sides
-        kept_tokens += tokens
-    return kept_slices, kept_tokens, False
 
 
 @lean_kernel

@@ -19,13 +19,12 @@ from planfeed.formats.plan.manifest import Account, Imbalance, Layout, StageSumm
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.stage_filter import NO_FILTER, StageFilter, epoch_size
 from planfeed.planner.config.run import Config, Stage, data_parallel_size
-from planfeed.planner.slices import Rows
+from planfeed.planner.slices import Rows, RowShape
 from planfeed.planner.steps.balance.bands import Bands
 from planfeed.planner.steps.balance.within_steps import Balancer
 from planfeed.planner.steps.batch_columns import BatchColumnLookup
 from planfeed.planner.steps.finalize import Finalizer, FinalSteps
 from planfeed.planner.steps.mix import Mixer
-from planfeed.planner.steps.pack import RowShape
 from planfeed.planner.steps.skip import Skipper
 from planfeed.planner.steps.source_stream import SourceStream
 from planfeed.planner.steps.token_accounts import close_accounts, cut_records_note, missed_shares_note

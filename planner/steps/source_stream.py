@@ -23,7 +23,7 @@ A stage's `where` passes over some of a window's records, and they count as drop
 window, the stream draws it again to find them, and adds them to its unused slices for the new stage to judge.
 
 If `seq_len` grows under `order_version` 2, the cuts that the old length made in the unused slices are undone
-first (`made_whole` in pack.py), and the records that the open window dropped for their length join them.
+first (`made_whole` in too_long.py), and the records that the open window dropped for their length join them.
 Version 1 keeps the cuts. The stream then measures what they cost, so that the summary can warn of it.
 
 Invariants:
@@ -57,17 +57,11 @@ from planfeed.planner.drop_reasons import (
     WHERE,
     no_drops,
 )
-from planfeed.planner.slices import OPAQUE, SLICE, Rows, join, lengths
+from planfeed.planner.slices import OPAQUE, SLICE, Rows, RowShape, join, lengths
 from planfeed.planner.steps.order import Drawn, EpochOrder, draw, shuffle_code
-from planfeed.planner.steps.pack import (
-    RowShape,
-    RowShuffle,
-    count_truncated,
-    made_whole,
-    pack,
-    slices_of_records,
-    usable_lengths,
-)
+from planfeed.planner.steps.pack import RowShuffle, pack
+from planfeed.planner.steps.sequences import count_responses, slices_of_records
+from planfeed.planner.steps.too_long import count_truncated, made_whole, usable_lengths
 
 # If an epoch draws only a sample of the records, it may by chance draw only ones that are dropped.
 _MOST_EMPTY_SAMPLES = 200
@@ -90,6 +84,8 @@ class Cursor:
     carried: Array
     repack: bool  # whether those slices are the whole next window
     drops: Array  # since the start of the run
+    # Under `split_turns`, the starts and the ends of responses that `too_long` has cut off since then.
+    lost_responses: Array
     too_long: Array  # the slices that its window dropped for their length, in any of its packings
     before: "Cursor | None" = None  # the cursor before its window, if this stage's `where` filtered it
 
@@ -148,6 +144,7 @@ class SourceStream:
                 carried=np.zeros(0, SLICE),
                 repack=False,
                 drops=no_drops(),
+                lost_responses=np.zeros(2, np.int64),
                 too_long=np.zeros(0, SLICE),
             )
         ]
@@ -178,7 +175,7 @@ class SourceStream:
         if shape.seq_len != self._shape.seq_len:
             self._stale_tokens = 0
         if shape.seq_len > self._shape.seq_len and self._cursors[0].windows:
-            self._grow(shape.seq_len, order_version)
+            self._grow(shape, order_version)
         self._shape = shape
         self._filter = stage_filter
 
@@ -188,22 +185,25 @@ class SourceStream:
         self._stale_tokens -= stale
         return stale * self._stale_cut_share
 
-    def _grow(self, seq_len: int, order_version: int) -> None:
+    def _grow(self, shape: RowShape, order_version: int) -> None:
         """Make the reopened window's records whole. Under version 1, only measure what that would change."""
         (cursor,) = self._cursors
         drops = cursor.drops.copy()
         whole = made_whole(cursor.carried, cursor.too_long, self._catalog, self.source.inputs, drops)
         if order_version == 1:
-            usable = usable_lengths(whole, self._catalog, seq_len)
+            usable = usable_lengths(whole, self._catalog, shape)
             self._stale_tokens = int(usable.sum())
             is_same = np.isin(whole.view(OPAQUE), cursor.carried.view(OPAQUE))
             self._stale_cut_share = int(usable[~is_same].sum()) / max(1, self._stale_tokens)
             return
         if len(cursor.too_long):
             whole = self._with_returned_records(whole)
-        self._cursors = [
-            replace(cursor, carried=whole, repack=len(whole) > 0, drops=drops, too_long=whole[:0].copy())
-        ]
+        lost_responses = cursor.lost_responses - (self._responses(whole) - self._responses(cursor.carried))
+        cursor = replace(cursor, drops=drops, lost_responses=lost_responses, too_long=whole[:0].copy())
+        self._cursors = [replace(cursor, carried=whole, repack=len(whole) > 0)]
+
+    def _responses(self, slices: Array) -> Array | int:
+        return count_responses(slices, self._catalog) if self.source.sequences.splits_turns else 0
 
     def _with_returned_records(self, slices: Array) -> Array:
         """Take note that records came back into the open window, and put its slices in their order."""
@@ -332,7 +332,9 @@ class SourceStream:
         # Version 2 may take a truncation off the count, so a record that is truncated again must count once.
         recounts = cursor.repack and self._uses_version_2
         truncated_before = count_truncated(slices, self._catalog, self.source.inputs) if recounts else 0
+        responses = self._responses(slices)
         rows, carried, too_long = pack(slices, self._catalog, self._shape, shuffle, drops, is_last=is_last)
+        lost_responses = responses - self._responses(rows.slices) - self._responses(carried)
         if recounts:
             packed = join([rows.slices, carried, too_long])
             newly_truncated = count_truncated(packed, self._catalog, self.source.inputs) - truncated_before
@@ -350,6 +352,7 @@ class SourceStream:
             carried=carried,
             repack=False,
             drops=drops,
+            lost_responses=cursor.lost_responses + lost_responses,
             too_long=too_long,
             before=replace(cursor, before=None) if self._filter.conditions else None,
         )
