@@ -192,6 +192,16 @@ class Loader(PicklesAsArguments):
         return self._schedule.steps
 
     @property
+    def max_slices(self) -> int:
+        """An upper bound on the slices in any batch, for attention kernels that need fixed shapes."""
+        if not self._plan.manifest.max_row_slices:
+            raise PlanfeedError(
+                f"{self._plan.path} is of format version 1, which does not record its most slices in a row. "
+                "`planfeed plan OLD -o NEW` makes the same plan in today's format."
+            )
+        return self._plan.manifest.max_row_slices * self._schedule.max_rows
+
+    @property
     def fingerprint(self) -> str:
         return self._plan.manifest.fingerprint
 

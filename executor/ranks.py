@@ -9,7 +9,7 @@ from typing import Any
 
 from planfeed.formats.common.values import whole_number
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.topology import DATA_DIMS, Topology, launcher
+from planfeed.formats.topology import DATA_DIMS, Topology, launcher, warn_of_unknown_dims
 
 # srun and mpirun set these. Their tasks may be ranks or separate runs, so these only cause a warning.
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -58,6 +58,8 @@ def find_topology(
             f"The mesh {topology.dim_names} has no dimension named {', '.join(DATA_DIMS)}. Name those that "
             "split the data with dp_dims=, or pass dp_dims=() if all ranks should get the same rows."
         )
+    if dp_dims is None:
+        warn_of_unknown_dims(dict(zip(topology.dim_names, topology.mesh_shape, strict=True)))
     return topology
 
 

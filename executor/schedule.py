@@ -66,6 +66,7 @@ class Schedule:
                 batch += run.steps * micro_steps
         self.steps = step
         self.batches = batch
+        self.max_rows = max(split.micro_batch_size for split in self._splits)
         self._first_steps = [split.first_step for split in self._splits]
         self._first_batches = [split.first_batch for split in self._splits]
 

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,6 +14,20 @@ from planfeed.formats.common.values import names_in, whole_number
 from planfeed.formats.errors import PlanfeedError, brief, choices
 
 DATA_DIMS = ("dp_replicate", "dp_shard", "dp")
+_MODEL_DIMS = (
+    "tp",
+    "cp",
+    "pp",
+    "sp",
+    "ep",
+    "etp",
+    "mp",
+    "model",
+    "tensor",
+    "context",
+    "pipeline",
+    "sequence",
+)
 
 
 @dataclass(frozen=True)
@@ -117,6 +132,18 @@ class Topology:
     @property
     def _data_axes(self) -> list[int]:
         return [self.dim_names.index(name) for name in self.dp_dims]
+
+
+def warn_of_unknown_dims(sizes: Mapping[str, int]) -> None:
+    """Warn of a dimension whose name does not tell whether it splits the data, such as `fsdp`."""
+    for name, size in sizes.items():
+        if size > 1 and name not in DATA_DIMS + _MODEL_DIMS:
+            warnings.warn(
+                f"The {size} ranks along the mesh's dimension {name!r} get the same rows. If they should "
+                f"split the data, name it one of {', '.join(DATA_DIMS)}. Or give the loader dp_dims=, "
+                "with the dimensions that do.",
+                stacklevel=1,
+            )
 
 
 def launcher() -> tuple[int | None, int | None]:

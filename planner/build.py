@@ -14,6 +14,7 @@ from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.storage.locations import Location, location
 from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.settings import Storage
+from planfeed.formats.topology import warn_of_unknown_dims
 from planfeed.planner.arguments import check_arguments, check_keep, check_work, progress_or_silence
 from planfeed.planner.catalog.build import make_catalog
 from planfeed.planner.catalog.stage_filter import stage_filters
@@ -110,6 +111,7 @@ def build_plan(
     if locked and rehash:
         raise PlanfeedError("A locked plan reads no data file, so it cannot rehash. Give that to `ingest`.")
     lock = _lock_path(config, None if locked is True else locked) if locked else None
+    warn_of_unknown_dims(settings.mesh or {})
     store = store_of(settings, base)
     with (
         drafting_plan(output, store, settings.storage, force=force) as draft,

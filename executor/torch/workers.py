@@ -1,15 +1,18 @@
 """A loader as the dataset of a `DataLoader`, whose workers each have a copy and share out the batches."""
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, default_collate, get_worker_info
+from torch.utils.data._utils.collate import default_collate_fn_map  # as torch's docs import it
 
 from planfeed.executor.batch import Batch
 from planfeed.executor.loader import Loader
 from planfeed.executor.ranks import check_still_alone
+from planfeed.executor.torch.device import with_values
 from planfeed.formats.errors import PlanfeedError
 
 # Indexes into the memory that a loader shares with its workers' copies.
@@ -125,6 +128,20 @@ class WorkerLoader(Loader, IterableDataset[Batch]):
         if get_worker_info() is None:
             self._parent_start = self._shared[_PARENT_START] = number
             self._shared[_WORKERS_HAVE_RUN] = self._shared[_A_WORKER_HAS_ENDED] = False
+
+
+def _stack(batches: Sequence[Batch], **_: object) -> Batch:
+    """Stack batches as a `DataLoader` with a `batch_size` does, and warn of what that does to them."""
+    warnings.warn(
+        "DataLoader(batch_size=) stacks planfeed's batches, which are whole already. That adds a dimension, "
+        "and the stack has only the first batch's `ends_step` and `loss_scale`. Pass batch_size=None, and "
+        "give the loader micro_batch_size=.",
+        stacklevel=1,
+    )
+    return with_values(batches[0], default_collate(list(map(dict, batches))))
+
+
+default_collate_fn_map[Batch] = _stack
 
 
 def _furthest_state(saved: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -180,6 +180,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     rows: int
     empty_rows: int
     slices: int
+    max_row_slices: int = 0  # the most slices in one row. Version 1 does not record it.
     records: int  # slices that begin a record
     tokens: int
     targets: int

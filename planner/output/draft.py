@@ -15,6 +15,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import as_hex
 from planfeed.formats.errors import PlanfeedError, explaining
@@ -93,11 +95,16 @@ class PlanOutput(ExitStack):
         self._draft = draft
         self._corpus = corpus
         self._skipped_slices = 0
+        self._slices = 0
+        self._max_row_slices = 0
         self._writer: PlanWriter | None = None
         if not draft.is_dry:
             self._writer = self.enter_context(PlanWriter(draft.folder, self.table, corpus.exclusions))
 
     def add_steps(self, steps: FinalSteps) -> None:
+        row_slices = np.diff(steps.boundaries, prepend=self._slices)
+        self._max_row_slices = int(row_slices.max(initial=self._max_row_slices))
+        self._slices += len(steps.samples)
         if self._writer:
             self._writer.add_steps(steps)
 
@@ -132,6 +139,7 @@ class PlanOutput(ExitStack):
             rows=finalizer.rows,
             empty_rows=finalizer.rows - int(finalizer.tally["rows"].sum()),
             slices=finalizer.slices,
+            max_row_slices=self._max_row_slices,
             records=int(finalizer.tally["records"].sum()),
             tokens=tokens,
             targets=int(finalizer.tally["targets"].sum()),

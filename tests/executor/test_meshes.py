@@ -232,3 +232,23 @@ def test_a_context_split_that_cannot_be_right_is_refused(arguments, message):
     plan_records(RECORDS, **SHAPE)
     with pytest.raises(PlanfeedError, match=message):
         Loader("plan", **arguments)
+
+
+def test_a_dimension_that_may_have_been_meant_for_data_is_warned_of(recwarn):
+    mesh = {"dp_replicate": 2, "fsdp": 4}
+    with pytest.warns(UserWarning, match="4 ranks along the mesh's dimension 'fsdp' get the same rows"):
+        plan_records(numbered([4] * 16), seq_len=4, global_batch_size=8, mesh=mesh)
+    with pytest.warns(UserWarning, match="'fsdp' get the same rows"):
+        Loader("plan", rank=1)
+    Loader("plan", rank=1, dp_dims=["dp_replicate"])
+    Loader("plan", rank=1, mesh={"dp": 2, "tp": 2, "pp": 2, "fsdp": 1})
+    assert not recwarn
+
+
+@pytest.mark.parametrize("micro_batch_size", [1, 2])
+def test_no_batch_has_more_than_max_slices(micro_batch_size):
+    plan_records(numbered([8, 2, 2, 2, 2, 3, 5, 8] * 8), seq_len=8, global_batch_size=4)
+    fullest_row = max(len(row) for step in steps_of() for row in step)
+    loader = Loader("plan", micro_batch_size=micro_batch_size, outputs=["record_ids"])
+    assert loader.max_slices == fullest_row * micro_batch_size
+    assert max(len(batch["record_ids"]) for batch in loader) <= loader.max_slices

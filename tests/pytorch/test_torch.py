@@ -227,3 +227,9 @@ def test_each_worker_fetches_only_its_own_batches_from_a_bucket(bucket, context)
     workers = DataLoader(loader, batch_size=None, num_workers=2, multiprocessing_context=context)
     assert described(workers) == described(Loader("plan"))
     assert bucket.sent(r"\.bin$") == Path("baked/tokens/000000.bin").stat().st_size
+
+
+def test_a_data_loader_that_stacks_batches_is_warned():
+    with pytest.warns(UserWarning, match="Pass batch_size=None"):
+        stacked = next(iter(DataLoader(TorchLoader("plan"), batch_size=2)))
+    assert stacked["input_ids"].tolist() == [Loader("plan").nth(n)["input_ids"].tolist() for n in range(2)]

@@ -251,3 +251,9 @@ def named_data(hf_name, **kwargs):
 )
 def test_foundry_settings_that_cannot_be_followed_are_refused(settings, message):
     assert message in refusal("foundry", settings)
+
+
+@pytest.mark.parametrize(("top_level", "is_noted"), [(8, False), (16, True)])
+def test_foundrys_top_level_length_is_noted_only_if_it_differs(top_level, is_noted):
+    settings = foundry("text", "5ba", local="data", max_seq_len=8) | {"max_seq_len": top_level}
+    assert ("max_seq_len:" in imported("foundry", settings)[1]) == is_noted

@@ -170,7 +170,40 @@ def test_a_value_that_reading_can_tell_is_the_one_that_bash_passes(script):
         (f"A=1\npython {ARGUMENTS} --seed '1", "Line 2"),
         ("--seq-length 4 --mock-data", "no data"),
         ("ls", "No command"),
+        (f"python examples/pretrain_bert.py {ARGUMENTS} --train-iters 1", "pretrain_bert.py makes"),
+        (f"sbatch <<END\npython a.py {ARGUMENTS} --train-iters 1\nEND", "No command"),
+        (f"{ARGUMENTS} --train-iters 1 --step-batch-size-schedule 64:8", "starting with 0"),
+        (f"{ARGUMENTS} --train-iters 1 --step-batch-size-schedule 0:8,many", "starting with 0"),
     ],
 )
 def test_megatron_arguments_that_cannot_be_followed_are_refused(script, message):
     assert message in refusal("megatron", script)
+
+
+@pytest.mark.parametrize("length", ["iters 10", "iters 3", "samples 16", "samples 33"])
+@pytest.mark.parametrize("schedule", ["0:4 64:8", "0.07K:8,0:2, 12:4", "0:8", "0:8 8:4 16:2"])
+def test_a_schedule_gives_each_step_the_size_of_the_tokens_before_it(corpora, schedule, length):
+    entries = (entry.replace("0.07K", "70").split(":") for entry in schedule.replace(",", " ").split())
+    by_threshold = sorted((int(tokens) // 4, int(size)) for tokens, size in entries)
+    unit, count = length.split()
+    sizes = []
+    while (len(sizes) if unit == "iters" else sum(sizes)) < int(count):
+        sizes.append([size for samples, size in by_threshold if samples <= sum(sizes)][-1])
+    arguments = "--seq-length 4 --micro-batch-size 1 --data-path data/web/text"
+    planned("megatron", f'python a.py {arguments} --step-batch-size-schedule "{schedule}" --train-{length}')
+    assert [len(step) for step in steps_of()] == sizes
+
+
+@pytest.mark.parametrize("opening", ["<<END", "<<'END' > job.env", '<<-"END"', "<< END | tee log"])
+def test_a_here_document_is_text(corpora, opening):
+    script = f"GBS=4\ncat {opening}\nGBS=8\nit's\nEND\npython a.py {ARGUMENTS} --global-batch-size $GBS"
+    assert imported("megatron", script, "--steps", 1)[0]["global_batch_size"] == 4
+
+
+def test_a_comment_opens_no_here_document(corpora):
+    script = f"GBS=8\n# cat <<END\nGBS=4\ncat <<END\nEND\npython a.py {ARGUMENTS} --global-batch-size $GBS"
+    assert imported("megatron", script, "--steps", 1)[0]["global_batch_size"] == 4
+
+
+def test_the_notes_say_that_the_config_is_for_a_new_run(corpora):
+    assert "is for a new run" in imported("megatron", ARGUMENTS, "--steps", 1)[1]

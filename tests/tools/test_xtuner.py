@@ -7,7 +7,7 @@ from random import Random
 
 import numpy as np
 import pytest
-from support import numbered, steps_of, write_jsonl, write_tokens
+from support import numbered, plan, steps_of, write_jsonl, write_tokens
 from support.commands import ask, call
 from support.random_runs import plan_leniently, random_run
 
@@ -34,8 +34,9 @@ def data():
 def test_export_and_import_give_the_same_steps_and_each_rank_the_same_rows(seed):
     _, config = random_run(Random(seed))
     shape = {"seq_len": 8, "global_batch_size": 8, "align": 1}
-    config |= {"mesh": {"dp": 2}, "stages": [stage | shape for stage in config["stages"]]}
-    exported = plan_leniently(config, "first")
+    stages = [stage | shape | {"drop_last": True} for stage in config["stages"]]
+    exported = plan_leniently(config | {"mesh": {"dp": 2}, "stages": stages}, "first")
+    config["mesh"] = {"dp": 2}
     assert call("export", "first", "--to", "xtuner", "-o", "packs").code == 0
     write_jsonl("run.json", [{key: config[key] for key in ("sources", "mesh", "pad_id")} | shape])
     assert ask(*IMPORT, "--short", "pad")["fingerprint"] == exported["fingerprint"]
@@ -154,3 +155,51 @@ def test_wrong_packs_are_refused_even_where_the_order_does_not_use_them(name, co
     answer = call(*IMPORT)
     assert (answer.code, Path("plan").exists(), Path("unpickled").exists()) == (2, False, False)
     assert message in answer.err
+
+
+def export_of(records, source=None, file="docs.jsonl", **config):
+    """The result of exporting a plan of these records, in rows of 8 bytes."""
+    sources = {"s": {"files": write_jsonl(file, records), **(source or {})}}
+    shape = {
+        "tokenizer": "bytes",
+        "seq_len": 8,
+        "global_batch_size": 1,
+        "packing": "concat",
+        "shuffle": False,
+    }
+    plan(sources=sources, **shape | config)
+    return call("export", "plan", "--to", "xtuner", "-o", "packs", "--force")
+
+
+def test_an_export_that_stock_xtuner_reads_has_no_warning():
+    answer = export_of([{"content": "a" * 11}] * 4)
+    assert (answer.code, "Warning" in answer.err) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        ({"records": [{"content": "abc"}] * 3, "packing": "none"}, "3 packs are not full"),
+        ({"records": [{"content": "a" * 9}, {"content": "a" * 5}], "packing": "best_fit"}, "1 slices go on"),
+        ({"records": [{"text": "a" * 7}]}, "docs.jsonl: XTuner's pre-training function reads the column"),
+        ({"records": [{"content": "a" * 8}], "eos": False}, "add_bos_token=False, add_eos_token=False"),
+        ({"records": [{"tokens": [1] * 8}]}, "no stock function that reads token ids"),
+        ({"records": [{"prompt": "abc", "response": "defg"}]}, "template of its own"),
+        ({"records": [{"content": "a" * 7}], "file": "docs.ndjson"}, "only local, uncompressed .jsonl"),
+        ({"records": [{"content": "a" * 8}], "source": {"strip_tokens": [97]}}, "nor `strip_tokens`"),
+    ],
+)
+def test_an_export_warns_of_what_stock_xtuner_would_refuse_or_read_otherwise(arguments, warning):
+    answer = export_of(**arguments)
+    assert (answer.code, answer.err.count("Warning"), warning in answer.err) == (0, 1, True)
+
+
+def test_an_export_warns_of_blank_lines():
+    Path("docs.jsonl").write_text('{"content": "abc"}\n\n{"content": "def"}\n')
+    plan(sources={"s": "docs.jsonl"}, tokenizer="bytes", seq_len=8, global_batch_size=1)
+    assert "counts blank lines" in call("export", "plan", "--to", "xtuner", "-o", "packs").err
+
+
+def test_a_plan_with_an_empty_row_is_not_exported():
+    answer = export_of([{"content": "a" * 7}], global_batch_size=2, drop_last=False)
+    assert (answer.code, "1 empty rows" in answer.err, Path("packs").exists()) == (2, True, False)

@@ -5,6 +5,7 @@ their_settings.py   the other loader's settings, with a record of which were rea
 translation.py      the config being written: its notes, its paths and its text
 interpolation.py    the `${...}` references of LLM Foundry's YAML
 shell.py            the commands of a Megatron launch script
+megatron_batches.py Megatron's batch sizes, as stages
 xtuner/             XTuner's preset packs
 
 In these modules, "their" is the other loader's and "our" is planfeed's. o41 is o41-training-data.

@@ -78,6 +78,8 @@ def translate(out: Translation, steps: int | None, overrides: Mapping[str, str])
     else:
         epoch = _add_streams(out, data, config, is_text=is_text)
     config["stages"] = [_length(out, theirs, config, steps, epoch)]
+    if "max_seq_len" in theirs and theirs.take("max_seq_len", Size) != config["seq_len"]:
+        out.note("max_seq_len", f"It differs from {data.key_path('max_seq_len')}, which decides `seq_len`.")
     for key in "algorithms", "callbacks":  # Some of these change the data, so each gets a note.
         theirs.section(key)
     used = "|".join(map(re.escape, sorted(referred | {"variables"})))
@@ -276,7 +278,7 @@ def _length(
 ) -> dict[str, int]:
     """The stage's length, from `max_duration` or `steps`. `epoch` is what `_add_streams` returned."""
     if steps:
-        out.note("max_duration", "--steps refolders it.")
+        out.note("max_duration", "--steps replaces it.")
         theirs.skip("max_duration")
         return {"steps": steps}
     written = str(theirs.take("max_duration", Count | str, "")).lower().replace("_", "")

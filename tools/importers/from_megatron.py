@@ -2,19 +2,21 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from planfeed.formats.errors import PlanfeedError, explaining
-from planfeed.planner.config.schema import Count, Name, Number, Size, exact
+from planfeed.planner.config.schema import Name, Number, Size, exact
+from planfeed.tools.importers.megatron_batches import RAMP, SCHEDULE, batch_sizes, words_of
 from planfeed.tools.importers.shell import HOLE, commands
 from planfeed.tools.importers.their_settings import REQUIRED, Theirs, Unknown, read_plain
 from planfeed.tools.importers.translation import NEW_ORDER, NOT_DATA, ONLY_SPEED, Translation, names_for
 
-_LISTS = ("--data-path", "--train-data-path", "--rampup-batch-size", "--split")
+_LISTS = ("--data-path", "--train-data-path", "--split", RAMP, SCHEDULE)
 _BLENDS = ("--data-path", "--train-data-path", "--data-args-path", "--per-split-data-args-path")
 _SHAPE = ("--seq-length", "--encoder-seq-length", "--micro-batch-size", "--global-batch-size")
 _FLAG = re.compile(r"(--[A-Za-z][\w-]*)(?:=(.*)|(\0.*))?", re.DOTALL)
+_OTHER_SCRIPT = re.compile(r"\bpretrain_(bert|t5|ict|retro|vlm|vision\w*)\.py$")
 _WEIGHT = re.compile(r"[\d.]+(e[-+]?\d+)?", re.IGNORECASE)
 _REASONS = {
     "--(valid|test)-data-path|--eval-.*": "Evaluation needs a plan of its own.",
@@ -44,17 +46,18 @@ def translate(
     length = "--encoder-seq-length" if "--encoder-seq-length" in theirs else "--seq-length"
     mesh = _mesh(out, theirs, world_size)
     micro = theirs.take("--micro-batch-size", Size, REQUIRED)
-    size = theirs.take("--global-batch-size", Size, micro * mesh["dp"] if mesh else REQUIRED)
+    seq_len = theirs.take(length, Size, REQUIRED)
+    size, stages = batch_sizes(out, theirs, seq_len, micro * mesh["dp"] if mesh else None, steps)
     config = {
         "seed": theirs.take("--seed", Number, 1234),
-        "seq_len": theirs.take(length, Size, REQUIRED),
+        "seq_len": seq_len,
         "global_batch_size": size,
         "micro_batch_size": micro,
         **({"mesh": mesh} if mesh else {}),
         "packing": "concat",
         **_holdout(out, theirs),
         **_blend(out, theirs),
-        "stages": _stages(out, theirs, size, steps),
+        "stages": stages,
     }
     out.note("--seed", NEW_ORDER)
     out.note(
@@ -122,6 +125,11 @@ def _flags(out: Translation, words: list[str]) -> dict[str, Any]:
     lists: dict[str, list[str]] = {}
     flag = ""
     for word in words:
+        if other := _OTHER_SCRIPT.search(word):
+            raise PlanfeedError(
+                f"{other[0]} makes samples of its own kind, and the importer writes only the rows of "
+                "pretrain_gpt.py. Write this config by hand."
+            )
         if match := _FLAG.fullmatch(word):
             flag = match[1].replace("_", "-")
             lists[flag] = [value for value in match.groups()[1:] if value is not None]
@@ -140,12 +148,6 @@ def _flags(out: Translation, words: list[str]) -> dict[str, Any]:
         else:
             flags[flag] = values if flag in _LISTS else values[0] if values else True
     return flags
-
-
-def _words(theirs: Theirs, flag: str) -> list[Any]:
-    """A flag's values, which YAML may give as one string."""
-    value = theirs.take(flag, Any, [])
-    return value if isinstance(value, list) else str(value).split()
 
 
 def _mesh(out: Translation, theirs: Theirs, world_size: int | None) -> dict[str, int] | None:
@@ -180,7 +182,7 @@ def _holdout(out: Translation, theirs: Theirs) -> dict[str, Any]:
         return {}
     parts = [
         exact(float(part))
-        for part in re.findall(r"\d+\.?\d*|\.\d+", " ".join(map(str, _words(theirs, "--split"))))
+        for part in re.findall(r"\d+\.?\d*|\.\d+", " ".join(map(str, words_of(theirs, "--split"))))
     ]
     if not 1 <= len(parts) <= 3 or not parts[0]:
         raise theirs.error("--split", "expected the shares of training, validation and test, such as 98,1,1.")
@@ -207,7 +209,7 @@ def _blend(out: Translation, theirs: Theirs) -> dict[str, Any]:
             f"Expected one of {', '.join(_BLENDS)}, and found {' and '.join(given) or 'none'}."
         )
     (flag,) = given
-    words = list(map(str, _listed_in_file(out, theirs, flag) if "args" in flag else _words(theirs, flag)))
+    words = list(map(str, _listed_in_file(out, theirs, flag) if "args" in flag else words_of(theirs, flag)))
     if not words:
         raise theirs.error(flag, "it names no data.")
     if len(words) % 2 or not all(map(_WEIGHT.fullmatch, words[::2])):
@@ -232,47 +234,4 @@ def _listed_in_file(out: Translation, theirs: Theirs, flag: str) -> list[Any]:
         with explaining("read", path):
             return path.read_text("utf-8-sig", "surrogateescape").split()
     out.note(flag, "Only `train` is used. Evaluation needs a plan of its own.")
-    return _words(Theirs(read_plain(path), str(path)), "train")
-
-
-def _stages(out: Translation, theirs: Theirs, size: int, steps: int | None) -> list[dict[str, int]]:
-    """A stage for each batch size of the ramp, and then one for the rest of the run."""
-    if steps:
-        for flag in filter(theirs.__contains__, ("--train-iters", "--train-samples")):
-            theirs.skip(flag)
-            out.note(flag, "--steps replaces it.")
-    steps = steps or theirs.take("--train-iters", Count)
-    samples = 0 if steps else theirs.take("--train-samples", Count)
-    if not steps and not samples:
-        raise PlanfeedError("Neither --train-iters nor --train-samples gives the run an end. Give --steps N.")
-    stages = []
-    taken = 0  # steps
-    consumed = 0  # samples
-    for batch_size, ramp_steps in _ramp(out, theirs, size):
-        # Megatron takes each step of the ramp that starts within --train-samples.
-        left = steps - taken if steps else (samples - consumed) // batch_size + 1
-        count = min(ramp_steps, left)
-        if count > 0:
-            stages.append({"steps": count, "global_batch_size": batch_size})
-            taken += count
-            consumed += count * batch_size
-    rest = steps - taken if steps else (samples - consumed) // size
-    return [*stages, {"steps": rest}] if rest > 0 or not stages else stages
-
-
-def _ramp(out: Translation, theirs: Theirs, size: int) -> Iterator[tuple[int, int]]:
-    """Yield each batch size of the ramp that is below the final `size`, with its number of steps."""
-    flag = "--rampup-batch-size"
-    if flag not in theirs:
-        return
-    start, increment, samples = Theirs({flag: _words(theirs, flag)}).take(flag, tuple[Size, Size, Number])
-    if start > size or (size - start) % increment:
-        raise theirs.error(flag, f"steps of {increment} from {start} do not arrive at {size}.")
-    out.note(flag, "It counts samples, not steps, so each batch size is written as a stage.")
-    sizes = range(start, size, increment)
-    consumed = 0
-    for number, batch_size in enumerate(sizes, 1):
-        # The size holds while consumed < number * samples / len(sizes).
-        count = max(0, -((consumed * len(sizes) - number * samples) // (batch_size * len(sizes))))
-        consumed += count * batch_size
-        yield batch_size, count
+    return words_of(Theirs(read_plain(path), str(path)), "train")

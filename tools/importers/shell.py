@@ -27,6 +27,8 @@ _TOKEN = re.compile(
     rf"|(?P<word>\({_PARENS}\)|(?:{_PART.pattern})++)|(?P<mark>&&|\|\||\( *\)|[\n;&|()])",
     re.DOTALL,
 )
+# A line that opens a here-document, and the document through its last line.
+_HERE_DOCUMENT = re.compile(r"""^([^#\n]*(?<!<)<<-? *[\\'"]?(\w+).*\n)((?:.*\n)*?\t*\2$)""", re.MULTILINE)
 _ASSIGNMENT = re.compile(rf"({_NAME})(\+?)=(.*)", re.DOTALL)
 # $NAME or ${NAME}, perhaps with [@], and perhaps with :-default, :=default or :?message.
 _VARIABLE = re.compile(r"\$\{?(\w+|[@*])(?:\[[@*]\])?(?:(:?[-=?])(.*))?\}", re.DOTALL)
@@ -153,6 +155,7 @@ def _statements(text: str) -> Iterator[tuple[list[str], bool]]:
     in_array = False
     is_chained = False
     text = text.replace("\r\n", "\n").replace("\0", "") + "\n"
+    text = _HERE_DOCUMENT.sub(lambda match: match[1] + "\n" * match[3].count("\n"), text)
     while at < len(text):
         if not (token := _TOKEN.match(text, at)):
             line = text.count("\n", 0, at) + 1

@@ -19,7 +19,10 @@ from planfeed.tools.outputs import writing
 from planfeed.tools.text import printable
 
 _WIDTH = 110  # of a config's lines
-NEW_ORDER = "planfeed has its own shuffle, so the order of records differs."
+NEW_ORDER = (
+    "planfeed has its own shuffle, so this config is for a new run. Seeking to the step of a run that the "
+    "other loader began would repeat data that it has seen, and miss other data."
+)
 NOT_DATA = "These concern the trainer, not the data."
 ONLY_SPEED = "Speed and caching change no batch."
 _NO_EQUIVALENT = "Not carried over: the importer knows no equivalent. Check that no data depends on it."

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from planfeed.tools.audit.export import export_parquet, export_xtuner
+from planfeed.tools.audit.export import export_parquet
+from planfeed.tools.audit.xtuner import export_xtuner
 from planfeed.tools.commands.options import force_option, mesh_option, plan_argument
 from planfeed.tools.named_plan import NamedPlan
 from planfeed.tools.text import printable
@@ -37,12 +38,13 @@ def command(
         export_parquet(plan, output, mesh=mesh, force=force)
     else:
         output = output or f"{stem}-xtuner"
-        settings = export_xtuner(plan, output, mesh=mesh, force=force)
+        packs = export_xtuner(plan, output, mesh=mesh, force=force)
         click.echo(
-            f"In XTuner use pack_max_length={settings.pack_max_length}, a global batch of "
-            f"{settings.global_batch_size} on {settings.data_ranks} data ranks, and "
-            f"short_pack_strategy={settings.short_pack_strategy!r}. It tokenizes the files again, and must "
-            "get the same tokens.",
+            f"In XTuner use pack_max_length={packs.pack_max_length}, and a global batch of "
+            f"{packs.global_batch_size} on {packs.data_ranks} data ranks. It tokenizes the files again, and "
+            "must get the same tokens.",
             err=True,
         )
+        for warning in packs.warnings:
+            click.echo(f"Warning: {printable(warning)}", err=True)
     click.echo(f"Wrote {printable(output)}.", err=True)
