@@ -4,6 +4,7 @@ Those of trainers.md are in test_docs_trainers.py, and those of storage.md in te
 """
 
 import doctest
+import json
 import re
 import shlex
 import shutil
@@ -181,16 +182,38 @@ def test_the_fine_tuning_examples_run(hub):
     talk = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
     json_array("calls.json", [{"conversations": talk, "tools": [WEATHER]}])
     write_jsonl("gsm8k.jsonl", [{"question": "1+1?", "answer": "2"}])
-    kinds, pairs = map(yaml.safe_load, blocks(page, "yaml"))
+    kinds, *_, pairs = map(yaml.safe_load, blocks(page, "yaml"))
     assert all(each["targets"] for each in plan(**kinds, drop_last=False)["sources"].values())
     assert "Q: 1+1?\\nA:⟦ 2" in call("show", "plan", "--step", 0).out
     plan(**pairs, drop_last=False)
     assert "decoder_input_ids" in Loader("plan").nth(0)
 
     Path("mine.py").write_text(blocks(page, "python")[0])
-    file = write_jsonl("a.jsonl", [{"instruction": "i", "output": output} for output in ("", "o")])
-    source = {"files": file, "preprocess": "mine.py:alpaca"}
-    assert records_of(source, tokenizer="bytes") == [[*b"i\n\no", 256]]
+    records = [{"question": "q", "choices": ["a", "b"], "answer": answer} for answer in (None, 1)]
+    source = {"files": write_jsonl("a.jsonl", records), "preprocess": "mine.py:quiz"}
+    assert records_of(source, tokenizer="bytes") == [[*b"q\nb", 256]]
+
+
+def fine_tuning_block(language, text):
+    return next(block for block in blocks("docs/fine-tuning.md", language) if text in block)
+
+
+def test_alpaca_plans_as_the_config_that_spells_it_out(hub):
+    record = json.loads(fine_tuning_block("json", "instruction"))
+    write_jsonl("alpaca.jsonl", [record | {"system": "", "history": []}] * 400)
+    run_commands(fine_tuning_block("", "alpaca.jsonl"))
+    shown = call("show", "plan", "--step", 0).out
+    assert "Shout it.\\n\\nhey<|im_end|>" in shown
+    assert "⟦HEY<|im_end|>⟧" in shown
+    plan("spelled", **yaml.safe_load(fine_tuning_block("yaml", "alpaca.jsonl")))
+    assert as_lists(Loader("spelled").nth(0)) == as_lists(Loader("plan").nth(0))
+
+
+def test_the_pair_plans_with_its_answers_as_targets(hub):
+    Path("pairs.jsonl").write_text(fine_tuning_block("json", "rejected") * 400)
+    run_commands(fine_tuning_block("", "layout=preference"))
+    shown = call("show", "plan", "--step", 0).out
+    assert shown.index("⟦4<|im_end|>") < shown.index("⟦5<|im_end|>")
 
 
 def test_the_importing_commands_run(running):
