@@ -3,6 +3,7 @@
 A conversation passes through these modules:
 
     conversations     checks the stored messages, and gives them OpenAI's keys
+    turns             splits it into sequences if the template rewrites the past, and counts lost reasoning
     template          applies a chat template, by means of the next two
     render            runs the Jinja, and records which message each part of the text was written for
     response_spans    finds the character ranges of the responses

@@ -216,6 +216,24 @@ def test_the_pair_plans_with_its_answers_as_targets(hub):
     assert shown.index("⟦4<|im_end|>") < shown.index("⟦5<|im_end|>")
 
 
+def test_the_reasoning_example_gives_the_sequences_that_it_shows():
+    [config] = (yaml.safe_load(it) for it in blocks("docs/fine-tuning.md", "yaml") if "split_turns" in it)
+    [drawing] = (it for it in blocks("docs/fine-tuning.md", "text") if "split_turns" in it)
+    Path(config["tokenizer"]).parent.mkdir()
+    write_tokenizer("qwen", config["tokenizer"])
+    messages = chat("Q1", "A1", reasoning_content="R1") + chat("Q2", "A2", reasoning_content="R2")
+    source = config["sources"]["thinking"]
+    write_jsonl(source["files"], [{"messages": messages}])
+    shown = ""
+    for source["split_turns"] in False, True:
+        plan(**config, packing="none", shuffle=False, drop_last=False)
+        shown += call("show", "plan", "--step", 0).out
+    found = re.findall(r"[QAR][12]|[⟦⟧]", shown)
+    assert "".join(found).replace("⟦", "[").replace("⟧", "]") == "".join(
+        re.findall(r"[QAR][12]|[][]", drawing)
+    )
+
+
 def test_the_importing_commands_run(running):
     orders, configs = blocks("docs/importing.md", "")
     config = yaml.safe_load(Path("run.yaml").read_text())
