@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from planfeed.formats.plan.manifest import Account, Selection
+from planfeed.formats.plan.manifest import Account, LostResponses, Selection
 
 
 def sum_of(accounts: Sequence[Account]) -> Account:
     """Add up accounts. `epochs`, `lost` and `times_seen` become means, weighted by the sources' sizes."""
+    responses = [each.lost_responses for each in accounts if each.lost_responses]
     return Account(
         **_sums(
             accounts, "files", "records", "tokens_in", "planned", "truncated", "unread", "rows", "targets"
@@ -19,6 +20,7 @@ def sum_of(accounts: Sequence[Account]) -> Account:
         dropped_records=_merged(each.dropped_records for each in accounts),
         notes=_merged(each.notes for each in accounts),
         selection=_joined([each.selection for each in accounts if each.selection]),
+        lost_responses=LostResponses(**_sums(responses, "dropped", "truncated")) if responses else None,
     )
 
 

@@ -63,6 +63,13 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str]
 
 
+class LostResponses(msgspec.Struct, frozen=True):
+    """What `too_long` cost a source with `split_turns`."""
+
+    dropped: int  # responses of which no token is left
+    truncated: int
+
+
 class Account(msgspec.Struct, frozen=True, kw_only=True):
     """Where a source's tokens went: tokens_in = planned + truncated + sum(dropped) + unread."""
 
@@ -84,6 +91,8 @@ class Account(msgspec.Struct, frozen=True, kw_only=True):
     epoch_records: int = 0  # the records that an epoch draws, or 0 in a plan that does not say
     epoch_tokens: int = 0  # the tokens that those records give, on average
     selection: Selection | None = None  # None in a plan that does not say
+    # Only under `split_turns`. The records that `too_long` truncates or drops are then counted by sequence.
+    lost_responses: LostResponses | None = None
 
 
 class Imbalance(msgspec.Struct, frozen=True):

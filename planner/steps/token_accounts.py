@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.plan.accounts import sum_of
-from planfeed.formats.plan.manifest import Account, Selection
+from planfeed.formats.plan.manifest import Account, LostResponses, Selection
 from planfeed.formats.shards.shard import Shard
 from planfeed.planner.catalog.build import Catalog, SourceCatalog
 from planfeed.planner.drop_reasons import (
@@ -65,6 +65,7 @@ def _source_account(
     # The terms are counted independently, so this fails if packing or mixing mislays a token.
     assert tokens_in == tally["tokens"] + drops[:, TOKENS].sum() + unread, f"{stream.name} does not add up"
 
+    starts, ends = cursor.lost_responses.tolist()  # A response that lost its start lost its end too.
     return Account(
         files=files,
         records=source.listed_records,
@@ -81,6 +82,7 @@ def _source_account(
         dropped_records=_by_reason(drops[:, RECORDS]),
         rows_cut_off=stream.rows_cut_off,
         notes=notes,
+        lost_responses=LostResponses(starts, ends - starts) if source.sequences.splits_turns else None,
         epoch_records=int(source.inputs["draws"].sum()),
         epoch_tokens=source.size,
         selection=Selection(
