@@ -139,6 +139,8 @@ def _message(turn: Any, number: int, names: Mapping[str, str], unanswered: list[
         message["tool_calls"] = _checked_calls(message["tool_calls"], role)
     elif "content" not in message:
         raise RecordError("has no content")
+    if role == "assistant" and isinstance(message.get("content"), list):
+        _move_thinking_parts(message)
     if not isinstance(message.get("content", ""), str):
         message["content"] = _content_parts(message["content"], role)
     text = text_of(message)
@@ -201,6 +203,22 @@ def _alias_reasoning(message: Message) -> None:
             message.setdefault("thinking", message[key])
             message["reasoning_content"] = message[key]
             break
+
+
+def _move_thinking_parts(message: Message) -> None:
+    """Take parts of the type `thinking` out of the content, and make them the message's reasoning."""
+    thoughts, others = [], []
+    for part in message["content"]:
+        if isinstance(part, dict) and part.get("type") == "thinking":
+            thought = part.get("thinking") or part.get("text") or ""  # Mistral's API nests text parts in it.
+            thoughts += map(_text_of_part, thought if isinstance(thought, list) else [thought])
+        else:
+            others.append(part)
+    reasoning = "".join(thoughts)
+    if reasoning and any(message.get(key) not in (None, "", reasoning) for key in _REASONING):
+        raise RecordError("has one reasoning in a `thinking` part, and another under a key of its own")
+    if thoughts:
+        message |= {"content": others, "reasoning_content": reasoning, "thinking": reasoning}
 
 
 def _content_parts(content: Any, role: str) -> str | list[Message]:

@@ -111,9 +111,14 @@ class Inference:
             history = [it if it["role"] == "system" else _marked(it, "", MARK) for it in messages[:turn]]
             prompt = self.prompt(history).rpartition(MARK)[2]
             written = self._write([*history, *messages[turn:]], False).rpartition(MARK)[2]
+            position, unwritten = follow(prompt, written, 0)
+            if unwritten.strip():
+                # The prompt may hold an empty reasoning block, and the response a full one. Then the block's
+                # opening is the response's own: it starts no later than an answer without reasoning would.
+                plain = self._write([*history, *self._answers], False).rpartition(MARK)[2]
+                position, unwritten = min(Start(position, unwritten), follow(prompt, plain, 0))
         except RecordError as error:
             raise RecordError(f"turn {turn} has no prompt: {error}") from None
-        position, unwritten = follow(prompt, written, 0)
         follows_question = turn > 0 and messages[turn - 1]["role"] == "user"
         is_opened = not (follows_question and unwritten) or written.startswith(self._after_question)
         if not (is_opened and text.endswith(written[position:])):

@@ -41,6 +41,7 @@ class MessageFormat:
     needs_content: bool = False  # Without `content` beside them, it omits tool calls or their stop token.
     needs_null_content: bool = False  # It writes tool calls only if `content` is null.
     drops_calls: bool = False  # It writes only one of a message's tool calls.
+    leaves_single_call_open: bool = False  # It writes a stop after several calls, and none after one.
     needs_thinking_part: bool = False  # It writes reasoning only from a part of the type `thinking`.
 
     @property
@@ -59,6 +60,8 @@ class MessageFormat:
         if "tool_calls" in message:
             if len(message["tool_calls"]) > 1 and self.drops_calls:
                 raise RecordError("has several tool calls, and the chat template would not write them all")
+            if len(message["tool_calls"]) == 1 and self.leaves_single_call_open:
+                raise RecordError("has one tool call, and the chat template writes a stop only after several")
             message["tool_calls"] = list(map(self._convert_call, message["tool_calls"]))
             if self.needs_content:
                 message.setdefault("content", "")
@@ -152,8 +155,7 @@ def probe_message_format(render: Render) -> MessageFormat:
     def writes(as_content: Callable[[str], object]) -> bool:
         messages = [make_message("user", as_content(QUESTION)), make_message("assistant", as_content(ANSWER))]
         text = _text_or_empty(render, messages)
-        shows_raw_parts = "'text'" in text or '"text"' in text
-        return QUESTION in text and ANSWER in text and not shows_raw_parts
+        return QUESTION in text and ANSWER in text and not _shows_raw("text", text)
 
     takes_parts = writes(lambda text: [{"type": "text", "text": text}])
     takes_text = writes(str) or not takes_parts  # Text is the default if neither works.
@@ -161,7 +163,7 @@ def probe_message_format(render: Render) -> MessageFormat:
 
     def writes_reasoning(answer: Message) -> bool:
         text = _text_or_empty(render, [content_only.convert(CHAT[0]), answer])
-        return REASONING in text and ANSWER in text
+        return REASONING in text and ANSWER in text and not _shows_raw("thinking", text)
 
     if takes_parts and not writes_reasoning(content_only.convert(REASONED_CHAT[1])):
         answer = make_message("assistant", _with_thinking_part(REASONING, ANSWER))
@@ -207,7 +209,22 @@ def _probe_tool_calls(render: Render, content_only: MessageFormat) -> MessageFor
     found = replace(found, takes_object_arguments=takes_objects, takes_text_arguments=takes_text)
     if not found.takes_calls:
         return content_only
-    return replace(found, drops_calls=with_calls(found, as_object, as_object).count(ARGUMENT) == 1)
+    one, two = with_calls(found, as_object), with_calls(found, as_object, as_object)
+    return replace(
+        found,
+        drops_calls=two.count(ARGUMENT) == 1,
+        leaves_single_call_open=_closes_calls(two) and not _closes_calls(one),
+    )
+
+
+def _closes_calls(text: str) -> bool:
+    """Whether what ends a probe's answer also stands between its calls and their results."""
+    return text.partition(ANSWER)[2].strip() in text.partition(RESULT)[0].rpartition(ARGUMENT)[2]
+
+
+def _shows_raw(part_type: str, text: str) -> bool:
+    """Whether a template has printed a part as data, with its keys."""
+    return f"'{part_type}'" in text or f'"{part_type}"' in text
 
 
 def _text_or_empty(render: Render, messages: list[Message]) -> str:

@@ -33,7 +33,7 @@ class Header:
 
     text: str
     length: int  # negative if the response starts in what is written for the message before
-    unwritten: str  # how the generation prompt goes on. A response starts after as much of this as it has.
+    unwritten: str  # how the generation prompt goes on. A response that has it starts after it.
 
     @classmethod
     def between(cls, text: str, written: int, start: Start) -> Self:
@@ -44,7 +44,8 @@ class Header:
         """The start of the response whose message starts at `written`, or None if it has another header."""
         if not text.startswith(self.text, written + min(self.length, 0)):
             return None
-        return follow(self.unwritten, text, written + self.length).position
+        position, lacking = follow(self.unwritten, text, written + self.length)
+        return written + self.length if lacking.strip() else position
 
 
 @dataclass(frozen=True)

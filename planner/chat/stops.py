@@ -107,7 +107,9 @@ def _with_calls(stops: Stops, write: Write, trailer: str) -> Stops:
     else:
         closing = earlier[: tag.end()] if (tag := NEXT_TAG.match(earlier, len(shared))) else shared
     stops = replace(stops, call=_last_tag(closing))
-    if last.startswith(closing):
+    # A template may end every conversation in a token of its own, such as EOS.
+    has_own_end = closes_messages and stops.last_answer != stops.answer and stops.last_answer in last
+    if last.startswith(closing) or has_own_end:
         return stops
     return replace(stops, final_call=(last[len(shared) :], closing[len(shared) :]))
 
