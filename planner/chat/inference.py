@@ -5,7 +5,7 @@ A response is what the model must write after the prompt that it would be given,
 >>> def write(messages, prompt):
 ...     text = "".join(f"<{it['role']}>{it.get('content')}<end>\n" for it in messages)
 ...     return text + "<assistant>" * prompt
->>> inference = Inference(write, list, eos_token=None)
+>>> inference = probe_inference(write, list, eos_token=None)
 >>> messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 >>> inference.prompt(messages[:1])
 '<user>Hi<end>\n<assistant>'
@@ -22,14 +22,15 @@ conversation a few times for each response. response_spans.py is the fast way, a
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import NamedTuple, TypeAlias
 
 from planfeed.formats.errors import RecordError, brief
 from planfeed.planner.chat.conversations import Message
-from planfeed.planner.chat.probe_inputs import ANSWER, CHAT, MARK, QUESTION, SECOND_ANSWER
-from planfeed.planner.chat.stops import TAG, Write, common_prefix, probe_stops
+from planfeed.planner.chat.probe_inputs import ANSWER, CHAT, MARK, QUESTION, SECOND_ANSWER, AsProbe
+from planfeed.planner.chat.stops import TAG, Stops, Write, common_prefix, probe_stops
 
 Range: TypeAlias = tuple[int, int]  # half-open
 
@@ -42,44 +43,28 @@ class Start(NamedTuple):
     unwritten: str  # the end of the prompt that the text lacks, such as the opening of a reasoning block
 
 
+@dataclass(frozen=True)
 class Inference:
-    """A chat template as a model meets it at inference.
+    """A chat template as a model meets it at inference. Messages must be in a form that it accepts."""
 
-    `as_probe` puts a conversation of planfeed's own in a form that the template accepts. All other messages
-    must be in that form already. Raises `RecordError` if the template does not write answers.
-    """
-
-    def __init__(
-        self, write: Write, as_probe: Callable[[Sequence[Message]], list[Message]], eos_token: str | None
-    ) -> None:
-        def write_probe(messages: Sequence[Message], prompt: bool) -> str:
-            return write(as_probe(messages), prompt)
-
-        self._write = write
-        self.stops = probe_stops(write_probe, eos_token)
-        self._answers = as_probe(CHAT)[-3:]
-        asked, answered = write_probe(CHAT[:1], False), write_probe(CHAT[:2], False)
-        # Some templates ignore `add_generation_prompt`, since they open a response after every conversation.
-        ends_as_before_question = self.stops.before_question.startswith(answered.rpartition(ANSWER)[2])
-        always_prompts = answered.startswith(asked) and not ends_as_before_question
-        self._has_prompt = always_prompts or write_probe(CHAT[:1], True) != asked
-        # What stands between any question and its response, however the response goes on.
-        prompted = self.prompt(as_probe(CHAT[:1])).rpartition(QUESTION)[2]
-        written = write_probe(CHAT, False).rpartition(QUESTION)[2]
-        self._after_question = written[: follow(prompted, written, 0).position]
+    write: Write
+    stops: Stops
+    has_prompt: bool  # whether the template writes a generation prompt
+    answers: list[Message]  # an answer, a question and a last answer, to stand in for a response
+    after_question: str = ""  # what stands between any question and its response
 
     def prompt(self, history: Sequence[Message]) -> str:
         """The text that a model is given to answer `history`.
 
         If the template has no generation prompt, that is all that it writes before an answer's content.
         """
-        if history and self._has_prompt:
-            return self._write(history, True)
+        if history and self.has_prompt:
+            return self.write(history, True)
         # Many templates cannot write an empty conversation. They may also write a last answer otherwise.
-        answers = self._answers[-1:] if history else self._answers
-        before = self._write([*history, *answers], False).partition(SECOND_ANSWER if history else ANSWER)[0]
+        answers = self.answers[-1:] if history else self.answers
+        before = self.write([*history, *answers], False).partition(SECOND_ANSWER if history else ANSWER)[0]
         # White space alone opens no response: the model writes that itself, as part of its first token.
-        if history and (asked := self._write(history, True)).rstrip() == before.rstrip():
+        if history and (asked := self.write(history, True)).rstrip() == before.rstrip():
             return min(asked, before, key=len)
         return before
 
@@ -110,17 +95,17 @@ class Inference:
             # A system prompt is not marked, since it may be written after the response.
             history = [it if it["role"] == "system" else _marked(it, "", MARK) for it in messages[:turn]]
             prompt = self.prompt(history).rpartition(MARK)[2]
-            written = self._write([*history, *messages[turn:]], False).rpartition(MARK)[2]
+            written = self.write([*history, *messages[turn:]], False).rpartition(MARK)[2]
             position, unwritten = follow(prompt, written, 0)
             if unwritten.strip():
                 # The prompt may hold an empty reasoning block, and the response a full one. Then the block's
                 # opening is the response's own: it starts no later than an answer without reasoning would.
-                plain = self._write([*history, *self._answers], False).rpartition(MARK)[2]
+                plain = self.write([*history, *self.answers], False).rpartition(MARK)[2]
                 position, unwritten = min(Start(position, unwritten), follow(prompt, plain, 0))
         except RecordError as error:
             raise RecordError(f"turn {turn} has no prompt: {error}") from None
         follows_question = turn > 0 and messages[turn - 1]["role"] == "user"
-        is_opened = not (follows_question and unwritten) or written.startswith(self._after_question)
+        is_opened = not (follows_question and unwritten) or written.startswith(self.after_question)
         if not (is_opened and text.endswith(written[position:])):
             raise RecordError(
                 f"turn {turn} is written as {brief(written[position:])}, and not after the chat template's "
@@ -133,8 +118,26 @@ class Inference:
         later = [
             it if it["role"] in ("system", "assistant") else _marked(it, MARK, "") for it in messages[turn:]
         ]
-        marked = self._write([*messages[:turn], *later], False)
+        marked = self.write([*messages[:turn], *later], False)
         return len(commonprefix([text, marked]))  # noqa: RUF071  These are no paths.
+
+
+def probe_inference(write: Write, as_probe: AsProbe, eos_token: str | None) -> Inference:
+    """Learn what the rule needs of a template. Raises `RecordError` if it does not write answers."""
+
+    def write_probe(messages: Sequence[Message], prompt: bool) -> str:
+        return write(as_probe(messages), prompt)
+
+    stops = probe_stops(write_probe, eos_token)
+    asked, answered = write_probe(CHAT[:1], False), write_probe(CHAT[:2], False)
+    # Some templates ignore `add_generation_prompt`, since they open a response after every conversation.
+    ends_as_before_question = stops.before_question.startswith(answered.rpartition(ANSWER)[2])
+    always_prompts = answered.startswith(asked) and not ends_as_before_question
+    has_prompt = always_prompts or write_probe(CHAT[:1], True) != asked
+    inference = Inference(write, stops, has_prompt, answers=as_probe(CHAT)[-3:])
+    prompted = inference.prompt(as_probe(CHAT[:1])).rpartition(QUESTION)[2]
+    written = write_probe(CHAT, False).rpartition(QUESTION)[2]
+    return replace(inference, after_question=written[: follow(prompted, written, 0).position])
 
 
 def follow(prompt: str, text: str, position: int) -> Start:

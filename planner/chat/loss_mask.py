@@ -15,6 +15,7 @@ class Example:
     tokens: Array
     responses: list[Response]  # token ranges. All that lies between them is prompt.
     ends_in_response: bool
+    ends_in_call: bool = False  # A tool's result would come next, so no EOS is added.
 
 
 class Targets(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -44,7 +45,7 @@ def tokens_and_mask(example: Example, rules: Targets) -> tuple[Array, Array]:
             raise RecordError("it does not end in a response, so a decoder has no target")
         return _context_and_target(tokens, last, rules)
     # EOS is added unless it already ends the last response, or the whole record.
-    if last and rules.eos not in (None, tokens[last[-1][1] - 1], tokens[-1]):
+    if last and not example.ends_in_call and rules.eos not in (None, tokens[last[-1][1] - 1], tokens[-1]):
         responses = [*responses[:-1], [*last, (len(tokens), len(tokens) + 1)]]
         tokens = np.append(tokens, rules.eos)
 

@@ -87,14 +87,12 @@ class Delimiters:
         return responses
 
     def _after_header(self, text: str, written: int, previous_role: str) -> int | None:
+        """The start of a response, or None unless the known headers agree on one."""
         assert self.headers is not None
         # After a result, a template may go on with the assistant's turn, or open a new one.
         roles = ("tool", "user") if previous_role == "tool" else ("user",)
-        headers = [self.headers[role] for role in roles if role in self.headers]
-        for header in sorted(headers, key=lambda header: -header.length):
-            if (start := header.skip(text, written)) is not None:
-                return start
-        return None
+        starts = {self.headers[role].skip(text, written) for role in roles if role in self.headers} - {None}
+        return starts.pop() if len(starts) == 1 else None
 
     def _turns(self, messages: Sequence[Message], count: int) -> list[int]:
         """For each of the `count` responses that the template wrote, the index of its message."""

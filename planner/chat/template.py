@@ -5,7 +5,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ import jinja2
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError, RecordError
 from planfeed.planner.chat.conversations import TEMPLATE_KWARGS, Conversation, Message, text_of
-from planfeed.planner.chat.inference import Inference
+from planfeed.planner.chat.inference import Inference, probe_inference
 from planfeed.planner.chat.probe_delimiters import probe_delimiters
 from planfeed.planner.chat.probe_inputs import (
     QUESTION,
@@ -178,6 +178,9 @@ class ChatTemplate:
                 messages.append(behavior.message_format.convert(message))
             except RecordError as error:
                 raise RecordError(f"turn {turn} {error}") from None
+        if conversation.tools:  # They take the place of the probes' tools.
+            inference = replace(behavior.inference, write=partial(self._write, conversation.tools))
+            behavior = replace(behavior, inference=inference)
         return behavior, messages
 
     def _render(self, tools: object, messages: Sequence[Message], prompt: bool = False) -> Rendering:
@@ -186,6 +189,9 @@ class ChatTemplate:
             return self._with_tools(variables | {"tools": tools}) if tools else self._plain(variables)
         except Exception as error:  # A template is a program, and may fail in any way.
             raise RecordError(f"the chat template says: {str(error).rstrip('.')}") from None
+
+    def _write(self, tools: object, messages: Sequence[Message], prompt: bool) -> str:
+        return self._render(tools, messages, prompt).text
 
     def _probe_or_reason(self, tools: object) -> _Behavior | str:
         try:
@@ -205,7 +211,7 @@ class ChatTemplate:
             return list(map(message_format.convert, [*opening, *messages]))
 
         eos_token = self._variables.get("eos_token")
-        inference = Inference(lambda messages, prompt: render(messages, prompt).text, as_probe, eos_token)
+        inference = probe_inference(partial(self._write, tools), as_probe, eos_token)
         delimiters = probe_delimiters(render, as_probe, inference, eos_token)
         writes_tools = TOOL_NAME in inference.prompt(as_probe([question]))
         return _Behavior(message_format, inference, delimiters, writes_tools)

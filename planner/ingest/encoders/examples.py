@@ -245,4 +245,4 @@ def _chat_example(tokens: Array, chat: Chat, chat_tokenizer: ChatTokenizer) -> E
     character_ranges = [each for response in chat.responses for each in response]
     token_ranges = iter(chat_tokenizer.locator.token_ranges(chat.text, tokens, character_ranges))
     responses = [[next(token_ranges) for _ in response] for response in chat.responses]
-    return Example(tokens, responses, chat.ends_in_response)
+    return Example(tokens, responses, chat.ends_in_response, chat.ends_in_call)
