@@ -146,12 +146,19 @@ def _most_repeated(manifest: Manifest) -> Iterator[tuple[str, str]]:
 def _source_notes(account: Account) -> Iterator[str]:
     if account.selection:
         yield from account.selection.notes
+    judged = "sequence" if account.lost_responses else "record"  # what `too_long` acts on
     if account.truncated_records:
-        yield f"truncated {counted(account.truncated_records, 'record')}"
+        yield f"truncated {counted(account.truncated_records, judged)}"
     for reason in account.dropped_records | account.dropped:
         records = account.dropped_records.get(reason, 0)
         tokens = account.dropped.get(reason, 0)
-        yield f"dropped {counted(records, 'record')}, {counted(tokens, 'token')} ({reason})"
+        unit = judged if reason in ("too_long", "no_targets") else "record"
+        yield f"dropped {counted(records, unit)}, {counted(tokens, 'token')} ({reason})"
+    if (lost := account.lost_responses) and (lost.dropped or lost.truncated):
+        yield (
+            f"`too_long` drops {counted(lost.dropped, 'response')} and cuts {lost.truncated:,} short. "
+            "A longer seq_len keeps them"
+        )
     if account.rows_cut_off:
         yield f"{counted(account.rows_cut_off, 'row')} did not fill a last step, and went unread"
     for reason, count in account.notes.items():
