@@ -5,7 +5,7 @@ each answer. The tokens that all three encodings begin with are no targets, and 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -56,7 +56,7 @@ def encode_pairs(
             if template:
                 drafts[position] = _chat_pair(record, recipe, tokenizer, template, noted)
             else:
-                drafts[position] = _text_pair(record, recipe, eos_text, noted)
+                drafts[position] = _text_pair(record, recipe, tokenizer, eos_text, noted)
 
     sequences: list[list[tuple[Array, Array]]] = [[] for _ in range(records.count)]
     total = Counter[str]()
@@ -78,7 +78,9 @@ def _naming(part: str) -> Iterator[None]:
         raise RecordError(f"in the {part}, {error}") from None
 
 
-def _text_pair(record: Record, recipe: Recipe, eos_text: str, notes: Counter[str]) -> _Texts:
+def _text_pair(
+    record: Record, recipe: Recipe, tokenizer: ChatTokenizer, eos_text: str, notes: Counter[str]
+) -> _Texts:
     prompt = ""
     if recipe.prompt:
         with _naming("prompt"):
@@ -93,9 +95,11 @@ def _text_pair(record: Record, recipe: Recipe, eos_text: str, notes: Counter[str
         answers = [answer[cut:] for answer in answers]
     elif prompt and all(answer.startswith(prompt) for answer in answers):
         notes[ingest_notes.PROMPT_TWICE] += 1
+    answers = [answer.removesuffix(eos_text) for answer in answers]
+    notes[ingest_notes.SPELLED_IN_MESSAGE] += _count_spelled([prompt, *answers], tokenizer)
     notes[ingest_notes.NO_PROMPT] += not prompt.strip()
     notes[ingest_notes.EMPTY_ANSWER] += not all(answer.strip() for answer in answers)
-    return _Texts(prompt, *(prompt + answer.removesuffix(eos_text) + eos_text for answer in answers))
+    return _Texts(prompt, *(prompt + answer + eos_text for answer in answers))
 
 
 def _text(given: str, record: Record, notes: Counter[str] | None = None) -> str:
@@ -136,12 +140,10 @@ def _chat_pair(
         with _naming(f"{side} side"):
             whole = conversation_of(turns + answer, record, recipe, Counter())
             found |= _check_answer(whole, len(answer))
-            texts.append(template.write(whole))
             text, left_out = template.write(whole)
         texts.append(text)
         found |= {f"{what}_that_the_chat_template_leaves_out": count for what, count in left_out.items()}
-        spelled = sum(bool(tokenizer.special_pattern.search(text_of(each))) for each in whole.messages)
-        found |= {ingest_notes.SPELLED_IN_MESSAGE: spelled}
+        found |= {ingest_notes.SPELLED_IN_MESSAGE: _count_spelled(map(text_of, whole.messages), tokenizer)}
     notes.update(found)
     return _Texts(*texts)
 
@@ -184,7 +186,7 @@ def _repeats(shared: list[Any], prompt: list[Any], recipe: Recipe) -> bool:
 
 
 def _turns(given: str, record: Record, role: str, notes: Counter[str] | None = None) -> list[Any]:
-    """The stored messages of one part of a pair. Plain text is one message of `role`."""
+    """The stored messages of one part of a pair. Text is one message of `role`, but no prompt if empty."""
     if is_pattern(given):
         return [turn_of(role, _text(given, record, notes).rstrip())]
     value = record[given]
@@ -192,7 +194,7 @@ def _turns(given: str, record: Record, role: str, notes: Counter[str] | None = N
         return turns
     if not isinstance(value, str):
         raise RecordError(f"{given!r} is {brief(value)}, not text, a message or a list of messages")
-    return [turn_of(role, value)]
+    return [] if role == "user" and not value else [turn_of(role, value)]
 
 
 def _check_answer(whole: Conversation, length: int) -> dict[str, int]:
@@ -207,6 +209,10 @@ def _check_answer(whole: Conversation, length: int) -> dict[str, int]:
         ingest_notes.OTHERS_IN_ANSWER: len(responses) < len(answer),
         ingest_notes.EMPTY_ANSWER: not any(text_of(it).strip() or "tool_calls" in it for it in responses),
     }
+
+
+def _count_spelled(texts: Iterable[str], tokenizer: ChatTokenizer) -> int:
+    return sum(bool(tokenizer.special_pattern.search(text)) for text in texts)
 
 
 def _eos_text(recipe: Recipe, tokenizer: ChatTokenizer) -> str:

@@ -54,6 +54,7 @@ def test_pairs_of_text_need_no_template(record, source, expected):
     [
         (CHAT, None, "<u>Q<e> "),
         (WHOLE, None, "<u>Q<e> "),
+        (WHOLE | {"prompt": ""}, None, "<u>Q<e> "),
         (CHAT | {"prompt": "Q"}, None, "<u>Q<e> "),
         ({"messages": [QUESTION], **ANSWERS}, None, "<u>Q<e> "),
         ({"prompt": "Q", **ANSWERS}, {"messages": {"user": "prompt"}}, "<u>Q<e> "),
