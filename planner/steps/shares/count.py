@@ -48,7 +48,7 @@ class ShareCount:
                 rows_per_pick = stage.batch_sizes[-1] if stage.batching == "per_source" else 1
                 carried = _carried(owed, weights, _MOST_PICKS_CARRIED * rows_per_pick * row_cost * _PARTS)
             if order_version == 1:
-                self._lapsed += np.array(carried, float) / (row_cost * _PARTS)
+                self._lapsed += np.array(carried, float) / float(row_cost * _PARTS)
                 carried = [0] * len(weights)
             self._owed_at_start = carried
             in_units = np.array([-(-amount * UNIT // _PARTS) for amount in carried], np.int64)
@@ -79,7 +79,7 @@ class ShareCount:
             weights = self._fair_queue.weights.tolist()
             total_weight = max(1, sum(weights))
             dues = [-(-_PARTS * cost * weight // total_weight) for weight in weights]
-        self._due += np.array(dues, float) / (self._row_cost * _PARTS)
+        self._due += np.array(dues, float) / float(self._row_cost * _PARTS)
         columns = zip(self._owed_at_start, dues, served, strict=True)
         return [before + due - _PARTS * got for before, due, got in columns]
 
