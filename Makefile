@@ -7,21 +7,27 @@ KERNEL_TESTS := tests/promises/test_properties.py tests/promises/test_golden.py 
 # These tests import torch, Dask or botocore.
 NEED_EXTRAS := tests/pytorch tests/s3 tests/promises/test_docs.py tests/promises/test_public.py \
 	tests/planner/ingest/test_cluster.py
+QUICK := -m "not slow" $(addprefix --ignore=,$(NEED_EXTRAS))
 EDITABLE := --quiet --config-settings editable_mode=strict -e
 
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test-quick test test-peers test-installed lint format bench clean
+.PHONY: demo test-quick test test-lowest test-peers test-installed lint format bench clean
 
 demo: .venv/base
 	.venv/bin/python examples/demo.py
 
 test-quick: .venv/quick
-	.venv/bin/pytest -n auto --quiet -m "not slow" $(addprefix --ignore=,$(NEED_EXTRAS))
+	.venv/bin/pytest -n auto --quiet $(QUICK)
 
 test: .venv/dev
 	NUMBA_BOUNDSCHECK=1 .venv/bin/pytest -n auto --quiet $(KERNEL_TESTS)
 	.venv/bin/pytest -n auto
+
+# On the lowest versions that pyproject.toml allows: the quick tests, and all the pinned orders and released files.
+test-lowest: .venv-lowest/ready
+	.venv-lowest/bin/pytest -n auto --quiet $(QUICK)
+	.venv-lowest/bin/pytest -n auto --quiet -m slow tests/promises/test_golden.py tests/promises/test_released.py
 
 # The same product against other people's libraries, and under tokenizers 0.x, which they require.
 # Then the S3 tests once more, on a real server.
@@ -29,7 +35,7 @@ test-peers: .venv-peers/ready .venv/dev .venv-s3/bin/weed
 	.venv-peers/bin/pytest -n auto tests/peers tests/planner/ingest/test_tokenizers.py tests/promises/test_real_data.py
 	PATH="$(CURDIR)/.venv-s3/bin:$$PATH" PLANFEED_TEST_S3=seaweedfs .venv/bin/pytest -n auto tests/s3/test_s3_*.py
 
-# What is committed, from a wheel and from a git URL, on two Pythons.
+# What is committed, from a wheel and from a git URL, on two Pythons, and resolved beside training stacks.
 test-installed: .venv/dev .venv-3.13/bin/python
 	.venv/bin/pytest -n auto tests/installed
 
@@ -47,7 +53,7 @@ bench: .venv/base .venv-peers/ready .venv-s3/bin/weed
 	PATH="$(CURDIR)/.venv-s3/bin:$$PATH" .venv-peers/bin/python benchmarks/run.py $(ONLY)
 
 clean:
-	rm -rf .venv .venv-peers .venv-s3 .venv-3.13 build *.egg-info
+	rm -rf .venv .venv-lowest .venv-peers .venv-s3 .venv-3.13 build *.egg-info
 
 # A strict editable install links each file, so it is repeated when the list of files changes.
 FILES := build/files-$(firstword $(shell echo $(PACKAGE) | cksum))
@@ -66,6 +72,12 @@ $(FILES):
 
 .venv/dev: .venv/base
 	.venv/bin/pip install $(EDITABLE) '.[dev]'
+	touch $@
+
+.venv-lowest/ready: pyproject.toml $(FILES)
+	test -d .venv-lowest || $(PYTHON) -m venv .venv-lowest
+	sed -nE '/^dependencies = /,/^]/s/^ *"(.+)>=(.+)",.*/\1==\2/p' pyproject.toml > .venv-lowest/pins.txt
+	.venv-lowest/bin/pip install $(EDITABLE) '.[test]' -r .venv-lowest/pins.txt
 	touch $@
 
 .venv-peers/ready: pyproject.toml $(FILES) $(PEERS)
