@@ -9,6 +9,7 @@ checkpoint.py   the position, as JSON
 pickling.py     copies of a loader; released_pickles.py reads those of the first release
 trace.py        the record of what was handed over
 view.py         going through a whole plan, for audits
+lightning.py    a callback that keeps Lightning on the plan's steps
 torch/, transformers.py   the loader for PyTorch, and a Hugging Face `Trainer`
 """
 

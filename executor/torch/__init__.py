@@ -2,6 +2,7 @@
 
 loader.py       `TorchLoader`, which joins the rest
 workers.py      sharing out batches among a `DataLoader`'s workers
+prepared.py     refusing to be sharded again by accelerate
 device.py       tensors, and their copies to the device
 broadcast.py    one rank reads for its model-parallel group
 conventions.py  the keys and shapes that each trainer takes

@@ -10,6 +10,7 @@ from planfeed.executor.batch import Batch
 from planfeed.executor.torch.broadcast import Broadcast
 from planfeed.executor.torch.conventions import CONVENTIONS, Convention, convention_of
 from planfeed.executor.torch.device import Mover, Transfer, TransferPipeline, with_values
+from planfeed.executor.torch.prepared import check_not_prepared
 from planfeed.executor.torch.workers import WorkerLoader
 from planfeed.executor.trace import content_hash
 from planfeed.formats.errors import PlanfeedError
@@ -71,12 +72,14 @@ class TorchLoader(WorkerLoader):
                 "device=, pin_memory= and broadcast= cannot work in a DataLoader's worker. Loop over the "
                 "TorchLoader itself, or leave them out."
             )
+        check_not_prepared(self.topology.data_parallel_size)
         return super().__iter__()
 
     def nth(self, number: int) -> Batch:
         return self._transfer(super().nth(number)).finish()
 
     def _save(self) -> dict[str, Any]:
+        check_not_prepared(self.topology.data_parallel_size)  # A spawned worker cannot see who started it.
         return super()._save() | {
             "trainer": self._trainer,
             "device": self._mover.device,
