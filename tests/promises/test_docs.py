@@ -204,7 +204,7 @@ def test_alpaca_plans_as_the_config_that_spells_it_out(hub):
     run_commands(fine_tuning_block("", "alpaca.jsonl"))
     shown = call("show", "plan", "--step", 0).out
     assert "Shout it.\\n\\nhey<|im_end|>" in shown
-    assert "⟦HEY<|im_end|>⟧" in shown
+    assert "HEY<|im_end|>⟧" in shown
     plan("spelled", **yaml.safe_load(fine_tuning_block("yaml", "alpaca.jsonl")))
     assert as_lists(Loader("spelled").nth(0)) == as_lists(Loader("plan").nth(0))
 
@@ -213,7 +213,7 @@ def test_the_pair_plans_with_its_answers_as_targets(hub):
     Path("pairs.jsonl").write_text(fine_tuning_block("json", "rejected") * 400)
     run_commands(fine_tuning_block("", "layout=preference"))
     shown = call("show", "plan", "--step", 0).out
-    assert shown.index("⟦4<|im_end|>") < shown.index("⟦5<|im_end|>")
+    assert shown.index("4<|im_end|>\\n⟧") < shown.index("5<|im_end|>\\n⟧")
 
 
 def test_the_reasoning_example_gives_the_sequences_that_it_shows():

@@ -106,7 +106,8 @@ def _text(given: str, record: Record, notes: Counter[str] | None = None) -> str:
     """A column's text, or a filled pattern. With `notes`, a pattern's nulls are left blank and counted."""
     if not is_pattern(given):
         if not isinstance(value := record[given], str):
-            raise RecordError(f"{given!r} is {brief(value)}, and the file's first pairs are text")
+            hint = ", as most of the file's first pairs are" if isinstance(value, list | dict) else ""
+            raise RecordError(f"{given!r} is {brief(value)}, not text{hint}")
         return value
     if notes is None:
         return fill(given, record)
@@ -135,15 +136,16 @@ def _chat_pair(
         prompt = conversation_of(turns, record, recipe, notes)
         texts = [template.write(prompt, prompt=True)[0]]
     notes[ingest_notes.PROMPT_ENDS_IN_RESPONSE] += prompt.messages[-1]["role"] == "assistant"
-    found = Counter[str]()  # for either side
+    found = Counter[str]()  # the greater of the two sides' counts, since both hold the prompt
     for side, answer in zip(_SIDES, answers, strict=True):
         with _naming(f"{side} side"):
             whole = conversation_of(turns + answer, record, recipe, Counter())
-            found |= _check_answer(whole, len(answer))
+            of_side = Counter(_check_answer(whole, len(answer)))
             text, left_out = template.write(whole)
         texts.append(text)
-        found |= {f"{what}_that_the_chat_template_leaves_out": count for what, count in left_out.items()}
-        found |= {ingest_notes.SPELLED_IN_MESSAGE: _count_spelled(map(text_of, whole.messages), tokenizer)}
+        of_side.update({f"{what}_that_the_chat_template_leaves_out": n for what, n in left_out.items()})
+        of_side[ingest_notes.SPELLED_IN_MESSAGE] = _count_spelled(map(text_of, whole.messages), tokenizer)
+        found |= of_side
     notes.update(found)
     return _Texts(*texts)
 

@@ -120,8 +120,8 @@ def test_traps_are_noted(record, template, note):
 @pytest.mark.parametrize(
     ("good", "change", "reason"),
     [
-        (TEXT, {"rejected": None}, "in the rejected side, 'rejected' is None"),
-        (TEXT, {"chosen": [GOOD]}, "in the chosen side, .*first pairs are text"),
+        (TEXT, {"rejected": None}, "in the rejected side, 'rejected' is null, not text"),
+        (TEXT, {"chosen": [GOOD]}, "in the chosen side, .*not text, as most"),
         (TEXT, {"prompt": 3}, "in the prompt, 'prompt' is 3"),
         (CHAT, {"rejected": []}, "in the rejected side, no message of the assistant"),
         (CHAT, {"chosen": [QUESTION]}, "in the chosen side, no message of the assistant"),
@@ -133,7 +133,7 @@ def test_traps_are_noted(record, template, note):
 )
 def test_a_malformed_pair_names_its_file_record_and_side(good, change, reason):
     records = [good, good | change, good]
-    with pytest.raises(PlanfeedError, match=f"data.jsonl, record 1.*{reason}"):
+    with pytest.raises(PlanfeedError, match=rf"data.jsonl, line 2 \(record 1\): {reason}"):
         shown_pairs(records, None, TEMPLATE)
     assert shown_pairs(records, {"on_error": "skip"}, TEMPLATE) == shown_pairs([good] * 2, None, TEMPLATE)
 
