@@ -1,4 +1,4 @@
-"""Conversations to tokens and masks at 10 and 100 turns, beside transformers."""
+"""Conversations to tokens and masks at 10 and 100 turns, beside transformers, and under `split_turns`."""
 
 import json
 import os
@@ -18,6 +18,21 @@ FOLDER = corpora.FOLDER / "conversations"
 TURNS = 20_000  # in all; a turn is a question and its response
 ROUNDS = 3
 WORDS = ["the", "of", "a", "to", "in", "is", "that", "for", "with", "they", "from", "have", "water", "people"]
+# ChatML with reasoning: in every response, or as in Qwen 3, only in those after the last question.
+KEEPS_REASONING = (
+    "{% set found = namespace(last=0) %}{% for m in messages %}"
+    "{% if m.role == 'user' %}{% set found.last = loop.index %}{% endif %}{% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+DROPS_REASONING = KEEPS_REASONING.replace("if m.reas", "if loop.index > found.last and m.reas")
+# The template, `split_turns`, and the turns in all. A conversation that splits writes far more for a turn.
+REASONING_CASES = {
+    "without `split_turns`, counting the lost reasoning": (DROPS_REASONING, False, TURNS // 2),
+    "`split_turns`, where no split is needed": (KEEPS_REASONING, True, TURNS // 2),
+    "`split_turns`, with a sequence for each turn": (DROPS_REASONING, True, TURNS // 10),
+}
 
 
 def conversations(turns, total):
@@ -32,7 +47,15 @@ def conversations(turns, total):
     return [conversation() for _ in range(total // turns)]
 
 
-def planfeed_seconds(chats, workers=1, processes=0):
+def with_reasoning(chats):
+    """Each response gets the words of its question, backwards, as its reasoning."""
+    for messages in chats:
+        for question, response in zip(messages[::2], messages[1::2], strict=True):
+            response["reasoning_content"] = " ".join(reversed(question["content"].split()))
+    return chats
+
+
+def planfeed_seconds(chats, workers=1, processes=0, **settings):
     """A whole plan, from two files and an empty store. Starting the processes counts."""
     from planfeed.planner import build_plan
 
@@ -42,11 +65,39 @@ def planfeed_seconds(chats, workers=1, processes=0):
         lines = (json.dumps({"messages": messages}) + "\n" for messages in chats[half::2])
         (FOLDER / f"{half}.jsonl").write_text("".join(lines))
     config = {"sources": {"chat": FOLDER / "*.jsonl"}, "store": FOLDER / "store", "tokenizer": MODEL}
-    config |= {"seq_len": 16_384, "global_batch_size": 1}
+    config |= {"seq_len": 16_384, "global_batch_size": 1} | settings
     started = time.perf_counter()
     with ProcessPoolExecutor(processes) if processes else nullcontext() as executor:
         build_plan(config, FOLDER / "plan", workers=workers, executor=executor)
     return time.perf_counter() - started
+
+
+def nanoseconds_a_token(turns, template, split_turns, total):
+    """The time of a whole plan of conversations with reasoning, for each token that ingest writes."""
+    path = corpora.FOLDER / "reasoning.jinja"
+    path.write_text(template)
+    chats = with_reasoning(conversations(turns, total))
+    seconds = planfeed_seconds(chats, chat_template=str(path), split_turns=split_turns)
+    return seconds / json.loads((FOLDER / "plan/plan.json").read_text())["sources"]["chat"]["tokens"] * 1e9
+
+
+def print_reasoning_table():
+    times = {(name, turns): [] for name in REASONING_CASES for turns in (10, 100)}
+    for _ in range(ROUNDS):
+        for (name, turns), runs in times.items():
+            runs.append(nanoseconds_a_token(turns, *REASONING_CASES[name]))
+    print_table(
+        "Reasoning turns",
+        [
+            f"nanoseconds a token written, median of {ROUNDS}",
+            "10 turns a conversation",
+            "100 turns a conversation",
+        ],
+        [
+            [name, *(f"{statistics.median(times[name, turns]):,.0f}" for turns in (10, 100))]
+            for name in REASONING_CASES
+        ],
+    )
 
 
 def tokens_alone(tokenizer, messages):
@@ -106,6 +157,7 @@ def main():
             for name in methods
         ],
     )
+    print_reasoning_table()
 
 
 if __name__ == "__main__":

@@ -100,6 +100,12 @@ def text_of(message: Message) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
+def start_of_reasoning(message: Message) -> str:
+    """Enough of a message's reasoning to search a text for. It is under its own key, or in <think> tags."""
+    reasoning = message.get("reasoning_content") or text_of(message).rpartition("</think>")[0]
+    return str(reasoning).replace("<think>", "").strip()[:64]
+
+
 def is_plain(message: Message) -> bool:
     """Whether a message has a role and text content, and no other key."""
     return len(message) == 2 and type(message.get("content")) is str

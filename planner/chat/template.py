@@ -13,7 +13,13 @@ import jinja2
 
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError, RecordError
-from planfeed.planner.chat.conversations import TEMPLATE_KWARGS, Conversation, Message, text_of
+from planfeed.planner.chat.conversations import (
+    TEMPLATE_KWARGS,
+    Conversation,
+    Message,
+    start_of_reasoning,
+    text_of,
+)
 from planfeed.planner.chat.inference import Inference, probe_inference
 from planfeed.planner.chat.probe_delimiters import probe_delimiters
 from planfeed.planner.chat.probe_inputs import (
@@ -163,7 +169,7 @@ class ChatTemplate:
         return {
             "messages": self._count_left_out(text, tools, messages, behavior.message_format),
             "lists_of_tools": int(bool(tools) and not behavior.writes_tools),
-            "final_reasonings": int(ends_in_response and _omits_reasoning(text, messages[-1])),
+            "final_reasonings": int(ends_in_response and start_of_reasoning(messages[-1]) not in text),
         }
 
     def _converted(self, conversation: Conversation) -> tuple[_Behavior, list[Message]]:
@@ -262,9 +268,3 @@ class ChatTemplate:
             shown = _ANY_SENTINEL.findall(self._render(tools, changed).text)
             return len(set(doubtful.values()).difference(shown))
         return 0  # The template refused a sentinel, so it does read that content.
-
-
-def _omits_reasoning(text: str, message: Message) -> bool:
-    """Whether a message has reasoning, under its own key or in <think> tags, that `text` lacks."""
-    inline = text_of(message).rpartition("</think>")[0].replace("<think>", "")
-    return str(message.get("reasoning_content", inline)).strip()[:_PREFIX_LENGTH] not in text

@@ -1,7 +1,7 @@
 """Splits a conversation into sequences, so that each response is trained on in its context at inference.
 
 Many templates rewrite the past: they drop earlier reasoning, or move the tools to the latest question. A
-response then looks as the model must write it only in its own rendering, that of the conversation up to it.
+response then looks as the model must write it only in its own rendering: its prompt at inference, and itself.
 Responses share a sequence if their own renderings all begin that sequence. With targets in brackets:
 
     Q1, think1 A1, Q2, think2 A2    becomes    Q1 [think1 A1]    and    Q1 A1 Q2 [think2 A2]
@@ -17,12 +17,12 @@ from dataclasses import replace
 from itertools import pairwise
 
 from planfeed.formats.errors import RecordError
-from planfeed.formats.plan.ingest_notes import LOST_REASONING, UNWRITTEN_REASONING
-from planfeed.planner.chat.conversations import Conversation, Message, text_of
+from planfeed.formats.plan.ingest_notes import LOST_REASONING, UNWRITTEN_PROMPT, UNWRITTEN_REASONING
+from planfeed.planner.chat.conversations import Conversation, Message, start_of_reasoning, text_of
 from planfeed.planner.chat.response_spans import Response
 from planfeed.planner.chat.template import Chat, ChatTemplate
 
-_PREFIX_LENGTH = 64  # Reasoning is searched for by this many of its first characters.
+_ENDING_LENGTH = 8  # Two texts open a response alike if they end in this many equal characters.
 
 
 def render_sequences(
@@ -37,7 +37,18 @@ def render_sequences(
     if lost:
         would_split_help = not split and turns.can_keep_reasoning(lost[0])
         notes[LOST_REASONING if would_split_help else UNWRITTEN_REASONING] = len(lost)
-    return [chat for chat, _ in sequences], notes
+    notes[UNWRITTEN_PROMPT] = int(turns.lacks_a_prompt)
+    chats = [chat for chat, _ in sequences]
+    return _merged(chats) if template.has_stop else chats, notes  # An added EOS ends only a last response.
+
+
+def _merged(chats: list[Chat]) -> list[Chat]:
+    """The sequences, where one that extends the one before it takes over that one's targets."""
+    merged = chats[:1]
+    for chat in chats[1:]:
+        earlier = merged.pop().responses if chat.text.startswith(_through_stop(merged[-1])) else []
+        merged.append(replace(chat, responses=[*earlier, *chat.responses]))
+    return merged
 
 
 class _Turns:
@@ -48,6 +59,8 @@ class _Turns:
         self._conversation = conversation
         self._messages = messages = conversation.messages
         self._renderings: dict[int, Chat] = {}
+        self._own_renderings: dict[int, Chat] = {}
+        self.lacks_a_prompt = False  # whether a response was seen to follow only a part of its prompt
         self.whole = self._through(len(messages) - 1)
         self._responses = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
         if len(self.whole.responses) < len(self._responses):
@@ -65,7 +78,7 @@ class _Turns:
         while waiting:
             count = self._count_that_share(waiting)
             turns, waiting = waiting[:count], waiting[count:]
-            chat = self._through(turns[-1])
+            chat = self._through(turns[-1]) if count > 1 else self._own(turns[0])
             earlier = max(len(self._through(turns[0]).responses) - 1, 0)
             responses: list[Response] = [[]] * earlier + chat.responses[earlier:]
             sequences.append((replace(chat, responses=responses), turns))
@@ -73,7 +86,7 @@ class _Turns:
 
     def without_reasoning(self, chat: Chat, turns: Sequence[int]) -> list[int]:
         """Those of `turns` that have reasoning, and that `chat` writes without it."""
-        reasonings = {turn: start for turn in turns if (start := _start_of_reasoning(self._messages[turn]))}
+        reasonings = {turn: start for turn in turns if (start := start_of_reasoning(self._messages[turn]))}
         if not reasonings:
             return []
         written = self._texts_up_to(chat, turns)
@@ -93,6 +106,15 @@ class _Turns:
             self._renderings[turn] = self._template.apply(shortened)
         return self._renderings[turn]
 
+    def _own(self, turn: int) -> Chat:
+        """The response at `turn` after its prompt at inference, as far as the template's text allows."""
+        if turn not in self._own_renderings:
+            history = replace(self._conversation, messages=self._messages[:turn])
+            prompt = self._template.prompt(history)
+            chat = self._own_renderings[turn] = _after_prompt(self._through(turn), prompt)
+            self.lacks_a_prompt |= not chat.text.startswith(prompt.rstrip())
+        return self._own_renderings[turn]
+
     def _count_that_share(self, turns: list[int]) -> int:
         """How many of `turns`, from the first on, make one sequence."""
 
@@ -109,7 +131,7 @@ class _Turns:
         """Whether the rendering through `last` begins with the own rendering of each of `turns`."""
         chat = self._through(last)
         return all(
-            chat.text.startswith(_through_stop(self._through(turn)))
+            chat.text.startswith(_through_stop(self._own(turn)))
             for turn in self._oldest_of_each_kind(chat, turns)
         )
 
@@ -146,6 +168,24 @@ class _Turns:
         return self._messages[turn]["role"] if turn < len(self._messages) else None
 
 
+def _after_prompt(chat: Chat, prompt: str) -> Chat:
+    """The chat with `prompt` in place of all before its last response, if the two differ only in the past.
+
+    Some templates write a system prompt, or the last reasoning, only while a question is the last message.
+    A prompt that ends otherwise is not taken: it may open a reasoning block that the response never closes.
+    """
+    if chat.text.startswith(prompt) or not (chat.responses and chat.responses[-1]):
+        return chat
+    *earlier, last = chat.responses
+    context = chat.text[: last[0][0]]
+    if not prompt.endswith(context[-_ENDING_LENGTH:]):
+        return chat
+    shift = len(prompt) - len(context)
+    responses: list[Response] = [[] for _ in earlier]
+    responses.append([(start + shift, end + shift) for start, end in last])
+    return replace(chat, text=prompt + chat.text[len(context) :], responses=responses)
+
+
 def _through_stop(chat: Chat) -> str:
     """The text through the last response's stop. What follows, such as a final EOS, is no context."""
     last = chat.responses[-1] if chat.responses else []
@@ -156,11 +196,5 @@ def _traits(message: Message, written: str) -> Hashable:
     """What may decide how a template writes a message, and whether `written` has its texts unchanged."""
     text = text_of(message)
     filled_keys = frozenset(key for key, value in message.items() if value)
-    has_reasoning_written = _start_of_reasoning(message) in written
+    has_reasoning_written = start_of_reasoning(message) in written
     return message["role"], filled_keys, text == text.strip(), text in written, has_reasoning_written
-
-
-def _start_of_reasoning(message: Message) -> str:
-    """The start of a message's reasoning, which is under its own key or in <think> tags. It may be empty."""
-    reasoning = message.get("reasoning_content") or text_of(message).rpartition("</think>")[0]
-    return str(reasoning).replace("<think>", "").strip()[:_PREFIX_LENGTH]
