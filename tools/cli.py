@@ -18,6 +18,7 @@ from planfeed.tools.text import printable
 # that of the command which runs is imported.
 _COMMANDS = {
     "Make a plan": {
+        "preview": ("commands.preview", "See a few records as they would be trained on, and their lengths."),
         "plan": ("commands.plan", "Plan a run, from a config or from data files and flags."),
         "ingest": ("commands.ingest", "Only read the data, and write a lock to plan from."),
         "import": ("commands.imports", "Convert another loader's settings or order."),

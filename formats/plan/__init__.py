@@ -2,7 +2,7 @@
 
 arrays.py           the table of a plan's array files
 directory.py        `Plan`, which opens a plan and finds the shards that it needs
-manifest.py         what plan.json holds; ingest_notes.py names the notes in it
+manifest.py         what plan.json holds; ingest_notes.py and column_notes.py name the notes in it
 accounts.py         adds up the accounts of a group's sources
 checksums.py        the hashes of rows and steps
 shard_table.py      shards.npy and shards.jsonl

@@ -13,12 +13,14 @@ def sum_of(accounts: Sequence[Account]) -> Account:
         **_sums(
             accounts, "files", "records", "tokens_in", "planned", "truncated", "unread", "rows", "targets"
         ),
-        **_sums(accounts, "truncated_records", "rows_cut_off", "epoch_records", "epoch_tokens"),
+        **_sums(accounts, "truncated_records", "rows_cut_off", "records_cut_off"),
+        **_sums(accounts, "epoch_records", "epoch_tokens"),
         epochs=_mean([(each.epochs, each.epoch_tokens or each.records) for each in accounts]),
         lost=_mean([(each.lost, each.tokens_in) for each in accounts]),
         dropped=_merged(each.dropped for each in accounts),
         dropped_records=_merged(each.dropped_records for each in accounts),
         notes=_merged(each.notes for each in accounts),
+        unused_columns=sorted({name for each in accounts for name in each.unused_columns}),
         selection=_joined([each.selection for each in accounts if each.selection]),
         lost_responses=LostResponses(**_sums(responses, "dropped", "truncated")) if responses else None,
     )

@@ -91,6 +91,8 @@ class Account(msgspec.Struct, frozen=True, kw_only=True):
     epoch_records: int = 0  # the records that an epoch draws, or 0 in a plan that does not say
     epoch_tokens: int = 0  # the tokens that those records give, on average
     selection: Selection | None = None  # None in a plan that does not say
+    records_cut_off: int = 0  # the records that lie in `rows_cut_off`, wholly or in part
+    unused_columns: list[str] = []  # of its files: those that are neither read nor stored
     # Only under `split_turns`. The records that `too_long` truncates or drops are then counted by sequence.
     lost_responses: LostResponses | None = None
 

@@ -6,7 +6,7 @@ A `TokenFormat` returns a `TokenLayout`, which says where the tokens lie in the 
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, BinaryIO, Literal, TypeAlias
 
 import msgspec
 import numpy as np
@@ -15,6 +15,7 @@ import pyarrow as pa
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.storage.locations import Location
+from planfeed.formats.storage.ranged_file import open_by_range
 from planfeed.formats.storage.remote import Remote
 
 RECORD_OVERHEAD = 64  # bytes added to each record's size, so that a chunk of tiny records is bounded
@@ -71,6 +72,13 @@ class DataFile:
     copy: Callable[[Location], Location] = lambda part: part  # a part's local path; a URL is downloaded once
     fetch: Callable[[Remote, int, int], bytes] = Remote.read  # a checked byte range of a part at a URL
     note: Callable[[str], None] = lambda _: None  # adds one to the summary's count of this name
+    by_range: bool = False  # The file is at a URL and only its start is wanted, so it must not be downloaded.
+
+    def open(self) -> BinaryIO:
+        if self.by_range:
+            assert isinstance(self.path, Remote)
+            return open_by_range(self.path)
+        return self.local().open("rb")
 
     def local(self) -> Location:
         """The local path from which to read the whole file. Messages should name `path` instead."""

@@ -2,8 +2,8 @@
 
 import bz2
 import gzip
+import io
 import lzma
-import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -34,9 +34,12 @@ def decompressed(file: DataFile, *, is_plain: bool = False) -> Iterator[bytes]:
 
     `is_plain` skips that test, for binary formats whose first bytes may look like a compressor's magic.
     """
-    with explaining("read", file.path), file.local().open("rb") as raw:
-        size = os.fstat(raw.fileno()).st_size
-        chunks = _chunks(file, raw, b"" if is_plain else raw.peek(_LONGEST_MAGIC)[:_LONGEST_MAGIC])
+    with explaining("read", file.path), file.open() as raw:
+        size = raw.seek(0, io.SEEK_END)
+        raw.seek(0)
+        head = b"" if is_plain else raw.read(_LONGEST_MAGIC)
+        raw.seek(0)
+        chunks = _chunks(file, raw, head)
         try:
             for chunk in filter(None, chunks):
                 file.advance(min(raw.tell() / max(size, 1), 1))

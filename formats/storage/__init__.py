@@ -2,6 +2,7 @@
 
 locations.py       `Location`, a `Path` or a `Remote`, and the functions that take either
 remote.py          `Remote`, which adds retries (retry.py) and version pinning to a client
+ranged_file.py     a `Remote` as a file object, to read a part of it
 client.py          the protocol of a client, and its errors; connections.py picks the client for a URL
 s3_client.py       the client for S3
 fsspec_client.py   the client for any other scheme; services.py tunes it for HTTP, GCS, Azure and the Hub

@@ -29,9 +29,14 @@ SHARD_RULES = np.dtype(
 )
 
 
+def too_long_policy(options: Input, layout: RowLayout, *, is_masked: bool) -> str:
+    """An input's `too_long`, or else the default for its kind of record."""
+    return options.too_long or ("drop" if layout.holds_pairs else "truncate" if is_masked else "split")
+
+
 def rules_for(shard: Shard, index: Index, options: Input, layout: RowLayout) -> Array:
     """An array of one `SHARD_RULES`, which refers to the arrays of the shard's own index."""
-    policy = options.too_long or ("drop" if layout.holds_pairs else "truncate" if shard.masked else "split")
+    policy = too_long_policy(options, layout, is_masked=shard.masked)
     lead = 1 if layout.is_causal else 0
     parts = 0, len(index.targets), 0, len(index.sequence_starts)
     return np.array([(_TOO_LONG_POLICIES.index(policy), lead, shard.masked, *parts)], SHARD_RULES)

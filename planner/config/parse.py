@@ -16,9 +16,12 @@ from planfeed.planner.config.schema import exact
 from planfeed.planner.layouts import layout_for
 
 
-def parse_config(raw: Any, overrides: Mapping[str, Any]) -> Config:
-    """Check a config's values. `overrides` replace its top-level keys, and single keys of `storage`."""
-    given = {name: entry.value for name, entry in ConfigValue(raw, "").entries().items()}
+def parse_config(raw: Any, overrides: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Config:
+    """Check a config's values. `overrides` replace its top-level keys, and single keys of `storage`.
+
+    `defaults` stand in for top-level keys that it lacks.
+    """
+    given = {**defaults, **{name: entry.value for name, entry in ConfigValue(raw, "").entries().items()}}
     storage = storage_of(given, overrides)
     rest = {name: value for name, value in {**given, **overrides}.items() if name != "storage"}
     config = replace(build(Config, ConfigValue(rest, ""), {}), storage=storage)

@@ -31,7 +31,12 @@ from planfeed.planner.discovery.listing import check_inputs, inputs_of, list_fil
 from planfeed.planner.discovery.paths import local_path
 from planfeed.planner.ingest.cluster import ingest_on
 from planfeed.planner.ingest.columns.of_input import with_typed_columns
-from planfeed.planner.ingest.ingested_file import CUT_BY_DEFAULT, IngestedFile, files_by_input
+from planfeed.planner.ingest.ingested_file import (
+    CUT_BY_DEFAULT,
+    IngestedFile,
+    files_by_input,
+    with_unused_columns_noted_once,
+)
 from planfeed.planner.ingest.resources import load_resources
 from planfeed.planner.ingest.run import Ingest, Progress, ingest_files
 from planfeed.planner.ingest.shard_keys import EarlierShards
@@ -50,14 +55,16 @@ class Corpus:
     tokenizer: Tokenizer | None = None  # loaded only by ingest
 
 
-def load_config(config: PathLike | Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[Config, Path]:
+def load_config(
+    config: PathLike | Mapping[str, Any], overrides: Mapping[str, Any], defaults: Mapping[str, Any] = {}
+) -> tuple[Config, Path]:
     """The config, and the folder where its relative paths start."""
     if not isinstance(config, str | os.PathLike):
-        return parse_config(config, overrides), Path.cwd()
+        return parse_config(config, overrides, defaults), Path.cwd()
     path = local_path(os.fspath(config), Path.cwd())
     raw = read_config_file(path)
     try:
-        return parse_config(raw, overrides), path.parent
+        return parse_config(raw, overrides, defaults), path.parent
     except PlanfeedError as error:
         raise PlanfeedError(f"{config}: {error}") from None
 
@@ -98,7 +105,7 @@ def ingest_corpus(
         ingested_files = ingest_on(executor, ingest, files, progress)
     else:
         ingested_files = ingest_files(ingest, files, progress)
-    ingested_files = _check_splits(config, ingested_files)
+    ingested_files = list(with_unused_columns_noted_once(_check_splits(config, ingested_files)))
     ingested_files = [
         with_listing_version(file, listing_versions[file.source, file.input]) for file in ingested_files
     ]

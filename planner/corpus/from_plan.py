@@ -1,6 +1,7 @@
 """The corpus of an existing plan, from which the plan can be made again without reading data."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from planfeed.formats.common.decode import fields
 from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.plan.column_notes import UNUSED, ignored_column
 from planfeed.formats.plan.directory import PathLike, candidates, read_exclusions, read_manifest
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.plan.shard_table import SHARD_LINES, ShardLine
@@ -93,7 +95,18 @@ def recall_files(plan: OldPlan) -> list[IngestedFile]:
         payload = joined(data, line.payload or line.file, storage)
         return _recall_file(line, plan.store.folder(line.key), path, payload)
 
-    return in_parallel(recall_file, plan.lines)
+    return list(_with_column_notes(in_parallel(recall_file, plan.lines), plan.manifest))
+
+
+def _with_column_notes(files: list[IngestedFile], manifest: Manifest) -> Iterator[IngestedFile]:
+    """Give each source's first file the old plan's notes on columns, which the store does not hold."""
+    accounts = manifest.listed_accounts
+    for file in files:
+        if account := accounts.pop(file.source, None):
+            warnings = {note: count for note, count in account.notes.items() if ignored_column(note)}
+            yield file.with_notes(warnings | {UNUSED + name: 1 for name in account.unused_columns})
+        else:
+            yield file
 
 
 def _missing_error(line: ShardLine, folder: Location) -> PlanfeedError:

@@ -59,8 +59,13 @@ def facts_of(settings: Input) -> SplitFacts:
     return first.facts if isinstance(first, SplitFile) else SplitFacts()
 
 
-def resolve_dataset(settings: Input, base: Path, storage: Storage, store: Store, key_path: str) -> Input:
-    """The input with its `files`, its `split`, and on the hub a commit for its `revision`."""
+def resolve_dataset(
+    settings: Input, base: Path, storage: Storage, store: Store, key_path: str, *, download: bool = True
+) -> Input:
+    """The input with its `files`, its `split`, and on the hub a commit for its `revision`.
+
+    Without `download`, the hub's files are named by their URLs.
+    """
     assert settings.dataset
     name = settings.dataset
     folder = None if url_scheme(name) in ("http", "https") else location(name, base, storage)
@@ -74,7 +79,7 @@ def resolve_dataset(settings: Input, base: Path, storage: Storage, store: Store,
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise PlanfeedError(f"{key_path}.dataset: {folder} is not a folder. To read one file, use `files`.")
     hub = HubDataset(name, settings.revision, store, f"{key_path}.dataset: {folder} does not exist")
-    return _from_hub(settings, hub, key_path)
+    return _from_hub(settings, hub, key_path, download=download)
 
 
 def check_record_count(settings: Input, files: int, records: int, key_path: str) -> None:
@@ -107,7 +112,7 @@ def _from_folder(settings: Input, folder: Location, key_path: str) -> Input:
     return _with_files(settings, paths, facts)
 
 
-def _from_hub(settings: Input, hub: HubDataset, key_path: str) -> Input:
+def _from_hub(settings: Input, hub: HubDataset, key_path: str, *, download: bool) -> Input:
     present = [name for name in CARD_FILES if name in hub.names]
     card = read_card(dict(zip(present, hub.fetch(present), strict=True)))
     names, facts = _select(hub.names, card, settings, key_path)
@@ -117,10 +122,11 @@ def _from_hub(settings: Input, hub: HubDataset, key_path: str) -> Input:
     refuse_tables(map(PurePosixPath, names), lambda folder: by_folder.get(folder, []), f"{key_path}.dataset")
     if hub.may_be_stale:
         facts = replace(facts, notes=facts.notes | {ingest_notes.CACHED_REVISION: 1})
-    return _with_files(replace(settings, revision=hub.commit), hub.fetch(names), facts)
+    paths = hub.fetch(names) if download else hub.urls(names)
+    return _with_files(replace(settings, revision=hub.commit), paths, facts)
 
 
-def _with_files(settings: Input, paths: Sequence[Location], facts: SplitFacts) -> Input:
+def _with_files(settings: Input, paths: Sequence[Location | str], facts: SplitFacts) -> Input:
     return replace(settings, files=[SplitFile(uri=str(path), facts=facts) for path in paths])
 
 

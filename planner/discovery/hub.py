@@ -47,6 +47,9 @@ class HubDataset:
         with asking_hub(self._name, self._prefix):
             return in_parallel(one, names, _AT_ONCE)
 
+    def urls(self, names: Sequence[str]) -> list[str]:
+        return [f"hf://datasets/{self._name}@{self.commit}/{name}" for name in names]
+
     def _commit_of(self, revision: str | None, store: Store) -> str:
         if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
             return revision

@@ -69,7 +69,9 @@ def check_inputs(config: Config) -> None:
             )
 
 
-def resolve_input(settings: Input, base: Path, storage: Storage, store: Store, key_path: str) -> Input:
+def resolve_input(
+    settings: Input, base: Path, storage: Storage, store: Store, key_path: str, *, download: bool = True
+) -> Input:
     """Fill in the `files` of an o41 manifest or a named data set. A hub `revision` becomes a commit."""
     if settings.format:
         if not (format_name := format_named(settings.format)):
@@ -77,7 +79,9 @@ def resolve_input(settings: Input, base: Path, storage: Storage, store: Store, k
         settings = replace(settings, format=format_name)
     if settings.manifest:
         return resolve_manifest(settings, base, storage, key_path)
-    return resolve_dataset(settings, base, storage, store, key_path) if settings.dataset else settings
+    if settings.dataset:
+        return resolve_dataset(settings, base, storage, store, key_path, download=download)
+    return settings
 
 
 def data_files_of(settings: Input, base: Path, storage: Storage, key_path: str) -> list[Location]:

@@ -1,11 +1,12 @@
 """The result of ingest for one data file: its shard, and which input it belongs to."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import msgspec
 
+from planfeed.formats.plan.column_notes import UNUSED
 from planfeed.formats.readers.base import DEFAULT_RECORD_LENGTH
 from planfeed.formats.shards.columns import ColumnInfo
 from planfeed.formats.shards.shard import ColumnType, Shard, StoredColumn
@@ -55,6 +56,16 @@ def files_by_input(files: Sequence[IngestedFile]) -> dict[InputKey, list[Ingeste
     for file in files:
         found[file.source, file.input].append(file)
     return found
+
+
+def with_unused_columns_noted_once(files: Sequence[IngestedFile]) -> Iterator[IngestedFile]:
+    """Only an input's first file with an unused column keeps the note, so that a lock stays small."""
+    noted = defaultdict[InputKey, set[str]](set)
+    for file in files:
+        earlier = noted[file.source, file.input]
+        notes = {note: count for note, count in file.shard.notes.items() if note not in earlier}
+        earlier.update(note for note in notes if note.startswith(UNUSED))
+        yield replace(file, shard=msgspec.structs.replace(file.shard, notes=notes))
 
 
 def data_folder_of(files: Sequence[IngestedFile]) -> Location:

@@ -24,8 +24,6 @@ from planfeed.planner.ingest.resources import Resources
 from planfeed.planner.layouts import LAYOUTS
 from planfeed.planner.tokenizer.load import Tokenizer
 
-_USUAL_MASKS = ("labels", "loss_mask", "attention_mask", "completion_mask", "assistant_masks")
-
 
 class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
     """Defaults are left out of the key, so a new field with a default changes no existing shard's key."""
@@ -95,15 +93,6 @@ class Recipe(Targets, frozen=True, kw_only=True, omit_defaults=True):
     def meaning(self) -> object:
         """What a payload's bytes stand for: the fields' types, or the tokenizer's digest."""
         return [(field.name, field.dtype, field.dims) for field in self.fields] or self.tokenizer
-
-    def ignored_columns(self, found: Sequence[str]) -> list[str]:
-        """The `found` columns that the recipe does not read, although their names say that they matter."""
-        usual: tuple[str, ...] = ()
-        if self.messages:
-            usual = ("tools", FUNCTIONS, "system")
-        elif self.tokens and not self.masked:
-            usual = _USUAL_MASKS
-        return [name for name in usual if name in found and name not in self.columns]
 
 
 def make_recipe(

@@ -24,10 +24,12 @@ from planfeed.formats.readers.base import (
 from planfeed.formats.readers.tokens.flat import read_head, read_tokens
 from planfeed.formats.shards.shard import MAX_TOKEN_ID, Payload, ShardWriter
 from planfeed.formats.storage.locations import Location
+from planfeed.planner.discovery.listing import ListedFile
 from planfeed.planner.ingest.ingested_file import CUT_BY_DEFAULT
 from planfeed.planner.ingest.job import FileJob, ShardSpec
-from planfeed.planner.ingest.recipe import make_recipe
+from planfeed.planner.ingest.recipe import Recipe, make_recipe
 from planfeed.planner.ingest.record_files import copy_records
+from planfeed.planner.ingest.resources import Resources
 from planfeed.planner.ingest.versions import raised_versions
 
 _MASK_COLUMN = "loss_mask"
@@ -52,15 +54,7 @@ def spec_of_token_file(job: FileJob, reader: TokenFormat) -> ShardSpec:
     read_as = [file.format, msgspec.to_builtins(file.options), *raised_versions(file.format).items()]
     found = access.recall("outline", None, lambda: msgspec.to_builtins(_outline_of(layout(), size)), *read_as)
     outline = msgspec.convert(found, _Outline)
-    if file.options.dtype not in (None, outline.dtype):
-        raise PlanfeedError(
-            f"{file.path} says that it holds {outline.dtype}, and `dtype` is {file.options.dtype}. "
-            "Leave `dtype` out."
-        )
-    if file.settings.preprocess:
-        raise PlanfeedError(f"{file.path} holds bare tokens, and `preprocess` maps records. Unset it there.")
-    columns = [file.settings.tokens or "tokens", *([_MASK_COLUMN] if outline.is_masked else [])]
-    recipe = make_recipe(file, columns, job.resources)
+    recipe = recipe_of_token_file(file, outline.dtype, job.resources, is_masked=outline.is_masked)
 
     # A file that is copied, or searched for a separator, is read in full anyway. Its shard then depends on
     # its tokens, so it is identified by them even under `identity: index`.
@@ -74,7 +68,7 @@ def spec_of_token_file(job: FileJob, reader: TokenFormat) -> ShardSpec:
     notes = (CUT_BY_DEFAULT,) if outline.is_cut_by_default else ()
     if not recipe.keeps_tokens:
         copy = partial(
-            copy_records, job, recipe, lambda data, wanted: _as_chunks(layout(), data, wanted), None
+            copy_records, job, recipe, lambda data, wanted: as_chunks(layout(), data, wanted), None
         )
         return ShardSpec(origin, recipe, copy, notes=notes)
 
@@ -87,6 +81,17 @@ def spec_of_token_file(job: FileJob, reader: TokenFormat) -> ShardSpec:
     width = np.dtype(outline.dtype).itemsize
     payload = Payload(digest, size, width, outline.first_byte, in_place=True, hashed=not by_index)
     return ShardSpec(origin, recipe, write_index, payload, notes)
+
+
+def recipe_of_token_file(file: ListedFile, dtype: str, resources: Resources, *, is_masked: bool) -> Recipe:
+    if file.options.dtype not in (None, dtype):
+        raise PlanfeedError(
+            f"{file.path} says that it holds {dtype}, and `dtype` is {file.options.dtype}. Leave `dtype` out."
+        )
+    if file.settings.preprocess:
+        raise PlanfeedError(f"{file.path} holds bare tokens, and `preprocess` maps records. Unset it there.")
+    columns = [file.settings.tokens or "tokens", *([_MASK_COLUMN] if is_masked else [])]
+    return make_recipe(file, columns, resources)
 
 
 def _outline_of(layout: TokenLayout, size: int) -> _Outline:
@@ -137,7 +142,7 @@ def _index_in_place(file: DataFile, layout: TokenLayout, writer: ShardWriter, *,
     writer.notes["files_identified_by_index_only"] = int(by_index)
 
 
-def _as_chunks(layout: TokenLayout, file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
+def as_chunks(layout: TokenLayout, file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
     """Read a file of tokens as chunks of records, as a reader of records would give them."""
     mask = layout.mask and dataclasses.replace(layout, path=layout.mask, dtype=np.dtype("u1"), first_byte=0)
 

@@ -154,6 +154,7 @@ class SourceStream:
         self.round_epoch = -1  # the epoch that the round finishes
         self.round_end = 0  # the number of the row after the round's last, among the rows made so far
         self._reopened_epoch = -1  # of the latest round to which records came back after it had ended
+        self._records_in_forgotten_rows = 0  # `records_cut_off`, until a later stage packs those rows again
 
     @property
     def rows_made(self) -> int:
@@ -163,6 +164,15 @@ class SourceStream:
     def rows_cut_off(self) -> int:
         """The rows that the latest round left over, unless they were packed with records that came back."""
         return 0 if self.round_epoch == self._reopened_epoch else max(0, self.round_end - self.taken)
+
+    def records_cut_off(self) -> int:
+        """The records that lie in `rows_cut_off`, wholly or in part."""
+        if not self.rows_cut_off:
+            return 0
+        if self.round_end > self.rows_made:
+            return self._records_in_forgotten_rows
+        slices = self._untaken_rows().between(0, self.rows_cut_off).slices
+        return len(np.unique(slices["shard"].astype(np.uint64) << np.uint64(32) | slices["record"]))
 
     def epoch_tokens(self) -> int:
         """The tokens to expect in an epoch, after this stage's `where` and exclusions."""
@@ -212,6 +222,7 @@ class SourceStream:
 
     def _reopen_window(self) -> None:
         """Forget the rows that are not taken, and carry what the open window has left into a new one."""
+        self._records_in_forgotten_rows = self.records_cut_off()
         cursor = self._open_cursor()
         unused = self.unused_slices(cursor)  # This also empties `_unqueued`.
         drops = cursor.drops.copy()

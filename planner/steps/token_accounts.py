@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.plan.accounts import sum_of
+from planfeed.formats.plan.column_notes import split_off_unused
 from planfeed.formats.plan.manifest import Account, LostResponses, Selection
 from planfeed.formats.shards.shard import Shard
 from planfeed.planner.catalog.build import Catalog, SourceCatalog
@@ -40,18 +41,18 @@ def close_accounts(
     members = defaultdict(list)
     for stream, tally, drops in zip(streams, tallies, skipped, strict=True):
         listed = catalog.membership.listed_as[stream.name]
-        notes = _ingest_notes(shards[listed]) if listed == stream.name else {}  # or else the group has them
-        accounts[stream.name] = _source_account(stream, len(shards[listed]), notes, tally, drops)
-        members[listed].append(accounts[stream.name])
+        account = _source_account(stream, len(shards[listed]), tally, drops)
+        members[listed].append(account)
+        is_member = listed != stream.name  # Its group has the notes.
+        accounts[stream.name] = account if is_member else with_ingest_notes(account, shards[listed])
     groups = {
-        name: _group_account(members[name], rest, shards[name]) for name, rest in catalog.unassigned.items()
+        name: with_ingest_notes(_group_account(members[name], rest, shards[name]), shards[name])
+        for name, rest in catalog.unassigned.items()
     }
     return accounts, groups
 
 
-def _source_account(
-    stream: SourceStream, files: int, notes: dict[str, int], tally: Any, skipped: Array
-) -> Account:
+def _source_account(stream: SourceStream, files: int, tally: Any, skipped: Array) -> Account:
     """A source's final account: every token of the epochs that it began is planned, dropped or unread.
 
     `tally` is what the plan holds of the source, and `skipped` is its table of drops to `skip_steps`.
@@ -81,8 +82,9 @@ def _source_account(
         truncated_records=int(drops[TRUNCATED, RECORDS]),
         dropped_records=_by_reason(drops[:, RECORDS]),
         rows_cut_off=stream.rows_cut_off,
-        notes=notes,
         lost_responses=LostResponses(starts, ends - starts) if source.sequences.splits_turns else None,
+        records_cut_off=stream.records_cut_off(),
+        notes={},
         epoch_records=int(source.inputs["draws"].sum()),
         epoch_tokens=source.size,
         selection=Selection(
@@ -110,7 +112,6 @@ def _group_account(members: Sequence[Account], rest: SourceCatalog, shards: Sequ
         tokens_in=total.tokens_in + rest.listed_tokens,
         dropped=dict(Counter(_by_reason(rest.drops[:, TOKENS])) + Counter(total.dropped)),
         dropped_records=dict(Counter(_by_reason(rest.drops[:, RECORDS])) + Counter(total.dropped_records)),
-        notes=_ingest_notes(shards),
         selection=replace(
             total.selection,
             records_before=sum(shard.records for shard in shards),
@@ -129,8 +130,9 @@ def _by_reason(counts: Array) -> dict[str, int]:
     }
 
 
-def _ingest_notes(shards: Sequence[Shard]) -> dict[str, int]:
-    return dict(sum((Counter(shard.notes) for shard in shards), Counter[str]()))
+def with_ingest_notes(account: Account, shards: Sequence[Shard]) -> Account:
+    notes, unused = split_off_unused(sum((Counter(shard.notes) for shard in shards), Counter[str]()))
+    return replace(account, notes=notes, unused_columns=unused)
 
 
 def cut_records_note(stage: str, streams: Sequence[SourceStream], tokens: Mapping[str, int]) -> list[str]:

@@ -4,13 +4,14 @@ import bisect
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import brief
+from planfeed.formats.plan.column_notes import column_warnings, ignored_column
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.exclusions import recorded_entries
 from planfeed.formats.plan.ingest_notes import remedy_suffix
@@ -27,6 +28,7 @@ _FILES_LOOKED_AT = 1024
 _FILES_WITH_BAD_RECORDS = 10
 _BAD_RECORDS_PER_FILE = 5
 
+_COLUMNS_LISTED = 20  # of those that a source does not use. `--json` has the others.
 _NOTED_SHORTFALL = 0.1  # of a source's share
 
 STAGE_HEADER = "stage", "first step", "steps", "rows a step", "seq_len", "packing", "tokens"
@@ -160,9 +162,23 @@ def _source_notes(account: Account) -> Iterator[str]:
             "A longer seq_len keeps them"
         )
     if account.rows_cut_off:
-        yield f"{counted(account.rows_cut_off, 'row')} did not fill a last step, and went unread"
-    for reason, count in account.notes.items():
-        yield f"ingest noted {count:,} {reason.replace('_', ' ')}{remedy_suffix(reason)}"
+        rows = counted(account.rows_cut_off, "row")
+        if account.records_cut_off:  # An older plan does not say.
+            rows += f" with tokens of {counted(account.records_cut_off, 'record')}"
+        yield f"{rows} did not fill a last step, and went unread"
+    yield from ingest_notes(account.notes, account.unused_columns)
+
+
+def ingest_notes(counts: Mapping[str, int], unused_columns: Sequence[str]) -> Iterator[str]:
+    """Ingest's notes in words, with their remedies."""
+    for note, count in counts.items():
+        if not ignored_column(note):
+            yield f"ingest noted {count:,} {note.replace('_', ' ')}{remedy_suffix(note)}"
+    if unused_columns:
+        more = len(unused_columns) - _COLUMNS_LISTED
+        listed = ", ".join(unused_columns[:_COLUMNS_LISTED])
+        yield f"columns not used: {listed}" + (f" and {more:,} more" if more > 0 else "")
+    yield from column_warnings(counts)
 
 
 def _groups_that_miss_the_mesh(manifest: Manifest) -> Iterator[tuple[str, str]]:

@@ -13,6 +13,7 @@ from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.common.parallel import threaded_map
 from planfeed.formats.plan.manifest import Layout
 from planfeed.planner.explain import tokenizer_of
+from planfeed.planner.tokenizer.load import Tokenizer
 from planfeed.tools.audit.record_columns import RecordColumns, record_keys
 from planfeed.tools.audit.runs import Runs, runs_of
 from planfeed.tools.named_plan import NamedPlan
@@ -23,7 +24,7 @@ _FEWEST_REPEATS = 8
 _SHORTEST_RUN = 32
 _ROWS_IN_FLIGHT = 16  # read at once, where each takes a request
 
-_Decode = Callable[[list[int]], str]
+Decode = Callable[[list[int]], str]
 
 
 def show(
@@ -40,8 +41,7 @@ def show(
     # With one rank and one row a batch, micro-step i is row i of the step.
     loader = loader_of(view.plan, data_rank=0, data_parallel_size=1, micro_batch_size=1, **named.keywords)
     first = loader.batch(step)
-    found_tokenizer = tokenizer_of(view.plan, tokenizer)
-    decode = found_tokenizer.load_decoder() if found_tokenizer else _as_numbers
+    decode = decoder_of(tokenizer_of(view.plan, tokenizer))
     block = view.step(step)
     coordinates = view.row_coordinates(block, np.arange(block.batch_size))
     if rank is not None:
@@ -67,7 +67,7 @@ def show(
 
 
 def _slices(
-    view: PlanView, block: StepBlock, row: int, batch: Batch, decode: _Decode
+    view: PlanView, block: StepBlock, row: int, batch: Batch, decode: Decode
 ) -> Iterator[dict[str, Any]]:
     """Describe each slice of a row. `batch` holds that row alone."""
     layout = view.plan.manifest.layout
@@ -86,13 +86,11 @@ def _slices(
             "end": end,
         }
         if layout.fields:
-            yield {**found, "fields": {each.name: _as_values(batch[each.name])[0] for each in layout.fields}}
+            yield {**found, "fields": {each.name: as_values(batch[each.name])[0] for each in layout.fields}}
             continue
         column = place["column"]
         ids, is_target = (each[column : column + end - start] for each in _tokens_of(layout, batch, in_row))
-        targets = runs_of(is_target)
-        found |= {"column": column, "tokens": ids.tolist(), "targets": targets, "repeats": _repeats(ids)}
-        yield found | _as_text(ids.tolist(), targets, decode)
+        yield {**found, "column": column, **marked_tokens(ids, is_target, decode), "repeats": _repeats(ids)}
 
 
 def _tokens_of(layout: Layout, batch: Batch, in_row: int) -> tuple[Array, Array]:
@@ -108,12 +106,23 @@ def _tokens_of(layout: Layout, batch: Batch, in_row: int) -> tuple[Array, Array]
     raise AssertionError(f"The layout {layout.kind} has no case in _tokens_of.")
 
 
-def _as_values(values: Array) -> Any:
+def as_values(values: Array) -> Any:
     """An array as nested lists. JSON has no NaN or infinity, so those become text."""
     return np.where(np.isfinite(values), values.astype(object), values.astype(str)).tolist()
 
 
-def _as_text(ids: list[int], targets: Runs, decode: _Decode) -> dict[str, Any]:
+def decoder_of(tokenizer: Tokenizer | None) -> Decode:
+    return tokenizer.load_decoder() if tokenizer else _as_numbers
+
+
+def marked_tokens(ids: Array, is_target: Array, decode: Decode) -> dict[str, Any]:
+    """Some tokens and their text, each with the ranges of the targets."""
+    tokens = ids.tolist()
+    targets = runs_of(is_target)
+    return {"tokens": tokens, "targets": targets, **_as_text(tokens, targets, decode)}
+
+
+def _as_text(ids: list[int], targets: Runs, decode: Decode) -> dict[str, Any]:
     """A slice's text, and the character ranges of its targets."""
     # Decoding each range by itself would drop spaces and break characters, so prefixes are decoded.
     text = decode(ids)

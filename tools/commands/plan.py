@@ -1,26 +1,14 @@
 """`planfeed plan`."""
 
-import json
 import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any
 
 import click
 
-from planfeed.formats.common.decode import fields
-from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.readers import FORMATS, detect
-from planfeed.formats.storage.locations import url_scheme
 from planfeed.planner import build_plan
 from planfeed.planner.build import storage_for
-from planfeed.planner.config.inputs import Input, InputOptions
-from planfeed.planner.config.run import Config
-from planfeed.planner.discovery.paths import in_order, is_hidden
-from planfeed.planner.discovery.table_folders import describe_table, names_in
 from planfeed.tools.commands.config_options import (
     executor_at,
     ingest_options,
@@ -28,12 +16,11 @@ from planfeed.tools.commands.config_options import (
     set_option,
     tokenizer_key,
 )
+from planfeed.tools.commands.config_or_files import config_of_files, is_config, keys_as_flags
 from planfeed.tools.commands.options import json_option, mesh_flag
 from planfeed.tools.commands.summary import print_summary
 from planfeed.tools.commands.terminal import progress_bars
 from planfeed.tools.text import printable, size
-
-_MOST_CONFIG_BYTES = 1 << 24  # A larger .json is data, and is not parsed to find that out.
 
 
 @click.command("plan")
@@ -102,7 +89,7 @@ def command(
     if locked and (scheduler or not isinstance(config, str)):
         raise click.UsageError("--locked needs a config, and takes no --scheduler, since it ingests nothing.")
     memory = 0.0
-    hints = nullcontext() if isinstance(config, str) else _keys_as_flags()
+    hints = nullcontext() if isinstance(config, str) else keys_as_flags()
     with executor_at(scheduler) as executor, progress_bars() as show, hints:
 
         def progress(phase: str, done: float, total: float | None) -> None:
@@ -139,75 +126,17 @@ def command(
     click.echo(f"{outcome}. Planning's buffers stayed under {size(memory)}.", err=True)
 
 
-@contextmanager
-def _keys_as_flags() -> Iterator[None]:
-    """To an error that names a config key, add how to give that key on the command line."""
-    try:
-        yield
-    except PlanfeedError as error:
-        keys = fields(Config) | fields(Input)
-        if keys.keys() & set(re.findall(r"`(\w+)[`:]", str(error))):
-            error.args = (f"{error}\nWithout a config, give a key by its flag, or as --set KEY=VALUE.",)
-        raise
-
-
 def _config_and_overrides(
     inputs: tuple[str, ...], keys: dict[str, Any]
 ) -> tuple[str | dict[str, Any], dict[str, Any]]:
     """The config that the arguments name, or one made of their data files, and the keys that override it."""
-    if len(inputs) == 1 and _is_config(inputs[0], has_shape="global_batch_size" in keys or "seq_len" in keys):
+    has_shape = "global_batch_size" in keys or "seq_len" in keys  # Data always needs these flags.
+    if len(inputs) == 1 and is_config(inputs[0], may_be_data=has_shape):
         return inputs[0], keys
-    for name in inputs:
-        if name.lower().endswith(".lock"):
-            raise click.UsageError(f"To plan from {name}, give its config and --locked.")
-        if name.lower().endswith((".yaml", ".yml")):
-            raise click.UsageError(f"{name} is a config, so give it alone. It names the data files.")
+    config, keys = config_of_files(inputs, keys)
     if "global_batch_size" not in keys or not {"seq_len", "fields"} & keys.keys():
         raise click.UsageError("Without a config (.yaml or .json), give --seq-len and --global-batch-size.")
-    input_only = fields(Input).keys() - fields(InputOptions)  # These cannot stand at the top level.
-    input_keys = {name: keys.pop(name) for name in list(keys) if name in input_only}
-    _warn_of_table(inputs)
-    return {"sources": {"data": {"files": _as_one_glob(inputs), **input_keys}}}, keys
-
-
-def _warn_of_table(inputs: tuple[str, ...]) -> None:
-    """The planner trusts a table's files if each is named. Here a shell's glob may have named them."""
-    files = [Path(name).absolute() for name in inputs if os.path.isfile(name)]
-    if table := describe_table(files, names_in):
-        remedy = "Unless you chose just its current files, export the table with its own library."
-        click.echo(f"Warning: {printable(table)} {remedy}", err=True)
-
-
-def _as_one_glob(inputs: tuple[str, ...]) -> list[str]:
-    """Treat a shell's matches as a config's glob would: in a fixed order, and each data file once."""
-    if len(inputs) == 1 or any(map(url_scheme, inputs)):
-        return list(inputs)
-    files: dict[str, None] = {}
-    for path in in_order(path for path in map(Path, inputs) if not is_hidden(path.name)):
-        reader = FORMATS.get(detect(path) or "") if path.is_file() else None
-        files[str(reader.parts(path)[reader.named_by] if reader else path)] = None
-    return list(files)
-
-
-def _is_config(name: str, *, has_shape: bool) -> bool:
-    """Whether the only argument is a config or an old plan, and not data.
-
-    `has_shape` says whether flags gave `seq_len` or the batch size, which data always needs.
-    """
-    path = Path(name)
-    if path.suffix.lower() in (".yaml", ".yml") or os.path.isfile(path / "plan.json"):
-        return True
-    if url_scheme(name) not in (None, "file"):
-        return not has_shape
-    return path.suffix.lower() == ".json" and (not has_shape or _has_sources(path))
-
-
-def _has_sources(path: Path) -> bool:
-    try:
-        is_small = path.stat().st_size < _MOST_CONFIG_BYTES
-        return is_small and isinstance(json.loads(path.read_bytes())["sources"], dict)
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return False
+    return config, keys
 
 
 def _plan_and_step(text: str) -> tuple[str, int]:

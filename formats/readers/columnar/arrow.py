@@ -30,12 +30,13 @@ _BATCH_OVERHEAD = 16 * RECORD_OVERHEAD  # bytes of pyarrow's objects, which boun
 
 @contextmanager
 def _opened(file: DataFile, **options: Any) -> Iterator[Any]:
-    data = map_file(file.local())
-    if not len(data):
+    source = file.open() if file.by_range else pa.BufferReader(pa.py_buffer(map_file(file.local())))
+    if not (head := source.read(len(FILE_MAGIC))):
         raise file.damaged("it is empty, and even an Arrow file of no rows has a schema")
-    opener = pa.ipc.open_file if data[: len(FILE_MAGIC)].tobytes() == FILE_MAGIC else pa.ipc.open_stream
+    source.seek(0)
+    opener = pa.ipc.open_file if head == FILE_MAGIC else pa.ipc.open_stream
     with reporting_damage(file):
-        yield opener(pa.py_buffer(data), options=pa.ipc.IpcReadOptions(use_threads=False, **options))
+        yield opener(source, options=pa.ipc.IpcReadOptions(use_threads=False, **options))
 
 
 def _columns(file: DataFile) -> list[str] | None:
@@ -47,7 +48,7 @@ def _read(file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
     with _opened(file) as reader:
         schema = reader.schema
         is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
-    total = _check_sizes(file)
+    total = None if file.by_range else _check_sizes(file)  # That would take a request for each batch.
     if not len(schema):
         return
     located = locate_all(file, schema, wanted)
@@ -81,7 +82,9 @@ def _check_sizes(file: DataFile) -> int:
     return count
 
 
-def _groups(file: DataFile, batches: Iterator[pa.RecordBatch], total: int) -> Iterator[list[pa.RecordBatch]]:
+def _groups(
+    file: DataFile, batches: Iterator[pa.RecordBatch], total: int | None
+) -> Iterator[list[pa.RecordBatch]]:
     """Group consecutive batches up to the size of a chunk. A larger batch is a group by itself."""
     group: list[pa.RecordBatch] = []
     size = 0
@@ -89,7 +92,7 @@ def _groups(file: DataFile, batches: Iterator[pa.RecordBatch], total: int) -> It
         batch.validate(full=True)  # pyarrow would follow a damaged offset out of its buffer.
         batch_bytes = batch.get_total_buffer_size() + _BATCH_OVERHEAD
         if group and size + batch_bytes > file.chunk_bytes:
-            file.advance(number / total)
+            file.advance(number / total if total else 0)
             yield group
             group = []
             size = 0

@@ -27,6 +27,7 @@ _ColumnPaths = Mapping[str, ColumnPath]
 
 _HEADER_BYTES = 256  # of a page's header, which a row needs if it has a page to itself
 _COUNTED_ROWS = 1024  # read at a time while measuring what a dictionary expands to
+_ROWS_BY_RANGE = 16  # decoded at a time, where the rows' sizes are not known
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class _RowGroup:
 def _opened(file: DataFile, **options: Any) -> Iterator[pq.ParquetFile]:
     # By default pyarrow holds all it has read, and ignores the checksums of pages.
     options |= {"pre_buffer": False, "buffer_size": file.chunk_bytes, "page_checksum_verification": True}
-    with reporting_damage(file), pq.ParquetFile(file.local(), **options) as table:
+    source = file.open() if file.by_range else file.local()
+    with reporting_damage(file), pq.ParquetFile(source, **options) as table:
         yield table
 
 
@@ -54,6 +56,25 @@ def _columns(file: DataFile) -> list[str] | None:
 
 
 def _read(file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
+    return _read_by_range(file, wanted) if file.by_range else _read_mapped(file, wanted)
+
+
+def _read_by_range(file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
+    """Read a few rows at a time. Measuring the pages first would take a request for each."""
+    with _opened(file) as table:
+        total = table.metadata.num_rows
+        located = locate_all(file, table.schema_arrow, wanted) if total else {}
+        if not located:
+            yield from chunks_without_columns(total)
+            return
+        done = 0
+        for batch in table.iter_batches(_ROWS_BY_RANGE, columns=_names(located), use_threads=False):
+            columns = {name: column_at(batch, path) for name, path in located.items()}
+            yield from split_into_chunks(file, columns, done)
+            done += batch.num_rows
+
+
+def _read_mapped(file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
     data = map_file(file.local()).data
     with _opened(file) as table:
         total = table.metadata.num_rows

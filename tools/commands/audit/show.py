@@ -1,21 +1,16 @@
 """`planfeed show`."""
 
-import itertools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from planfeed.tools.audit.show import show
+from planfeed.tools.commands.marked_text import field_lines, marked_text
 from planfeed.tools.commands.options import Whole, json_option, mesh_option, plan_argument, tokenizer_option
 from planfeed.tools.commands.terminal import columns_text, print_json
 from planfeed.tools.named_plan import NamedPlan
 from planfeed.tools.text import counted, printable
-
-# The brackets around a target. Neither pair can come from a text: see `_escaped`.
-_BRACKETS = "⟦", "⟧"
-_ASCII_BRACKETS = "\\[", "\\]"
 
 
 @click.command("show")
@@ -43,19 +38,12 @@ def command(
         return
     count = counted(shown["pairs"], "pair") if "pairs" in shown else f"{shown['loss_tokens']:,} targets"
     click.echo(f"step {step:,} of stage {printable(shown['stage'])}: {count}")
-    brackets = _BRACKETS if _can_print("".join(_BRACKETS)) else _ASCII_BRACKETS
     for row in shown["rows"]:
-        click.echo("\n".join(_lines(row, brackets)))
+        click.echo("\n".join(_lines(row)))
 
 
-def _can_print(text: str) -> bool:
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return text.encode(encoding, "ignore").decode(encoding) == text
-
-
-def _lines(row: dict[str, Any], brackets: tuple[str, str]) -> Iterator[str]:
+def _lines(row: dict[str, Any]) -> Iterator[str]:
     """The lines that print one row: a heading, and each slice's origin and text."""
-    opening, closing = brackets
     where = "row {row}: rank {rank}, micro-step {micro_step}, row {batch_row} of its batch".format_map(row)
     yield "\n" + click.style(where + ("" if row["slices"] else ", empty"), bold=True)
     for shown in row["slices"]:
@@ -65,7 +53,7 @@ def _lines(row: dict[str, Any], brackets: tuple[str, str]) -> Iterator[str]:
         stored = columns_text(shown["columns"])
         if "fields" in shown:
             yield f"  {click.style(origin + stored, fg='cyan')}"
-            yield from (printable(f"    {name}: {value}") for name, value in shown["fields"].items())
+            yield from field_lines(shown["fields"])
             continue
         yield click.style(
             f"  column {shown['column']}  {origin}  tokens {shown['start']}:{shown['end']}{stored}", fg="cyan"
@@ -77,13 +65,4 @@ def _lines(row: dict[str, Any], brackets: tuple[str, str]) -> Iterator[str]:
                 f"  ! repeated: {counted(run['period'], 'token')}, {times} times, in columns {columns}",
                 fg="red",
             )
-        edges = [0, *itertools.chain(*shown["target_characters"]), len(shown["text"])]
-        parts = (_escaped(shown["text"][start:end]) for start, end in itertools.pairwise(edges))
-        yield "    " + "".join(
-            opening + part + closing if n % 2 else click.style(part, dim=True) for n, part in enumerate(parts)
-        )
-
-
-def _escaped(text: str) -> str:
-    """Escape backslashes, control characters and our brackets, so that no two texts print alike."""
-    return printable(text.replace("\\", "\\\\")).replace("⟦", "\\u27e6").replace("⟧", "\\u27e7")
+        yield "    " + marked_text(shown)

@@ -1,7 +1,5 @@
 """XTuner's order as a plan's steps, with their accounts."""
 
-from collections import Counter
-
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
@@ -16,6 +14,7 @@ from planfeed.planner.slices import Rows, lengths
 from planfeed.planner.steps.balance.within_steps import Balancer
 from planfeed.planner.steps.finalize import Finalizer
 from planfeed.planner.steps.run import Run
+from planfeed.planner.steps.token_accounts import with_ingest_notes
 from planfeed.tools.importers.xtuner.rows import PackReader, check_lengths, truncated
 
 _PACKS_AT_ONCE = 1 << 14
@@ -111,7 +110,7 @@ def _account(ingested_files: list[IngestedFile], tally: np.void, counts: np.void
     planned = int(tally["tokens"])
     ordered = int(counts["ordered"])
     unread = int(counts["unread"])
-    return Account(
+    account = Account(
         files=len(ingested_files),
         records=sum(each.shard.records for each in ingested_files),
         epochs=planned / max(1, sum(each.shard.tokens for each in ingested_files)),
@@ -126,5 +125,6 @@ def _account(ingested_files: list[IngestedFile], tally: np.void, counts: np.void
         truncated_records=int(counts["truncated"]),
         dropped_records={},
         rows_cut_off=0,
-        notes=dict(sum((Counter(each.shard.notes) for each in ingested_files), Counter[str]())),
+        notes={},
     )
+    return with_ingest_notes(account, [each.shard for each in ingested_files])
