@@ -5,12 +5,26 @@ from typing import Self
 
 import numpy as np
 
-from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.arrays import Array, ranges_of
 
 
 def points_of(records: Array, offsets: Array) -> Array:
     """Number tokens so that they sort by record and then by offset. Records and offsets are under 2^32."""
     return np.asarray(records.astype(np.uint64) << 32 | offsets.astype(np.uint64))
+
+
+def cut_ranges(records: Array, starts: Array, ends: Array, cuts: Array) -> tuple[Array, Array, Array]:
+    """Cut ranges of records at the sorted `cuts`, from `points_of`. An empty range stays as one part.
+
+    Returns, for each part, the index of its range, its start and its end.
+    """
+    first_cuts = np.searchsorted(cuts, points_of(records, starts), side="right")
+    counts = np.maximum(0, np.searchsorted(cuts, points_of(records, ends)) - first_cuts)
+    inner = cuts[ranges_of(first_cuts, counts)].astype(np.uint32)  # The low half is the offset.
+    numbers = np.arange(len(records))
+    part_starts = np.insert(starts, np.repeat(numbers + 1, counts), inner)
+    part_ends = np.insert(ends, np.repeat(numbers, counts), inner)
+    return np.repeat(numbers, counts + 1), part_starts, part_ends
 
 
 @dataclass(frozen=True)

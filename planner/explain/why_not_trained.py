@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from planfeed.formats.common.arrays import Array, ranges_of, read_only
+from planfeed.formats.common.arrays import Array, read_only
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.exclusions import ENTRY, RECORD, STAGE, WHOLE_FILE, of_shard, recorded_entries
 from planfeed.formats.plan.manifest import StageSummary
@@ -38,7 +38,7 @@ from planfeed.planner.drop_reasons import (
     Phase,
     no_drops,
 )
-from planfeed.planner.explain.token_ranges import TokenRanges, points_of
+from planfeed.planner.explain.token_ranges import TokenRanges, cut_ranges, points_of
 from planfeed.planner.layouts import LAYOUTS
 from planfeed.planner.selection.chunks import passing_at
 from planfeed.planner.selection.inputs import InputSelection, selections_of
@@ -159,7 +159,7 @@ class _ShardReplay:
         # parts of a gap may have different reasons.
         judged = self._judged_apart(cataloged)
         cuts = np.union1d(*(points_of(judged["record"], judged[edge]) for edge in ("start", "end")))
-        gap_of_part, starts, ends = _cut(
+        gap_of_part, starts, ends = cut_ranges(
             gaps.records[inside], gaps.starts[inside], np.minimum(gaps.ends, lengths)[inside], cuts
         )
         gap_numbers = inside[gap_of_part]
@@ -356,17 +356,3 @@ def _meets(slices: Array, gaps: Gaps) -> Array:
 
 def _shape_of(stage: StageSummary) -> RowShape:
     return RowShape(stage.seq_len, stage.packing, stage.align)
-
-
-def _cut(records: Array, starts: Array, ends: Array, cuts: Array) -> tuple[Array, Array, Array]:
-    """Cut ranges of records at the sorted `cuts`, from `points_of`. An empty range stays as one part.
-
-    Returns, for each part, the index of its range, its start and its end.
-    """
-    first_cuts = np.searchsorted(cuts, points_of(records, starts), side="right")
-    counts = np.maximum(0, np.searchsorted(cuts, points_of(records, ends)) - first_cuts)
-    inner = cuts[ranges_of(first_cuts, counts)].astype(np.uint32)  # The low half is the offset.
-    numbers = np.arange(len(records))
-    part_starts = np.insert(starts, np.repeat(numbers + 1, counts), inner)
-    part_ends = np.insert(ends, np.repeat(numbers, counts), inner)
-    return np.repeat(numbers, counts + 1), part_starts, part_ends
