@@ -14,6 +14,7 @@ from support.random_runs import (
     random_selective_run,
     random_single_record_run,
 )
+from support.sequence_runs import write_conversations, write_pairs
 
 from planfeed.planner import build_plan
 
@@ -128,6 +129,27 @@ GOLDEN_LAYOUTS = {
         "2b53db9992dbbf47",
     ),
 }
+GROWING_ONE = [
+    {"steps": 2, "mix": {"a": 1}, "seq_len": 48},
+    {"epochs": 2, "mix": {"a": 1}, "seq_len": 128, "align": 4, "order_version": 2},
+]
+GOLDEN_SEQUENCES = {
+    "pairs": ({}, "551a82dde2248a31", "58cebcb3a4d245ee"),
+    "pairs, truncated": (
+        {"too_long": "truncate", "align": 4, "mesh": {"dp": 2}},
+        "227d4091e9f66019",
+        "4e8c82ce3fe5342c",
+    ),
+    "pairs, unpacked": ({"too_long": "truncate", "packing": "none"}, "830a2d8993a5f2da", "0d5d15d0d76a1a0b"),
+    "pairs, growing": ({"stages": GROWING_ONE}, "2366013763c2c570", "8cb63bf56c03dc74"),
+    "turns": ({}, "34d6fcb0f2ef0b0a", "774742cf2f45bc30"),
+    "turns, concat": (
+        {"packing": "concat", "too_long": "split", "pack_window": 9},
+        "deefee4a8995fe72",
+        "b89724632a46214c",
+    ),
+    "turns, growing": ({"stages": GROWING_ONE, "too_long": "drop"}, "a0c711b012661cd8", "9894800a4ce9b352"),
+}
 # One digest of the fingerprints and samples of ten random runs of each kind.
 GOLDEN_RANDOM = {
     "plain": (random_run, "1e7116cb91d3747a"),
@@ -181,6 +203,19 @@ def test_the_order_of_other_layouts_is_the_same_in_every_release(name):
         "b": {"files": write_jsonl("b.jsonl", records[200:]), "repeat": 1.5, **columns},
     }
     assert list(order_of({"sources": sources, "global_batch_size": 16, **change})) == expected
+
+
+@pytest.mark.parametrize("name", GOLDEN_SEQUENCES)
+def test_the_order_of_records_with_several_sequences_is_the_same_in_every_release(name):
+    change, *expected = GOLDEN_SEQUENCES[name]
+    sizes = [LENGTHS[n : n + 3] for n in range(40)]
+    if name.startswith("pairs"):
+        config, _ = write_pairs("a.jsonl", [[1 + prompt // 4, *answers] for prompt, *answers in sizes])
+    else:
+        config, _ = write_conversations(
+            "a.jsonl", [[(n, 2) for n in turns[turns[0] % 3 :]] for turns in sizes]
+        )
+    assert list(order_of(config | {"seq_len": 56, "global_batch_size": 4} | change)) == expected
 
 
 @pytest.mark.parametrize("name", GOLDEN_RANDOM)
