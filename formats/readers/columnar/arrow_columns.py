@@ -165,7 +165,7 @@ def is_list(kind: pa.DataType) -> bool:
 def expanded_bytes(array: pa.Array) -> int:
     """The bytes of an array's values, with a dictionary's entries counted each time that they are used."""
     kind = array.type
-    if is_list(kind):
+    if is_list(kind) or pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind):
         return 4 * len(array) + expanded_bytes(array.flatten())
     if pa.types.is_struct(kind):
         return len(array) + sum(map(expanded_bytes, array.flatten()))

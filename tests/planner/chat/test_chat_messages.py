@@ -4,8 +4,10 @@ import csv
 import json
 
 import pyarrow as pa
+import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
+from support import write_jsonl
 from support.chats import WEATHER, call, chat, notes, plan_examples, shown, template_of
 
 from planfeed.formats import PlanfeedError
@@ -119,7 +121,8 @@ def test_arrow_s_json_type_is_read_as_the_values_that_it_holds():
 def test_parquet_and_csv_give_the_conversations_that_json_does():
     messages = [*chat("q", "", tool_calls=[call({"city": "Oslo"}), call({"day": 2})]), *chat("r", "b")]
     records = [{"messages": messages, "tools": [WEATHER]}, {"messages": chat("q", "a"), "tools": None}]
-    pq.write_table(pa.Table.from_pylist(records), "data.parquet")
+    table = pyarrow.json.read_json(write_jsonl("data.jsonl", records))  # An older `from_pylist` sorts keys.
+    pq.write_table(table, "data.parquet")
     with open("data.csv", "w", newline="") as file:
         rows = [[json.dumps(value) if value else "" for value in record.values()] for record in records]
         csv.writer(file).writerows([["messages", "tools"], *rows])
