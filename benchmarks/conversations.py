@@ -78,7 +78,7 @@ def nanoseconds_a_token(turns, template, split_turns, total):
     path.write_text(template)
     chats = with_reasoning(conversations(turns, total))
     seconds = planfeed_seconds(chats, chat_template=str(path), split_turns=split_turns)
-    return seconds / json.loads((FOLDER / "plan/plan.json").read_text())["sources"]["chat"]["tokens"] * 1e9
+    return seconds / json.loads((FOLDER / "plan/plan.json").read_text())["sources"]["chat"]["tokens_in"] * 1e9
 
 
 def print_reasoning_table():
