@@ -119,8 +119,8 @@ def run(arguments: list[str]) -> int:
         _print_error(f"Error: {error}")
         return 1 if isinstance(error, CheckFailedError) else 2
     except click.Abort as abort:
-        if isinstance(abort.__cause__, EOFError):  # No command prompts, so this was no Ctrl-D.
-            raise abort.__cause__ from None
+        if isinstance(abort.__context__, EOFError):  # No command prompts, so this was no Ctrl-D.
+            raise abort.__context__ from None
         raise KeyboardInterrupt from None
 
 

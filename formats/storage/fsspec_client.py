@@ -39,12 +39,14 @@ _VERSIONS = (
 class FsspecClient:
     """Works with any fsspec file system. The subclasses in services.py need fewer requests."""
 
+    _KEEPS_LISTINGS = False  # A kept listing would hide a later upload.
+
     def __init__(self, url: str, storage: Storage) -> None:
         self._storage = storage
         options = storage.options_for(url.partition("://")[0])
         with self._translating_errors(url):
             self._files, _ = fsspec.core.url_to_fs(
-                url, **{"skip_instance_cache": True, "use_listings_cache": False, **options}
+                url, **{"skip_instance_cache": True, "use_listings_cache": self._KEEPS_LISTINGS, **options}
             )
 
     def stat(self, url: str) -> Stat:

@@ -74,6 +74,9 @@ class AzureClient(FsspecClient):
 class HubClient(FsspecClient):
     """Reads a repository on the Hugging Face Hub. A branch is pinned to the commit that is first seen."""
 
+    # A commit's listing never changes. Without it, huggingface_hub 0.x tells no version of a file.
+    _KEEPS_LISTINGS = True
+
     def __init__(self, url: str, storage: Storage) -> None:
         super().__init__(url, storage)
         self._commits = Memo[str]()

@@ -281,13 +281,28 @@ def test_the_hub_s_refusal_comes_at_once_with_its_whole_reason(server, refusal, 
     assert len([path for path in server.asked if refusal[0] in path]) == 1
 
 
+@pytest.fixture
+def go_offline(monkeypatch):
+    """huggingface_hub 0.x looks at the setting only when it makes a session."""
+    reset_sessions = getattr(huggingface_hub.utils, "reset_sessions", lambda: None)
+
+    def go():
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        reset_sessions()
+
+    yield go
+    reset_sessions()
+
+
 @pytest.mark.parametrize("outage", ["offline mode", "no connection", "hub is down"])
-def test_without_the_hub_a_branch_is_the_commit_that_it_last_stood_for(server, monkeypatch, outage):
+def test_without_the_hub_a_branch_is_the_commit_that_it_last_stood_for(
+    server, monkeypatch, go_offline, outage
+):
     server.commits = {OLD: {"train.jsonl": record("old")}, NEW: {"train.jsonl": record("new")}}
     assert (read("org/set"), read("org/set", revision="v1")) == (["new"], ["old"])
     assert "cached_revision" not in Path("records-plan/plan.json").read_text()
     if outage == "offline mode":
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        go_offline()
     elif outage == "no connection":
         monkeypatch.setattr(Handler, "do_GET", lambda self: None)  # It hangs up.
     else:
