@@ -13,6 +13,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub.constants
+import huggingface_hub.utils
 import pytest
 from support import COMMAND, records_of, run, steps_of
 from support import data_files as write
