@@ -36,7 +36,7 @@ from planfeed.planner.discovery.splits import (
 from planfeed.planner.discovery.table_folders import names_in, refuse_tables
 
 _URL_SUFFIXES = (".csv", ".json", ".jsonl", ".parquet", ".jsonl.gz", ".jsonl.zst", ".arrow", ".tsv", ".txt")
-_COLUMN_KEYS = ("text", "tokens", "prompt", "messages", "turns", "fields")
+_COLUMN_KEYS = ("text", "tokens", "prompt", "messages", "turns", "chosen", "fields")
 
 
 class SplitFacts(msgspec.Struct, frozen=True):
