@@ -100,7 +100,9 @@ def _runs(column: Column, field: Field, faults: Faults) -> _Runs:
         value = given[wrong[first]] if found is None else given.item(wrong[first])
         problem = f"does not fit {field.dtype}" if type(value) in (int, float) else "is not a number"
         verb = "holds" if field.dims else "is"
-        faults.setdefault(int(record), f"{field.column!r} {verb} {brief(value)}, which {problem}")
+        # NumPy 1 prints its scalars as plain numbers, which would hide what is wrong with them.
+        shown = f"np.{value.dtype}({value})" if isinstance(value, np.number) else brief(value)
+        faults.setdefault(int(record), f"{field.column!r} {verb} {shown}, which {problem}")
     return _Runs(starts, counts, values, is_cut)
 
 
