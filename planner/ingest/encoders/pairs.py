@@ -51,7 +51,7 @@ def encode_pairs(
     drafts: dict[int, _Texts] = {}
     notes: dict[int, Counter[str]] = {}
     for position, record in good_records(records, faults):
-        notes[position] = noted = Counter()
+        notes[position] = noted = Counter[str]()
         with recording_fault(faults, position):
             if template:
                 drafts[position] = _chat_pair(record, recipe, tokenizer, template, noted)
@@ -261,7 +261,7 @@ def _start_of_answers(prompt: Array, sides: Sequence[Array], notes: Counter[str]
         if len(side) <= max(start, 1):  # Nothing predicts a sequence's first token.
             raise RecordError(f"in the {name} side, the answer has no token to train on")
     notes[ingest_notes.SHORT_PROMPT] += start < len(prompt)
-    notes[ingest_notes.SAME_SIDES] += np.array_equal(*sides)
+    notes[ingest_notes.SAME_SIDES] += np.array_equal(sides[0], sides[1])
     return start
 
 
