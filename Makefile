@@ -4,6 +4,7 @@ PACKAGE := $(sort $(shell find formats planner executor tools -name '*.py'))
 PEERS := $(wildcard tests/peers/requirements*.txt)
 KERNEL_TESTS := tests/promises/test_properties.py tests/promises/test_golden.py tests/executor/test_meshes.py \
 	tests/planner/steps/test_packing.py tests/planner/steps/test_mixing.py
+TRAINER_TESTS := $(patsubst %,tests/peers/test_trainer_%.py,transformers trl isolation columns)
 # These tests import torch, Dask or botocore.
 NEED_EXTRAS := tests/pytorch tests/s3 tests/promises/test_docs.py tests/promises/test_public.py \
 	tests/planner/ingest/test_cluster.py
@@ -12,7 +13,7 @@ EDITABLE := --quiet --config-settings editable_mode=strict -e
 
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test-quick test test-lowest test-peers test-installed lint format bench clean
+.PHONY: demo test-quick test test-lowest test-peers test-transformers test-installed lint format bench clean
 
 demo: .venv/base
 	.venv/bin/python examples/demo.py
@@ -31,9 +32,17 @@ test-lowest: .venv-lowest/ready
 
 # The same product against other people's libraries, and under tokenizers 0.x, which they require.
 # Then the S3 tests once more, on a real server.
-test-peers: .venv-peers/ready .venv/dev .venv-s3/bin/weed
+test-peers: .venv-peers/ready .venv/dev .venv-s3/bin/weed test-transformers
 	.venv-peers/bin/pytest -n auto tests/peers tests/planner/ingest/test_tokenizers.py tests/promises/test_real_data.py
 	PATH="$(CURDIR)/.venv-s3/bin:$$PATH" PLANFEED_TEST_S3=seaweedfs .venv/bin/pytest -n auto tests/s3/test_s3_*.py
+
+# The Trainer's tests on older releases of transformers, but for those that start processes.
+# The plugin is that of the newer huggingface_hub, which these releases hide.
+test-transformers: $(addprefix .venv-peers/transformers-,4.57/ready 5.6/ready)
+	for release in $(^D); do \
+		PYTHONPATH=$(CURDIR)/$$release .venv-peers/bin/pytest -n auto --quiet -p no:huggingface_hub \
+			-k "not example and not two_ranks" $(TRAINER_TESTS) || exit; \
+	done
 
 # What is committed, from a wheel and from a git URL, on two Pythons, and resolved beside training stacks.
 test-installed: .venv/dev .venv-3.13/bin/python
@@ -84,6 +93,12 @@ $(FILES):
 	test -d .venv-peers || $(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install $(EDITABLE) . $(addprefix -r ,$(filter-out %-no-deps.txt,$(PEERS)))
 	.venv-peers/bin/pip install --quiet --no-deps -r tests/peers/requirements-no-deps.txt
+	touch $@
+
+# Only what differs from the peers' environment, so that torch is installed once.
+.venv-peers/transformers-%/ready: tests/peers/transformers-%.txt | .venv-peers/ready
+	rm -rf $(@D)
+	.venv-peers/bin/pip install --quiet --no-deps --no-compile --target $(@D) -r $<
 	touch $@
 
 # SeaweedFS: the one on the PATH, or else conda-forge's.

@@ -6,9 +6,9 @@ python examples/train_transformers.py
 
 from pathlib import Path
 
-from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments, set_seed
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
 
-from planfeed.executor.transformers import PlanTrainer
+from planfeed.executor.transformers import with_plan
 
 set_seed(0)
 config = LlamaConfig(
@@ -24,5 +24,8 @@ args = TrainingArguments(
     eval_steps=50,
     save_steps=50,
 )
-trainer = PlanTrainer(model=LlamaForCausalLM(config), args=args, plan="plan", eval_plan="plan-val")
+# TRL's SFTTrainer, or a subclass of your own, goes where Trainer stands.
+trainer = with_plan(Trainer)(
+    model=LlamaForCausalLM(config), args=args, plan="plan", eval_plan="plan-val", loss_by_source=True
+)
 trainer.train(resume_from_checkpoint=any(Path("llama").glob("checkpoint-*")))

@@ -10,7 +10,8 @@ pickling.py     copies of a loader; released_pickles.py reads those of the first
 trace.py        the record of what was handed over
 view.py         going through a whole plan, for audits
 lightning.py    a callback that keeps Lightning on the plan's steps
-torch/, transformers.py   the loader for PyTorch, and a Hugging Face `Trainer`
+torch/          the loader for PyTorch
+transformers/   Hugging Face trainers that read a plan
 """
 
 from planfeed.executor.batch import Batch

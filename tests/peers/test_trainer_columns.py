@@ -1,13 +1,14 @@
-"""`PlanTrainer` on plans with `batch_columns`."""
+"""`with_plan` on plans with `batch_columns`."""
 
 import pytest
 import transformers
 from support import plan, write_jsonl
 
-from planfeed.executor.transformers import PlanTrainer
+from planfeed.executor.transformers import with_plan
 
 
-class ScoreWatcher(PlanTrainer):
+@with_plan
+class ScoreWatcher(transformers.Trainer):
     scores = None
 
     def compute_loss(self, model, inputs, *arguments, **options):

@@ -1,7 +1,6 @@
 """A tiny transformers model on packed batches, by hand and in the Trainer. The oracle never packs."""
 
 import ast
-import random
 import shutil
 
 import fsspec
@@ -10,87 +9,33 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import as_lists, block_with, plan, plan_records, steps_of, write_jsonl, write_tokens
+from support import as_lists, block_with, plan, plan_records, steps_of, write_jsonl
 from support.chats import chat, write_tokenizer
 from support.ranks import example, on_ranks
-from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, Trainer, TrainingArguments
+from tiny_runs import (
+    SHAPE,
+    arguments,
+    assert_alike,
+    joined,
+    loss_one_by_one,
+    make_plans,
+    records,
+    slices_in,
+    tiny,
+    trained,
+    trained_one_by_one,
+    trainer_for,
+)
+from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, Trainer
 
 from planfeed.executor.torch import TorchLoader
-from planfeed.executor.transformers import PlanTrainer
+from planfeed.executor.transformers import PlanTrainer, with_plan
 from planfeed.formats import PlanfeedError
-
-SHAPE = {"seq_len": 16, "global_batch_size": 8}
-
-
-def records(count, seed=0):
-    draw = random.Random(seed)
-    return [draw.choices(range(50), k=draw.choice([1, 2, 3, 5, 9, 14, 20])) for _ in range(count)]
 
 
 @pytest.fixture(autouse=True)
 def plans(in_own_folder):
-    """Four steps, of which the last is mostly empty rows, and an evaluation that two ranks cannot halve."""
-    plan_records(records(50), drop_last=False, **SHAPE)
-    assert len(steps_of()) == 4
-    assert steps_of()[-1].count([]) >= 4
-    held_out = write_tokens("val.jsonl", records(25, 1))
-    plan("val", sources={"val": held_out}, drop_last=False, seq_len=16, global_batch_size=5)
-
-
-def tiny(kind="llama", attention="sdpa"):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    more = {"intermediate_size": 32} if kind == "llama" else {"bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.AutoConfig.for_model(kind, initializer_range=0.3, **sizes, **more)
-    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
-
-
-def slices_in(rows):
-    return [piece for row in rows for piece in row]
-
-
-def loss_one_by_one(model, rows):
-    """The mean over all targets, with each record given to the model alone."""
-    pieces = [torch.tensor(piece) for piece in slices_in(rows)]
-    logits = torch.cat([model(piece[None]).logits[0, :-1] for piece in pieces])
-    return F.cross_entropy(logits, torch.cat([piece[1:] for piece in pieces]))
-
-
-def joined(tensors):
-    return torch.cat([tensor.detach().flatten() for tensor in tensors])
-
-
-def trained_one_by_one(model):
-    """Plain SGD. Returns each step's loss, the last weights, and their loss on the evaluation plan."""
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
-    for rows in steps_of():
-        losses.append(loss_one_by_one(model, rows))
-        optimizer.zero_grad()
-        losses[-1].backward()
-        optimizer.step()
-    evaluation = loss_one_by_one(model, [row for step in steps_of("val") for row in step])
-    return joined(losses), joined(model.parameters()), evaluation.item()
-
-
-def trainer_for(model=None, kind=PlanTrainer, keywords=None, **settings):
-    defaults = {
-        "num_train_epochs": 1, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4,
-        "optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0,
-        "logging_steps": 1, "logging_nan_inf_filter": False, "save_steps": 1, "use_cpu": True,
-        "disable_tqdm": True, "report_to": "none",
-    }  # fmt: skip
-    args = TrainingArguments("run", **defaults | settings)
-    return kind(model or tiny(), args, **{"plan": "plan", "eval_plan": "val"} | (keywords or {}))
-
-
-def trained(trainer, checkpoint=None):
-    trainer.train(resume_from_checkpoint=checkpoint)
-    losses = torch.tensor([line["loss"] for line in trainer.state.log_history if "loss" in line])
-    return losses, joined(trainer.model.parameters()), trainer.evaluate()["eval_loss"]
-
-
-def assert_alike(found, expected):
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    make_plans()
 
 
 def test_a_batch_is_what_the_flattening_collator_makes_of_its_records():
@@ -135,6 +80,11 @@ def test_the_trainer_follows_the_oracle_with_any_accumulation(rows, count):
     assert_alike(trained(trainer), trained_one_by_one(tiny()))
 
 
+class KeywordsOnly(Trainer):
+    def compute_loss(self, model, inputs, **options):
+        return super().compute_loss(model, inputs, **options)
+
+
 class OwnLoss(PlanTrainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         outputs = model(**inputs)  # a mean, and not a number where there is no target
@@ -145,9 +95,22 @@ def loss_function(outputs, labels, num_items_in_batch):
     return F.cross_entropy(outputs.logits[0, :-1], labels[0, 1:], reduction="sum") / num_items_in_batch
 
 
-@pytest.mark.parametrize("how", [{"kind": OwnLoss}, {"keywords": {"compute_loss_func": loss_function}}])
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"kind": OwnLoss},
+        {"kind": with_plan(KeywordsOnly)},
+        {"keywords": {"compute_loss_func": loss_function}},
+    ],
+)
 def test_a_loss_of_ones_own_is_weighted_rightly_too(how):
     assert_alike(trained(trainer_for(**how)), trained_one_by_one(tiny()))
+
+
+def test_with_plan_takes_only_a_trainers_class():
+    assert with_plan(OwnLoss) is OwnLoss
+    with pytest.raises(PlanfeedError, match="takes a subclass of transformers' Trainer"):
+        with_plan(trainer_for())
 
 
 def test_an_encoder_decoder_that_takes_its_own_mean_is_weighted_rightly_too():
@@ -160,7 +123,9 @@ def test_an_encoder_decoder_that_takes_its_own_mean_is_weighted_rightly_too():
     loss = model(**TorchLoader("plan").nth(0)).loss  # the whole step at once
     gradient = torch.autograd.grad(loss, list(model.parameters()))
     weights = joined(model.parameters()) - 0.1 * joined(gradient)
-    found = trained(trainer_for(model, keywords={"eval_plan": "plan"}))
+    trainer = trainer_for(model, keywords={"eval_plan": "plan", "loss_by_source": True})
+    found = trained(trainer)
+    assert_alike(trainer.state.log_history[0]["loss/pairs"], loss.item())
     assert_alike(found, (joined([loss]), weights, model(**TorchLoader("plan").nth(0)).loss.item()))
 
 
@@ -204,7 +169,7 @@ def test_a_resume_on_other_data_is_refused():
 
 def test_a_checkpoint_of_a_plain_trainer_is_refused():
     examples = [{"input_ids": [1, 2], "labels": [1, 2]}] * 8
-    Trainer(tiny(), trainer_for().args, train_dataset=examples).train()
+    Trainer(tiny(), arguments(), train_dataset=examples).train()
     with pytest.raises(PlanfeedError, match="not from a PlanTrainer"):
         trainer_for().train(resume_from_checkpoint=True)
 
@@ -283,8 +248,8 @@ def test_the_example_learns_and_goes_on_from_its_checkpoint():
 def test_the_docs_example_trains_and_evaluates():
     plan_records(records(200), seq_len=16, global_batch_size=32)
     shutil.copytree("val", "plan-val")
-    scope = {"model": tiny(), "TrainingArguments": TrainingArguments}
-    exec(block_with("docs/trainers.md", "PlanTrainer("), scope)
+    scope = {"model": tiny()}
+    exec(block_with("docs/trainers.md", "with_plan(Trainer)("), scope)
     assert scope["trainer"].state.global_step == len(steps_of()) > 1
     assert scope["trainer"].evaluate()["eval_loss"] > 0
 

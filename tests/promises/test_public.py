@@ -62,10 +62,12 @@ def python_names():
     attributes = vars(executor.Batch)["__annotations__"].keys() - {"content_hash"}
     yield from (f"planfeed.executor.Batch.{name}" for name in attributes)
     # Read and not imported, since transformers may be absent.
-    tree = ast.parse((ROOT / "executor/transformers.py").read_text())
-    (trainer,) = (each for each in tree.body if getattr(each, "name", "") == "PlanTrainer")
-    (init,) = (each for each in trainer.body if getattr(each, "name", "") == "__init__")
+    source = "".join(path.read_text() for path in (ROOT / "executor/transformers").glob("*.py"))
+    defined = {getattr(each, "name", ""): each for each in ast.parse(source).body}
+    (init,) = (each for each in defined["_ReadsPlan"].body if getattr(each, "name", "") == "__init__")
     yield from (f"planfeed.executor.transformers.PlanTrainer({each.arg})" for each in init.args.kwonlyargs)
+    for name in "keeps_records_apart", "with_plan":
+        yield from (f"planfeed.executor.transformers.{name}({each.arg})" for each in defined[name].args.args)
 
 
 def names_in(path, thing):
