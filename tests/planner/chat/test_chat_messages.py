@@ -46,7 +46,7 @@ def test_roles_map_other_names_and_allow_new_ones():
 def test_columns_of_messages_are_joined():
     record = {"prompt": chat("q", "a", "r"), "completion": [{"role": "assistant", "content": "b"}]}
     with pytest.raises(PlanfeedError, match=r"'prompt' holds messages. `messages: \[COLUMN, COLUMN\]`"):
-        shown([record], None, PLAIN)
+        shown([record], {"prompt": "prompt", "response": "completion"}, PLAIN)
     source = {"messages": ["prompt", "completion"], "target_responses": "last"}
     assert shown([record], source, PLAIN) == [ASKED + "a<end><user>r<end><assistant>{b<end>}"]
 

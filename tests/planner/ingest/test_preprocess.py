@@ -29,7 +29,7 @@ def test_the_function_sees_every_column_and_what_it_gives_is_recognised(kind):
     Path("mine.py").write_text(MODULE)
     write_jsonl("data.jsonl", RECORDS)
     pq.write_table(pa.Table.from_struct_array(pa.array(RECORDS)), "data.parquet")
-    assert shown(f"data.{kind}", {"preprocess": "mine:pair"}) == ["1+1?{2$}", "2+2?{4$}"]
+    assert shown(f"data.{kind}", {"preprocess": "mine:pair"}, chat_template=None) == ["1+1?{2$}", "2+2?{4$}"]
     assert notes() == {"records_that_preprocess_leaves_out": 1}
 
 
