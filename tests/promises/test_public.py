@@ -31,6 +31,7 @@ KEYS = {
     "input": inputs.Input,
     "file": inputs.FileEntry,
     "field": inputs.Field,
+    "messages": inputs.ChatColumns,
     "stage": config.Stage,
     "ramp": config.Ramp,
     "exclude": config.Exclusion,
