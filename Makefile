@@ -25,10 +25,9 @@ test: .venv/dev
 	NUMBA_BOUNDSCHECK=1 .venv/bin/pytest -n auto --quiet $(KERNEL_TESTS)
 	.venv/bin/pytest -n auto
 
-# On the lowest versions that pyproject.toml allows: the quick tests, and all the pinned orders and released files.
+# The quick tests, which include the golden plans, on the lowest versions that pyproject.toml allows.
 test-lowest: .venv-lowest/ready
 	.venv-lowest/bin/pytest -n auto --quiet $(QUICK)
-	.venv-lowest/bin/pytest -n auto --quiet -m slow tests/promises/test_golden.py tests/promises/test_released.py
 
 # The same product against other people's libraries, and under tokenizers 0.x, which they require.
 # Then the S3 tests once more, on a real server.

@@ -69,6 +69,10 @@ def python_names():
     yield from (f"planfeed.executor.transformers.PlanTrainer({each.arg})" for each in init.args.kwonlyargs)
     for name in "keeps_records_apart", "with_plan":
         yield from (f"planfeed.executor.transformers.{name}({each.arg})" for each in defined[name].args.args)
+    callbacks = ast.parse((ROOT / "executor/lightning.py").read_text()).body
+    yield from (
+        f"planfeed.executor.lightning.{each.name}" for each in callbacks if type(each) is ast.ClassDef
+    )
 
 
 def names_in(path, thing):
