@@ -16,6 +16,7 @@ ALL = [
     "ingest",
     "columns",
     "conversations",
+    "preference",
     "audit",
     "baking",
 ]
