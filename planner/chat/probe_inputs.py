@@ -40,6 +40,7 @@ class MessageFormat:
     takes_text_arguments: bool = False  # a tool call's arguments as JSON text
     needs_content: bool = False  # Without `content` beside them, it omits tool calls or their stop token.
     needs_null_content: bool = False  # It writes tool calls only if `content` is null.
+    drops_calls_beside_text: bool = False
     drops_calls: bool = False  # It writes only one of a message's tool calls.
     leaves_single_call_open: bool = False  # It writes a stop after several calls, and none after one.
     needs_thinking_part: bool = False  # It writes reasoning only from a part of the type `thinking`.
@@ -62,6 +63,8 @@ class MessageFormat:
                 raise RecordError("has several tool calls, and the chat template would not write them all")
             if len(message["tool_calls"]) == 1 and self.leaves_single_call_open:
                 raise RecordError("has one tool call, and the chat template writes a stop only after several")
+            if self.drops_calls_beside_text and text_of(message).strip():
+                raise RecordError("has text and tool calls, and the chat template would write only the text")
             message["tool_calls"] = list(map(self._convert_call, message["tool_calls"]))
             if self.needs_content:
                 message.setdefault("content", "")
@@ -71,8 +74,6 @@ class MessageFormat:
         elif "content" in message and not self.takes_text:
             message["content"] = [{"type": "text", "text": message["content"]}]
         if self.needs_null_content and "tool_calls" in message:
-            if text_of(message).strip():
-                raise RecordError("has text and tool calls, and the chat template would write only the text")
             message["content"] = None
         elif self.needs_thinking_part and message.get("reasoning_content"):
             message["content"] = _with_thinking_part(message["reasoning_content"], text_of(message))
@@ -209,9 +210,18 @@ def _probe_tool_calls(render: Render, content_only: MessageFormat) -> MessageFor
     found = replace(found, takes_object_arguments=takes_objects, takes_text_arguments=takes_text)
     if not found.takes_calls:
         return content_only
+
+    def drops_call_beside(content: str) -> bool:
+        call, result = tool_exchange(as_object)
+        messages = [CHAT[0], call | {"content": content}, result, CHAT[1]]
+        text = _text_or_empty(render, [found.convert(message) for message in messages])
+        return bool(text) and ARGUMENT not in text
+
+    found = replace(found, needs_null_content=found.needs_null_content or drops_call_beside(""))
     one, two = with_calls(found, as_object), with_calls(found, as_object, as_object)
     return replace(
         found,
+        drops_calls_beside_text=found.needs_null_content or drops_call_beside(SECOND_ANSWER),
         drops_calls=two.count(ARGUMENT) == 1,
         leaves_single_call_open=_closes_calls(two) and not _closes_calls(one),
     )
