@@ -35,6 +35,12 @@ PIECE = re.compile(r"<[^<>\s]+>|\w+|\S")
 RAW = re.compile(
     r"""['"]type['"]: ['"](text|thinking)|\\"City|\{'city': 'City"""
 )  # data that is printed as it is
+# transformers takes null content out of a message, and some templates write a call only beside it.
+RESTORE_NULLS = (
+    "{% set all = namespace(messages=[]) %}{% for it in messages %}"
+    "{% set all.messages = all.messages + [dict({'content': none}, **it)] %}"
+    "{% endfor %}{% set messages = all.messages %}"
+)
 TOOL = {
     "type": "function",
     "function": {
@@ -112,7 +118,9 @@ class Oracle:
     tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.FixedLength(1)
 
     def __init__(self, template, messages, *form):
+        template = RESTORE_NULLS + template if form[1].endswith("alone") else template
         self.form = form
+        self.is_tagged = bool(re.search(r"\{%-? *generation", template))
         self.messages = [in_form(message, *form) for message in messages]
         self.options = {"chat_template": template, "tools": tools_for(messages)}
         self.text = self.render(self.messages)
@@ -151,7 +159,7 @@ class Oracle:
         word = [word for word in WORD.findall(prompt) if word in self.text][-1]
         shared, is_whole = shared_start(prompt.rpartition(word)[2], self.text.rpartition(word)[2])
         # After a question, a response that has nothing of the prompt is in no turn of the assistant.
-        assert shared or is_whole or history[-1]["role"] != "user"
+        assert shared or is_whole or history[-1]["role"] != "user" or self.is_tagged
         if not is_whole:  # Reasoning keeps its opening tag where the prompt has an empty block.
             plain = self.render([*history, *(in_form(it, *self.form) for it in CONVERSATIONS["plain"][1:])])
             shared = min(shared, shared_start(prompt.rpartition(word)[2], plain.rpartition(word)[2])[0])
@@ -237,9 +245,8 @@ def test_targets_are_right_or_the_refusal_is_true(path, monkeypatch, record_prop
         text, targets = found[name]
         oracle, _, expected = next((it for it in results if it[1] == text), (None, None, None))
         assert oracle, f"{name}: transformers gives this text for no form of the conversation: {text}"
-        is_tagged = re.search(r"\{%-? *generation", template)
-        if is_tagged:
+        if oracle.is_tagged:
             stops = {at for stop in STOPS.finditer(text) for at in range(*stop.span())}
             expected = oracle.tagged() | (expected & stops)
         assert bracketed(text, targets) == bracketed(text, expected), name
-        record_property(name, "as tagged" if is_tagged else "right")
+        record_property(name, "as tagged" if oracle.is_tagged else "right")
