@@ -180,13 +180,13 @@ def test_an_export_that_stock_xtuner_reads_has_no_warning():
     ("arguments", "warning"),
     [
         ({"records": [{"content": "abc"}] * 3, "packing": "none"}, "3 packs are not full"),
-        ({"records": [{"content": "a" * 9}, {"content": "a" * 5}], "packing": "best_fit"}, "1 slices go on"),
+        ({"records": [{"content": "a" * 9}, {"content": "a" * 5}], "packing": "best_fit", "shuffle": True}, "1 slices go on"),
         ({"records": [{"text": "a" * 7}]}, "docs.jsonl: XTuner's pre-training function reads the column"),
         ({"records": [{"content": "a" * 8}], "eos": False}, "add_bos_token=False, add_eos_token=False"),
         ({"records": [{"tokens": [1] * 8}]}, "no stock function that reads token ids"),
         ({"records": [{"prompt": "abc", "response": "defg"}]}, "template of its own"),
         ({"records": [{"content": "a" * 7}], "file": "docs.ndjson"}, "only local, uncompressed .jsonl"),
-        ({"records": [{"content": "a" * 8}], "source": {"strip_tokens": [97]}}, "nor `strip_tokens`"),
+        ({"records": [{"content": "a" + "b" * 7}], "source": {"strip_tokens": [97]}}, "nor `strip_tokens`"),
     ],
 )
 def test_an_export_warns_of_what_stock_xtuner_would_refuse_or_read_otherwise(arguments, warning):
