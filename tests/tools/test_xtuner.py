@@ -180,7 +180,6 @@ def test_an_export_that_stock_xtuner_reads_has_no_warning():
     ("arguments", "warning"),
     [
         ({"records": [{"content": "abc"}] * 3, "packing": "none"}, "3 packs are not full"),
-        ({"records": [{"content": "a" * 9}, {"content": "a" * 5}], "packing": "best_fit", "shuffle": True}, "1 slices go on"),
         ({"records": [{"text": "a" * 7}]}, "docs.jsonl: XTuner's pre-training function reads the column"),
         ({"records": [{"content": "a" * 8}], "eos": False}, "add_bos_token=False, add_eos_token=False"),
         ({"records": [{"tokens": [1] * 8}]}, "no stock function that reads token ids"),
@@ -192,6 +191,14 @@ def test_an_export_that_stock_xtuner_reads_has_no_warning():
 def test_an_export_warns_of_what_stock_xtuner_would_refuse_or_read_otherwise(arguments, warning):
     answer = export_of(**arguments)
     assert (answer.code, answer.err.count("Warning"), warning in answer.err) == (0, 1, True)
+
+
+def test_an_export_counts_the_tails_of_records_that_follow_another_slice():
+    answer = export_of([{"content": "a" * 9}, {"content": "b" * 5}] * 8, packing="best_fit", shuffle=True)
+    tail = [ord("a"), 256]
+    late = sum(row[1:].count(tail) for step in steps_of() for row in step)
+    assert late
+    assert f"Warning: {late} slices go on with a record" in answer.err
 
 
 def test_an_export_warns_of_blank_lines():
