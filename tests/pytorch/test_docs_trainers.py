@@ -1,5 +1,6 @@
 """The examples in docs/trainers.md. Those that need transformers or torchdata are in peers/."""
 
+import itertools
 import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -59,8 +60,10 @@ def test_megatrons_provider_gives_a_ranks_rows_from_its_iteration():
         "get_args": lambda: SimpleNamespace(micro_batch_size=2),
         "get_train_state": lambda: SimpleNamespace(iteration=3),
     }
-    exec(block_with(PAGE, "datasets_provider"), scope)
-    batches, _, _ = scope["datasets_provider"](None)
+    plan_records(numbered([8] * 8), "valid", seq_len=8, global_batch_size=4, shuffle=False)
+    exec(block_with(PAGE, "datasets_provider"), scope | {"itertools": itertools}, scope)
+    batches, valid, _ = scope["datasets_provider"](None)
+    assert [firsts(next(valid)["tokens"]) for _ in range(3)] == [[2, 3], [6, 7], [2, 3]]
     assert [firsts(batch["tokens"]) for batch in batches] == [[14, 15], [18, 19]]
 
 
@@ -76,7 +79,7 @@ def test_torchtitans_loader_gives_a_ranks_rows(monkeypatch):
     exec(block_with(PAGE, "PlanLoader"), scope := {"TorchLoader": TorchLoader, "dataclass": dataclass})
     kind, sizes = scope["PlanLoader"], {"max_context_length": 8, "num_tokens_per_microbatch": 16}
     loader = kind(kind.Config(plan="plan"), dp_rank=1, dp_world_size=2, **sizes)
-    assert firsts(next(iter(loader)).input) == [2, 3]
+    assert (firsts(next(iter(loader)).input), loader.max_num_documents) == ([2, 3], 2)
 
 
 def test_jax_gets_global_arrays():
