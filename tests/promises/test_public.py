@@ -13,6 +13,7 @@ import msgspec
 import pytest
 from support import ROOT, write_jsonl
 from support.commands import call
+from support.preferences import plan_pairs, text_pairs
 
 from planfeed import executor, formats, planner, tools
 from planfeed.executor import torch
@@ -43,7 +44,10 @@ JSON_COMMANDS = [
     "plan run.yaml --seed 2 -o other",
     "info plan",
     "info baked",
+    "info preference",
     "show plan --step 0",
+    "show preference --step 0",
+    "locate preference --file 0.jsonl",
     "locate plan --file web.jsonl",
     "locate plan --text order",
     "diff plan other",
@@ -128,7 +132,7 @@ def keys_in(value, path):
     """The path of every key in some JSON. A source's name is written as `*`."""
     if isinstance(value, dict):
         for key, item in value.items():
-            own = f"{path}.{'*' if key in ('web', 'chat', 'pile', 's') else key}"
+            own = f"{path}.{'*' if key in ('web', 'chat', 'pile', 's', 's0') else key}"
             yield own
             yield from keys_in(item, own)
     elif isinstance(value, list):
@@ -142,6 +146,7 @@ def json_keys():
     min(Path("trace").iterdir()).unlink()  # so that `verify` has a fault to report
     write_jsonl("pairs.jsonl", [{"tokens": [1, 2, 3, 4]}] * 2)
     write_jsonl("packed.json", [{"sources": {"s": "pairs.jsonl"}, "seq_len": 4, "global_batch_size": 1}])
+    plan_pairs(text_pairs(2), output="preference")
     for command in JSON_COMMANDS:
         name, *arguments = command.split()
         answer = call(name, *arguments, *["--json"] * (name != "export"))
