@@ -213,7 +213,8 @@ def _alias_reasoning(message: Message) -> None:
 
 def _move_thinking_parts(message: Message) -> None:
     """Take parts of the type `thinking` out of the content, and make them the message's reasoning."""
-    thoughts, others = [], []
+    thoughts: list[str] = []
+    others = []
     for part in message["content"]:
         if isinstance(part, dict) and part.get("type") == "thinking":
             thought = part.get("thinking") or part.get("text") or ""  # Mistral's API nests text parts in it.
