@@ -92,7 +92,7 @@ def test_earlier_reasoning_is_dropped_and_the_last_is_trained_on():
     [(_, labels)] = examples_of([{"messages": messages}], tokenizer="qwen")
     expected = ["a<|im_end|>", "<think>\ntwo\n</think>\n\nb<|im_end|>"]
     assert list(map(reference.decode, runs_of(labels))) == expected
-    assert notes() == {}
+    assert notes() == {"responses_that_lose_their_reasoning": 1}
 
 
 def test_what_the_generation_prompt_writes_is_no_target():
