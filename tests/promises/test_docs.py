@@ -119,10 +119,12 @@ def test_the_workflows_commands_run(running):
 def test_the_readme_plans_and_trains(hub):
     write_jsonl("data/web/0.jsonl", [{"text": "the quick brown fox " * 20}] * 300)
     write_jsonl("data/code/0.jsonl", [{"body": "pass\n" * 50}] * 30)
+    Path("pairs.jsonl").write_text(fine_tuning_block("json", "rejected") * 16)
     Path("run.yaml").write_text(blocks("README.md", "yaml")[0])
     run_commands("".join(blocks("README.md", "")[1:]))
     assert Loader("mixed").num_steps == 10**6 // (32 * 1024) + 5
     assert 0 < ask("info", "tuning")["targets"] < ask("info", "tuning")["tokens"] / 2
+    assert len(Loader("pairs").nth(0)["completion_mask"]) == 2 * 8
 
     table = torch.nn.Embedding(512, 512)
     scope = {"F": torch.nn.functional, "model": lambda ids, _: table(ids), "optimizer": Mock()}
