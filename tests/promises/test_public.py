@@ -40,6 +40,7 @@ KEYS = {
     "limits": inputs.Limits,
 }
 JSON_COMMANDS = [
+    "preview run.yaml",
     "ingest run.yaml",
     "plan run.yaml --seed 2 -o other",
     "info plan",

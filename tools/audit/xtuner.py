@@ -94,8 +94,9 @@ def _write_packs(view: PlanView, folder: Path, seq_len: int, batch_size: int) ->
     for block in view:
         slices: Array = block.samples.astype(np.int64)
         firsts = block.boundaries[:-1]
-        short_packs += np.count_nonzero(np.add.reduceat(slices[:, END] - slices[:, START], firsts) < seq_len)
-        late_tails += np.count_nonzero(np.delete(slices[:, START], firsts))
+        pack_lengths = np.add.reduceat(slices[:, END] - slices[:, START], firsts)
+        short_packs += int(np.count_nonzero(pack_lengths < seq_len))
+        late_tails += int(np.count_nonzero(np.delete(slices[:, START], firsts)))
         boundaries.append(samples.count + block.boundaries[1:])
         # A range of characters of -1:-1 stands for the record's whole text.
         samples.append(np.insert(slices, [START, START], -1, axis=1))
@@ -106,7 +107,7 @@ def _write_packs(view: PlanView, folder: Path, seq_len: int, batch_size: int) ->
         writer.finish()
     paths = [str(view.plan.data_file(line)) for line in view.plan.lines()]
     (folder / "paths.json").write_text(json.dumps(paths, indent=1))
-    return int(short_packs), int(late_tails)
+    return short_packs, late_tails
 
 
 def _problems_of_file(plan: Plan, line: ShardLine) -> Iterator[str]:

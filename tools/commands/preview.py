@@ -73,7 +73,7 @@ def command(
         print_json(found)
         return
     with_several = {each["source"] for each in found["inputs"] if each["input"]}
-    sections = []
+    sections: list[str] = []
     for each in found["inputs"]:
         name = each["source"] + (f", input {each['input']}" if each["source"] in with_several else "")
         parts = [
