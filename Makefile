@@ -57,7 +57,7 @@ format: .venv/dev
 	.venv/bin/ruff check --fix-only .
 	.venv/bin/ruff format .
 
-bench: .venv/base .venv-peers/ready .venv-s3/bin/weed
+bench: .venv/base .venv-peers/bench .venv-s3/bin/weed
 	PATH="$(CURDIR)/.venv-s3/bin:$$PATH" .venv-peers/bin/python benchmarks/run.py $(ONLY)
 
 clean:
@@ -92,6 +92,11 @@ $(FILES):
 	test -d .venv-peers || $(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install $(EDITABLE) . $(addprefix -r ,$(filter-out %-no-deps.txt,$(PEERS)))
 	.venv-peers/bin/pip install --quiet --no-deps -r tests/peers/requirements-no-deps.txt
+	touch $@
+
+.venv-peers/bench: .venv-peers/ready $(wildcard benchmarks/requirements*.txt)
+	.venv-peers/bin/pip install --quiet -r benchmarks/requirements.txt
+	.venv-peers/bin/pip install --quiet --no-deps -r benchmarks/requirements-no-deps.txt
 	touch $@
 
 # Only what differs from the peers' environment, so that torch is installed once.

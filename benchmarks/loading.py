@@ -14,7 +14,7 @@ import corpora
 import loaders
 import numpy as np
 from measure import drop_from_page_cache, medians, print_table, private_mib, process_age, read_into_page_cache
-from plot import bar_chart
+from plot import bar_chart, figure
 
 BATCH_TOKENS = corpora.BATCH_SIZE * corpora.SEQ_LEN
 MOST_SECONDS, COLD_BATCHES = 3, 1000
@@ -23,8 +23,17 @@ PLOT = corpora.ROOT / "docs" / "loading.svg"
 MEGATRON, LITDATA, BARE = "megatron-core", "litdata", "a bare numba loop"
 IDS_ALONE, PLAIN_READS = "planfeed, `input_ids` alone", 'planfeed, `io="read"`'
 UNCACHED = "planfeed, no kernel cache"
+GRAIN, ZEPHON, FROM_PARQUET = "grain", "zephon", "zephon, from Parquet"
+# Which form of each is the fastest depends on the machine.
+PIPELINES = {
+    GRAIN: loaders.grain,
+    "grain, with workers": loaders.grain_with_workers,
+    ZEPHON: loaders.zephon,
+    FROM_PARQUET: loaders.zephon_from_parquet,
+}
 LOADERS = {
     MEGATRON: loaders.megatron,
+    **PIPELINES,
     BARE: loaders.bare,
     "planfeed": loaders.planfeed,
     "planfeed, int32": partial(loaders.planfeed, dtype="int32"),
@@ -49,7 +58,11 @@ def corpus_w7():
 
 def files_of(name):
     prefix = corpora.corpus_w()
-    return sorted(loaders.litdata_folder(prefix).glob("*.bin")) if name == LITDATA else [f"{prefix}.bin"]
+    if name == LITDATA:
+        return sorted(loaders.litdata_folder(prefix).glob("*.bin"))
+    if name == FROM_PARQUET:
+        return sorted(path for path in loaders.zephon_cache(prefix).rglob("*") if path.is_file())
+    return [f"{prefix}.bin"]
 
 
 def measure_warm(name):
@@ -137,12 +150,14 @@ def warm():
     prepare(corpora.corpus_w(), LOADERS)
     runs = medians(__file__, LOADERS, 5, "--warm")
     rates = {name: run["rate"] for name, run in runs.items()}
+    pipeline = max(rates[name] for name in PIPELINES)
     print_table(
         "Warm",
         [
             "W, warm page cache, median of 5",
             "million tokens/s",
             "x Megatron",
+            "x the faster of Grain and Zephon",
             "x the bare loop",
             "x litdata",
             "private MiB",
@@ -150,8 +165,9 @@ def warm():
         [
             [
                 name,
-                f"{rate:,.0f}",
+                figure(rate),
                 f"{rate / rates[MEGATRON]:.1f}",
+                f"{rate / pipeline:.1f}",
                 f"{rate / rates[BARE]:.2f}" if name in (BARE, "planfeed") else "",
                 f"{rate / rates[LITDATA]:.2f}",
                 f"{runs[name]['memory']:.0f}",
@@ -159,7 +175,11 @@ def warm():
             for name, rate in rates.items()
         ],
     )
-    groups = {"Ids, labels and positions": [MEGATRON, "planfeed", BARE], "Ids alone": [LITDATA, IDS_ALONE]}
+    groups = {
+        "Ids, labels and positions": [MEGATRON, "planfeed", BARE],
+        "Ids and positions": sorted(PIPELINES, key=rates.get),  # The bar of each is its faster form's.
+        "Ids alone": [LITDATA, IDS_ALONE],
+    }
     bars = {title: {name.split(",")[0]: rates[name] for name in names} for title, names in groups.items()}
     PLOT.write_text(bar_chart("Million tokens a second, one rank, warm page cache", bars, ours="planfeed"))
 
@@ -185,7 +205,7 @@ def cold():
 
 
 def start():
-    names = [MEGATRON, LITDATA, "planfeed"]
+    names = [MEGATRON, LITDATA, GRAIN, ZEPHON, "planfeed"]
     prepare(corpora.corpus_w(), names)
     runs = medians(__file__, [*names, UNCACHED], 3, "--start")
     peer = runs[LITDATA]["seconds"]

@@ -6,6 +6,11 @@ _WIDTH, _LABELS, _LONGEST_BAR, _LINE = 640, 150, 420, 26
 _OURS, _THEIRS = "#1f6feb", "#afb8c1"
 
 
+def figure(value):
+    """A whole number, or one with a decimal where rounding would hide much."""
+    return f"{value:,.0f}" if value >= 20 else f"{value:.1f}"
+
+
 def _text(x, y, words, style=""):
     return f'<text x="{x:.0f}" y="{y}" {style}>{escape(words)}</text>'
 
@@ -22,7 +27,7 @@ def bar_chart(title, groups, *, ours):
             shapes += [
                 _text(_LABELS - 8, y, name, 'text-anchor="end"'),
                 f'<rect x="{_LABELS}" y="{y - 15}" width="{length:.1f}" height="20" fill="{color}"/>',
-                _text(_LABELS + length + 6, y, f"{value:,.0f}"),
+                _text(_LABELS + length + 6, y, figure(value)),
             ]
     size = f'width="{_WIDTH}" height="{y + 20}"'
     lines = [
