@@ -88,8 +88,9 @@ $(FILES):
 	.venv-lowest/bin/pip install $(EDITABLE) '.[test]' -r .venv-lowest/pins.txt
 	touch $@
 
+# The pip that comes with Python 3.11 takes over twice as long to sift the releases of this many packages.
 .venv-peers/ready: pyproject.toml $(FILES) $(PEERS)
-	test -d .venv-peers || $(PYTHON) -m venv .venv-peers
+	test -d .venv-peers || $(PYTHON) -m venv --upgrade-deps .venv-peers
 	.venv-peers/bin/pip install $(EDITABLE) . $(addprefix -r ,$(filter-out %-no-deps.txt,$(PEERS)))
 	.venv-peers/bin/pip install --quiet --no-deps -r tests/peers/requirements-no-deps.txt
 	touch $@
