@@ -2,6 +2,7 @@
 
 - build.py (read it first) makes the catalog, and sizes an epoch of each source.
 - record_filter.py decides which records go in.
+- entries.py stores each of them in a few bytes.
 - membership.py tells which source a record belongs to, under `split_by`.
 - selection_notes.py says when a selection keeps nothing, or a holdout may leak.
 - sequence_totals.py sums up the records that have several sequences.

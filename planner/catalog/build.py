@@ -1,6 +1,6 @@
 """The catalog: every record that may be trained on, as a slice, gathered from the shards' indexes.
 
-It lies in scratch files, so that any number of shards takes two maps, and a few MiB while it is written.
+It lies in scratch files, so that any number of shards takes a few maps, and a few MiB while it is written.
 """
 
 import itertools
@@ -15,9 +15,10 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.parallel import threaded_map
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.shard import Index, read_index
+from planfeed.planner.catalog.entries import Entries, EntryWriter
 from planfeed.planner.catalog.membership import MEMBER, NO_MEMBERSHIP, Membership
 from planfeed.planner.catalog.record_filter import KEPT, LONG_RECORD, ClassTotals, RecordFilter
-from planfeed.planner.catalog.scratch_array import GroupedScratch, Scratch
+from planfeed.planner.catalog.scratch_array import Scratch
 from planfeed.planner.catalog.selection_notes import (
     file_identity,
     holdout_notes,
@@ -36,7 +37,6 @@ from planfeed.planner.ingest.ingested_file import IngestedFile, files_by_input
 from planfeed.planner.layouts import LAYOUTS, RowLayout
 from planfeed.planner.selection.inputs import InputSelection, Labels, selections_of
 from planfeed.planner.selection.split import find_members
-from planfeed.planner.slices import SLICE
 
 _INDEXES_AHEAD = 8  # From a bucket, each index is a slow download.
 _MOST_EPOCH_TOKENS = 2**60
@@ -47,8 +47,7 @@ _TARGET_RANGE = np.dtype((np.int64, 2))  # a start and an end, in a shard's payl
 # Each class of a config's input (see `InputSelection`) counts as an input here.
 _INPUT = np.dtype([(name, "i8") for name in ("first_slot", "first_entry", "records", "draws")])
 
-# For each chunk of records: their labels, the kept ones as slices, and the filter's verdicts.
-_Chunks = Iterator[tuple[Labels, Array, Array]]
+_ONE_CLASS = np.zeros(0, np.int32)  # in place of each record's class
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class SourceCatalog:
 
 @dataclass(frozen=True)
 class Catalog:
-    entries: Array  # of SLICE, one for each kept record, input after input and class after class
+    entries: Entries  # one for each kept record, input after input and class after class
     target_ranges: Array  # of all shards
     sequence_starts: Array  # likewise
     rules: Array  # of SHARD_RULES, by shard
@@ -128,7 +127,7 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
     notes = holdout_notes(config, files)
     by_input = itertools.groupby(range(len(files)), lambda shard: (files[shard].source, files[shard].input))
     with (
-        Scratch(scratch, SLICE) as entries,
+        EntryWriter(scratch) as entries,
         Scratch(scratch, _TARGET_RANGE) as target_ranges,
         Scratch(scratch, np.int64) as sequence_starts,
         Scratch(scratch, MEMBER) as members,
@@ -137,17 +136,19 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
 
         def filter_shards(
             numbers: Iterable[int], selection: InputSelection, record_filter: RecordFilter
-        ) -> _Chunks:
+        ) -> Iterator[tuple[Array, Array]]:
+            """For each chunk of an input's records, the kept ones as slices, and their classes."""
             for number in numbers:
                 file = files[number]
                 index, labels = next(opened)
                 sequences[file.source].add(file, index, layout)
                 shard_rules = rules_for(file.shard, index, selection.options, layout)
-                for chunk in record_filter.apply(file.shard, index, shard_rules, number, labels):
+                chunks = record_filter.apply(file.shard, index, shard_rules, number, labels)
+                for chunk, kept, verdicts in chunks:
+                    _check_fits_in_slices(file, record_filter.longest)
                     if selection.split_by:
-                        members.append(chunk[0].classes // selection.classes_per_member)
-                    yield chunk
-                _check_fits_in_slices(file, record_filter.longest)
+                        members.append(chunk.classes // selection.classes_per_member)
+                    yield kept, chunk.classes[verdicts == KEPT] if len(selection.repeats) > 1 else _ONE_CLASS
                 rules[number] = shard_rules[0]
                 rules[number]["first_range"] = target_ranges.count
                 target_ranges.append(index.targets)
@@ -160,17 +161,15 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
             selection = selections[source, input_number]
             is_single_record = records_of_input[source, input_number] == 1
             record_filter = RecordFilter(selection, part, layout, is_single_record=is_single_record)
-            first_entry = entries.count
             chunks = filter_shards(shard_numbers, selection, record_filter)
-            _append_by_class(entries, chunks, len(selection.repeats), scratch)
+            first_entries = entries.add_input(chunks, len(selection.repeats))
             classes = record_filter.class_totals()
             notes[source] += null_column_notes(selection, files_of_input[source, input_number])
             notes[source] += input_notes(selection, classes)
             notes[source] += uneven_holdout_notes(selection, classes, part)
-            for name, totals in zip(selection.sources_of_classes, classes, strict=True):
-                classes_of_source[name].append((first_entry, totals))
+            for name, first, totals in zip(selection.sources_of_classes, first_entries, classes, strict=True):
+                classes_of_source[name].append((first, totals))
                 sequences[name] = sequences[source]
-                first_entry += totals.records
         sources = {
             name: _source_catalog(name, classes, sequences[name], notes.get(name, []))
             for name, classes in classes_of_source.items()
@@ -179,18 +178,6 @@ def make_catalog(corpus: Corpus, scratch: Path) -> Catalog:
         membership = Membership.of(files, groups, members.finish())
         arrays = entries.finish(), target_ranges.finish(), sequence_starts.finish()
         return Catalog(*arrays, rules, layout, sources, files, membership, unassigned)
-
-
-def _append_by_class(entries: Scratch, chunks: _Chunks, classes: int, scratch: Path) -> None:
-    """Append the kept records of one input, class after class."""
-    if classes == 1:
-        for _, kept, _ in chunks:
-            entries.append(kept)
-        return
-    with GroupedScratch(scratch, SLICE, classes) as by_class:
-        for labels, kept, verdicts in chunks:
-            by_class.append(kept, labels.classes[verdicts == KEPT])
-        entries.append(by_class.finish())
 
 
 def _check_fits_in_slices(file: IngestedFile, longest: int) -> None:

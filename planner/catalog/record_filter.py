@@ -18,6 +18,7 @@ from planfeed.formats.common.intrinsics import scale
 from planfeed.formats.common.jit import helper, inlined_helper, lean_kernel
 from planfeed.formats.shards.columns import BLOCK_RECORDS
 from planfeed.formats.shards.shard import Index, Shard
+from planfeed.planner.catalog.entries import bit_length
 from planfeed.planner.catalog.shard_rules import SPLIT, count_targets, next_sequence
 from planfeed.planner.config.schema import exact
 from planfeed.planner.drop_reasons import (
@@ -219,14 +220,6 @@ def _lacks_targets(
     return in_chosen == 0 or count_targets(target_ranges, rules, position + chosen, tokens - chosen) == 0
 
 
-@helper
-def _bit_length(number: int) -> int:
-    bits = 0
-    while number >> bits:
-        bits += 1
-    return bits
-
-
 @lean_kernel
 def _filter_chunk(
     offsets: Array,
@@ -248,10 +241,12 @@ def _filter_chunk(
     is_split = rules[0]["too_long"] == SPLIT
     classes = labels.classes
     value_hashes = labels.value_hashes
+    ends = offsets[1:]
     count = 0
     for i in range(len(verdicts)):
         record = labels.start + i
-        tokens = offsets[i + 1] - offsets[i]
+        position = offsets[i]
+        tokens = ends[i] - position
         value_hash = value_hashes[i] if len(value_hashes) else NO_VALUE
         # The rules, in the order of DROP_RULES. In a helper of their own they take twice the time.
         if tokens == 0:
@@ -265,7 +260,7 @@ def _filter_chunk(
         elif tokens == held or not _is_in_part(criteria, record, value_hash):
             verdict = HOLDOUT
         elif is_masked and _lacks_targets(
-            target_ranges, sequence_starts, rules[0], criteria, offsets[i], tokens
+            target_ranges, sequence_starts, rules[0], criteria, position, tokens
         ):
             verdict = NO_TARGETS
         else:
@@ -275,14 +270,14 @@ def _filter_chunk(
         if verdict != KEPT:
             count_drop(drops[number], verdict, tokens)
             continue
-        entry = kept[count]
+        entry = kept[np.uint64(count)]
         entry["shard"] = shard
         entry["record"] = record
         entry["start"] = criteria.held_head
         entry["end"] = tokens - criteria.held_tail
-        entry["position"] = offsets[i] + criteria.held_head
+        entry["position"] = position + criteria.held_head
         count += 1
-        total = totals[number]
+        total = totals[np.uint64(number)]
         total["records"] += 1
         total["tokens"] += tokens - held
         # Storing only a new extreme is quicker than `min` and `max`.
@@ -293,7 +288,7 @@ def _filter_chunk(
         if is_split and tokens > total["longest_to_split"]:
             total["longest_to_split"] = tokens
         if is_split and tokens > LONG_RECORD:
-            long_to_split[number, _bit_length(tokens)] += 1
+            long_to_split[number, bit_length(tokens)] += 1
         if held:
             drops[number, HOLDOUT, TOKENS] += held
     return count

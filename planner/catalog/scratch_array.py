@@ -69,11 +69,15 @@ class GroupedScratch(ExitStack):
         self._groups.append(groups)
         self._sizes += np.bincount(groups, minlength=len(self._sizes))
 
+    def first_positions(self) -> Array:
+        """Where each group starts, once the items are sorted."""
+        return np.asarray(np.cumsum(self._sizes) - self._sizes)
+
     def finish(self) -> Array:
         """Map all the items, group after group, and within a group in the order of appending."""
         items = self._items.finish()
         groups = self._groups.finish()
-        next_positions = np.cumsum(self._sizes) - self._sizes
+        next_positions = self.first_positions()
         for start in range(0, len(items), _SORTED_AT_ONCE):
             chunk = slice(start, start + _SORTED_AT_ONCE)
             in_order = items[chunk].take(np.argsort(groups[chunk], kind="stable"))

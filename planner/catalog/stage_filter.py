@@ -22,8 +22,6 @@ from planfeed.planner.ingest.ingested_file import IngestedFile, files_by_input
 from planfeed.planner.selection.chunks import check_condition, passing_in_file
 from planfeed.planner.slices import lengths
 
-_RECORDS_AT_ONCE = 1 << 16
-
 
 @dataclass(frozen=True)
 class _Passing:
@@ -68,8 +66,7 @@ def epoch_size(catalog: Catalog, name: str, stage_filter: StageFilter) -> EpochS
     epoch_records = epoch_tokens = 0
     for first, count, draws in source.inputs[["first_entry", "records", "draws"]].tolist():
         records = tokens = 0
-        for start in range(first, first + count, _RECORDS_AT_ONCE):
-            entries = catalog.entries[start : min(start + _RECORDS_AT_ONCE, first + count)]
+        for entries in catalog.entries.chunks(first, count):
             is_out = stage_filter.fails(entries) | stage_filter.excluded.covers(entries)
             kept = lengths(entries)[~is_out]
             records += len(kept)

@@ -17,6 +17,7 @@ from planfeed.formats.plan.exclusions import ENTRY, RECORD, STAGE, WHOLE_FILE, o
 from planfeed.formats.plan.manifest import StageSummary
 from planfeed.formats.shards.shard import bad_records, read_index
 from planfeed.planner.catalog.build import Catalog
+from planfeed.planner.catalog.entries import NO_ENTRIES
 from planfeed.planner.catalog.record_filter import INGEST_NOTES, KEPT, RecordFilter
 from planfeed.planner.catalog.shard_rules import DROP, ERROR, SPLIT, rules_for
 from planfeed.planner.config.run import Config, InputKey
@@ -183,15 +184,15 @@ class _ShardReplay:
             edges = [edge for part in alike for edge in part[2:]]
             yield gap, {"start": edges[0], "end": edges[-1], "reason": name, "explanation": explanation}
 
-    def _catalog(self, cataloged: Array) -> Catalog:
+    def _catalog(self) -> Catalog:
         arrays = read_only(self._index.targets), read_only(self._index.sequence_starts)
-        return Catalog(cataloged, *arrays, self._rules, self._layout, {}, [])
+        return Catalog(NO_ENTRIES, *arrays, self._rules, self._layout, {}, [])
 
     def _judged_apart(self, cataloged: Array) -> Array:
         """The slices that `too_long` keeps or drops as one: sequences, or records that have two sides."""
         if self._layout.slices_per_record > 1:
             return cataloged
-        return slices_of_records(cataloged, self._catalog(cataloged))
+        return slices_of_records(cataloged, self._catalog())
 
     def _filtered(self, records: Array) -> tuple[Array, Array, Array]:
         """The verdicts and classes of some sorted records, and the catalog entries of those that are kept."""
@@ -306,7 +307,7 @@ class _ShardReplay:
         if self._rules["too_long"] == SPLIT:  # Packing keeps every token.
             return
         whole_record_rule = TOO_LONG if self._rules["too_long"] == DROP else NO_TARGETS
-        catalog = self._catalog(cataloged)
+        catalog = self._catalog()
         shapes = [stage.shape for stage in stages] or list(map(_shape_of, self._manifest.stages))
         shortest = min(shapes, key=lambda shape: (shape.seq_len, -shape.align))
         longest = replace(

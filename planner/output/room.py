@@ -23,8 +23,6 @@ from planfeed.planner.slices import lengths
 from planfeed.planner.steps.source_stream import window_records
 from planfeed.planner.steps.stages import rows_in_first_steps, skipped_edges
 
-_RECORDS_AT_ONCE = 1 << 16
-
 
 @dataclass(frozen=True)
 class _Room:
@@ -182,8 +180,7 @@ def _least_epoch(catalog: Catalog, source: SourceCatalog, seq_len: int, excluded
     records = tokens = 0
     for _, first, count, draws in source.inputs.tolist():
         kept_records = kept_tokens = 0
-        for start in range(first, first + count, _RECORDS_AT_ONCE):
-            entries = catalog.entries[start : min(start + _RECORDS_AT_ONCE, first + count)]
+        for entries in catalog.entries.chunks(first, count):
             sizes = lengths(entries)
             rules = catalog.rules[entries["shard"]]
             is_whole = (sizes <= seq_len) | (rules["too_long"] == SPLIT)

@@ -10,23 +10,22 @@ import numpy as np
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.intrinsics import int64, lowest_bit
 from planfeed.formats.common.jit import helper, lean_kernel
-from planfeed.planner.slices import length
 
 
-def best_fit(slices: Array, sides: int, align: int, seq_len: int, row_of: Array) -> int:
-    """Write each slice's row to `row_of`, and return the number of rows. No slice may exceed `seq_len`.
+def best_fit(lengths: Array, sides: int, align: int, seq_len: int, row_of: Array) -> int:
+    """Write each slice's row to `row_of`, and return the number of rows. No length may exceed `seq_len`.
 
     If `sides` is 2, each two slices are placed as one, and have one item of `row_of`.
     """
     capacity = seq_len // align  # Sizes and room are in units of `align`.
     sizes = row_of  # The one array holds first the sizes and then the rows, to save memory.
-    by_size, top = np.zeros((2, capacity + 1), np.int64)
-    sorted_rows, below = np.empty((2, len(row_of) + 1), np.int64)
+    by_size, top = np.zeros((2, capacity + 1), row_of.dtype)
+    sorted_rows, below = np.empty((2, len(row_of) + 1), row_of.dtype)
     words = np.zeros((capacity >> 6) + 1, np.int64)
     summary = np.zeros((capacity >> 12) + 1, np.int64)
-    _count_sizes(slices, sides, align, sizes, by_size)
+    _count_sizes(lengths, sides, align, sizes, by_size)
     rows = _choose_rows(by_size, sorted_rows, top, below, words, summary)
-    _sizes_to_rows(by_size, sorted_rows, np.zeros(rows + 1, np.int64), row_of)
+    _sizes_to_rows(by_size, sorted_rows, np.zeros(rows + 1, row_of.dtype), row_of)
     return rows
 
 
@@ -36,13 +35,13 @@ def _size(tokens: int, align: int) -> int:
 
 
 @lean_kernel
-def _count_sizes(slices: Array, sides: int, align: int, sizes: Array, counts: Array) -> None:
+def _count_sizes(lengths: Array, sides: int, align: int, sizes: Array, counts: Array) -> None:
     for i in range(len(sizes)):
-        size = _size(length(slices[i * sides]), align)
+        size = _size(int64(lengths[np.uint64(i * sides)]), align)
         if sides == 2:
-            size += _size(length(slices[2 * i + 1]), align)
+            size += _size(int64(lengths[2 * i + 1]), align)
         sizes[i] = size
-        counts[size] += 1
+        counts[sizes[i]] += 1
 
 
 @lean_kernel
@@ -59,7 +58,7 @@ def _choose_rows(
     rows = 0
     placed = 0
     for size in range(capacity, 0, -1):
-        end = placed + by_size[size]
+        end = placed + int64(by_size[size])
         by_size[size] = placed
         while placed < end:
             room = _next_set_bit(words, summary, size)
@@ -68,7 +67,7 @@ def _choose_rows(
                 row = rows
                 room = capacity
             else:  # Pop a row, and clear the bits of a stack that is left empty.
-                row = top[room]
+                row = int64(top[room])
                 top[room] = below[row]
                 words[room >> 6] ^= int64(top[room] == 0) << (room & 63)
                 summary[room >> 12] ^= int64(words[room >> 6] == 0) << (room >> 6 & 63)

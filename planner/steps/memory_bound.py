@@ -1,6 +1,7 @@
 """A bound on the planner's buffers, worked out before they are needed."""
 
 from planfeed.planner.catalog.build import Catalog
+from planfeed.planner.catalog.entries import WAITING_BYTES
 from planfeed.planner.config.limits import require_memory
 from planfeed.planner.config.run import Config
 from planfeed.planner.steps.balance import bands
@@ -12,7 +13,7 @@ from planfeed.planner.steps.source_stream import rows_ever_grow, window_records
 _QUEUED = 32  # in a stream's queue, even with a row to itself
 _REDRAWN = 24  # in the open window of a source that a stage's `where` filters, kept to look at it again
 _TOO_LONG = 24  # that the open window dropped for its length, kept for when rows grow
-_PACKING = 200  # in all the arrays of the one window that is being packed
+_PACKING = 160  # in all the arrays of the one window that is being packed
 # In the mixer's chunk as it doubles, is balanced and is finalized; and in each earlier chunk that waits.
 _OUTPUT = 120 + 48 * CHUNKS_BEHIND
 _PER_CELL = 8 * 3  # of `batch_columns`: as it is looked up, and then as it is finalized and written
@@ -59,6 +60,8 @@ def check_planning_memory(config: Config, catalog: Catalog) -> int:
         + _PER_SHARD * len(catalog.shards)
         + _PER_SOURCE * len(catalog.sources)
     )
+    # The catalog is written before any of that is needed, and meanwhile holds a block for each class.
+    bound = max(bound, WAITING_BYTES * sum(len(source.inputs) for source in catalog.sources.values()))
     remedy = "lower `pack_window` or `global_batch_size` (which changes the steps)"
     require_memory(config.limits, bound, "Packing and mixing", remedy)
     return bound

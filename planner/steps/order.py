@@ -14,8 +14,9 @@ import numpy as np
 
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import fold
-from planfeed.formats.common.intrinsics import int64, prefetch, scale
+from planfeed.formats.common.intrinsics import int64, scale
 from planfeed.formats.common.jit import helper, lean_kernel
+from planfeed.planner.catalog.entries import Entries, prefetch_entry, prefetch_header, read_entry
 from planfeed.planner.config.run import WindowShuffle
 from planfeed.planner.drop_reasons import NOT_DRAWN, count_drop
 from planfeed.planner.slices import SLICE, length
@@ -24,7 +25,7 @@ RUNS_PER_WINDOW = 32  # A shuffle window is made of so many runs of consecutive 
 _ROUNDS = 6  # of the Feistel network. It is even, since each round swaps the halves.
 _SMALLEST_SIDE = 8  # Tiny squares mix badly.
 _POSITIONS_AT_ONCE = 256
-_ENTRY_BYTES = SLICE.itemsize
+_LOADS_AHEAD = 16  # entries that are on their way from memory while one is read
 _HALF_BITS = np.uint64(32)
 _LOW_HALF = np.uint64(2**32 - 1)
 
@@ -57,7 +58,9 @@ def shuffle_code(shuffle: bool | WindowShuffle) -> int:
     return _GLOBAL if shuffle else _IN_ORDER
 
 
-def draw(entries: Array, inputs: Array, order: EpochOrder, position: int, count: int, drops: Array) -> Drawn:
+def draw(
+    entries: Entries, inputs: Array, order: EpochOrder, position: int, count: int, drops: Array
+) -> Drawn:
     """Draw `count` records from `position` on, or as many as the epoch has left.
 
     Records that the epoch's sample leaves out are passed over, and counted in `drops`.
@@ -70,7 +73,7 @@ def draw(entries: Array, inputs: Array, order: EpochOrder, position: int, count:
 
 @lean_kernel
 def _draw(
-    entries: Array,
+    entries: Entries,
     inputs: Array,
     order: EpochOrder,
     position: int,
@@ -92,24 +95,28 @@ def _draw(
         else:
             for i in range(count):
                 found[i] = _slot_in_windows(position + i, order.slots, order.shuffle, key)
-        _slots_to_entries(found, count, inputs, key, entries.ctypes.data)
-        for i in range(count):
+        _slots_to_entries(found, count, inputs, key, entries)
+        for i in range(-_LOADS_AHEAD, count):
+            if i + _LOADS_AHEAD < count:
+                prefetch_entry(entries, max(found[i + _LOADS_AHEAD], ~found[i + _LOADS_AHEAD]))
+            if i < 0:
+                continue
+            record = out[drawn]
+            read_entry(entries, max(found[i], ~found[i]), record)
+            tokens += length(record)
             if found[i] >= 0:
-                out[drawn] = entries[found[i]]
-                tokens += length(entries[found[i]])
                 drawn += 1
             else:
-                count_drop(drops, NOT_DRAWN, length(entries[~found[i]]))
-                tokens += length(entries[~found[i]])
+                count_drop(drops, NOT_DRAWN, length(record))
         position += count
     return drawn, position, tokens
 
 
 @helper
-def _slots_to_entries(slots: Array, count: int, inputs: Array, key: int, entries_address: int) -> None:
+def _slots_to_entries(slots: Array, count: int, inputs: Array, key: int, entries: Entries) -> None:
     """Replace each slot by the index of its catalog entry, or by `~index` if this epoch does not draw it.
 
-    The entries lie anywhere in memory, so their loads are started here, where they can overlap.
+    The entries' headers lie anywhere in memory, so their loads are started here, where they can overlap.
     """
     for i in range(count):
         number = _input_of(slots[i], inputs)
@@ -120,8 +127,7 @@ def _slots_to_entries(slots: Array, count: int, inputs: Array, key: int, entries
             draws_left -= record - record % records
             record %= records
         slots[i] = inputs[number]["first_entry"] + record
-        prefetch(entries_address + slots[i] * _ENTRY_BYTES)
-        prefetch(entries_address + (slots[i] + 1) * _ENTRY_BYTES - 1)
+        prefetch_header(entries, slots[i])
         if draws_left < records and _permute(record, records, fold(fold(key, _SAMPLE), number)) >= draws_left:
             slots[i] = ~slots[i]
 

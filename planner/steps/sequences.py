@@ -9,6 +9,7 @@ import numpy as np
 from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.jit import lean_kernel
 from planfeed.planner.catalog.build import Catalog
+from planfeed.planner.catalog.entries import Entries, read_entry
 from planfeed.planner.catalog.shard_rules import count_targets, next_range, next_sequence, sequence_end
 from planfeed.planner.slices import SLICE, length
 
@@ -106,21 +107,24 @@ def _count_range_edges(slices: Array, rules: Array, target_ranges: Array) -> tup
 
 
 @lean_kernel
-def _find_entries(slices: Array, entries: Array, inputs: Array) -> None:
+def _find_entries(slices: Array, entries: Entries, inputs: Array) -> None:
     """Replace each slice by its record's catalog entry. An input's entries are sorted by shard and record."""
     for i in range(len(slices)):
-        wanted = slices[i]["shard"], slices[i]["record"]
+        entry = slices[i]
+        wanted = entry["shard"], entry["record"]
         for number in range(len(inputs)):
             low = inputs[number]["first_entry"]
-            high = low + inputs[number]["records"] - 1
+            high = low + inputs[number]["records"]
             while low < high:
                 middle = (low + high) >> 1
-                if (entries[middle]["shard"], entries[middle]["record"]) < wanted:
+                read_entry(entries, middle, entry)
+                if (entry["shard"], entry["record"]) == wanted:
+                    break
+                if (entry["shard"], entry["record"]) < wanted:
                     low = middle + 1
                 else:
                     high = middle
-            if (entries[low]["shard"], entries[low]["record"]) == wanted:
-                slices[i] = entries[low]
+            if low < high:
                 break
 
 

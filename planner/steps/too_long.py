@@ -124,6 +124,19 @@ def _greatest_cap(shorter: int, fit: _Fit) -> int:
     return fit.seq_len
 
 
+@helper
+def _leading_as_they_are(slices: Array, fit: _Fit, rules: Array) -> tuple[int, int]:
+    """How many slices come before the first that may need a change, and their tokens. It is often all."""
+    if fit.sides > 1:
+        return 0, 0
+    tokens = 0
+    for i in range(len(slices)):
+        if length(slices[i]) > fit.seq_len and rules[slices[i]["shard"]]["too_long"] != SPLIT:
+            return i, tokens
+        tokens += length(slices[i])
+    return len(slices), tokens
+
+
 @lean_kernel
 def _apply(
     slices: Array, fit: _Fit, rules: Array, target_ranges: Array, drops: Array, dropped: Array
@@ -134,9 +147,8 @@ def _apply(
     first, the positions that they need, and True. The slices that are not kept are written to `dropped`.
     """
     sides = fit.sides
-    kept_slices = 0
-    kept_tokens = 0
-    for i in range(0, len(slices), sides):
+    kept_slices, kept_tokens = _leading_as_they_are(slices, fit, rules)
+    for i in range(kept_slices, len(slices), sides):
         first, last = slices[i], slices[i + sides - 1]
         tokens = length(first) + (sides - 1) * length(last)
         needed = _positions_needed(length(first), length(last), fit)
