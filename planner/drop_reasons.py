@@ -21,7 +21,7 @@ class Phase(Enum):
     INGEST = auto()  # ingest/, which leaves an empty record in the shard's index
     CATALOG = auto()  # catalog/record_filter.py
     DRAW = auto()  # steps/order.py
-    EXCLUDE = auto()  # steps/source_stream.py
+    EXCLUDE = auto()  # steps/windows.py
     PACK = auto()  # steps/pack.py
     SKIP = auto()  # steps/skip.py
 

@@ -20,8 +20,8 @@ from planfeed.planner.config.groups import mixed_sources
 from planfeed.planner.config.run import Config, Stage
 from planfeed.planner.corpus.exclude import Excluded, excluded_by_source
 from planfeed.planner.slices import lengths
-from planfeed.planner.steps.source_stream import window_records
 from planfeed.planner.steps.stages import rows_in_first_steps, skipped_edges
+from planfeed.planner.steps.windows import window_records
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from planfeed.planner.config.run import Config
 from planfeed.planner.steps.balance import bands
 from planfeed.planner.steps.mix import ROWS_AT_ONCE, SLICES_AT_ONCE
 from planfeed.planner.steps.run import CHUNKS_BEHIND
-from planfeed.planner.steps.source_stream import rows_ever_grow, window_records
+from planfeed.planner.steps.windows import rows_ever_grow, window_records
 
 # Bytes for each slice.
 _QUEUED = 32  # in a stream's queue, even with a row to itself

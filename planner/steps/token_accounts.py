@@ -22,7 +22,8 @@ from planfeed.planner.drop_reasons import (
     rules_of,
 )
 from planfeed.planner.slices import lengths
-from planfeed.planner.steps.source_stream import Cursor, SourceStream
+from planfeed.planner.steps.source_stream import SourceStream
+from planfeed.planner.steps.windows import Cursor
 
 _NOTED_CUT_SHARE = 0.01  # of a stage's tokens
 _UNASKED = [number for number, rule in enumerate(DROP_RULES) if rule.is_unasked]
