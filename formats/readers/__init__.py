@@ -4,6 +4,7 @@ Start with base.py, which says what a reader is given and returns, and then json
 
     jsonl, json_array, csv_tsv, text, mds, zstf   formats whose records are read one by one
     record_codec                                  what those share: batching, dotted paths, bad records
+    json_text                                     a column of text from JSON Lines, by a kernel
     columnar/                                     Parquet and Arrow
     tokens/                                       files of token ids, which training maps in place
     compression, archives                         a file as decompressed bytes

@@ -1,10 +1,12 @@
 """JSON Lines: one object a line, or one list of messages. Blank lines are not records."""
 
 import codecs
+import dataclasses
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -16,9 +18,10 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.intrinsics import int64
 from planfeed.formats.common.jit import kernel
 from planfeed.formats.errors import RecordError, brief
-from planfeed.formats.readers.base import Column, DataFile
-from planfeed.formats.readers.record_codec import Codec, RawRecord, codec_format, not_utf8
-from planfeed.formats.readers.text_stream import numbered_lines, utf8_chunks
+from planfeed.formats.readers.base import RECORD_OVERHEAD, Chunk, Column, DataFile, Records, Wanted
+from planfeed.formats.readers.json_text import text_at
+from planfeed.formats.readers.record_codec import Codec, RawRecord, codec_format, decode_batch, not_utf8
+from planfeed.formats.readers.text_stream import Lines, blocks_of_lines, joined, utf8_chunks
 
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _MESSAGE_KEYS = ({"role", "content"}, {"from", "value"})  # OpenAI's and ShareGPT's
@@ -37,11 +40,36 @@ class JsonSyntaxError(RecordError):
 
 
 def json_lines(file: DataFile, chunks: Iterator[bytes]) -> Iterator[RawRecord]:
-    return (
-        (line, len(line), number)
-        for number, line in numbered_lines(file, chunks)
-        if line and not line.isspace()
-    )
+    return itertools.chain.from_iterable(map(_raw_records, _without_blanks(file, chunks)))
+
+
+def _raw_records(lines: Lines) -> Iterator[RawRecord]:
+    return ((line, len(line), number) for number, line in lines)
+
+
+def _without_blanks(file: DataFile, chunks: Iterator[bytes]) -> Iterator[Lines]:
+    for lines in blocks_of_lines(file, chunks):
+        is_record = lines.ends > lines.starts
+        may_be_blank = is_record & (np.frombuffer(lines.data, np.uint8)[lines.starts] <= _SPACE)
+        is_record[may_be_blank] = [not line.isspace() for _, line in lines[may_be_blank]]
+        yield lines[is_record]
+
+
+def _read(file: DataFile, wanted: Wanted) -> Iterator[Chunk]:
+    """Cut the lines into chunks, with no Python for each line."""
+    for lines in _without_blanks(file, joined(utf8_chunks(file), file.chunk_bytes)):
+        sizes = np.append(0, np.cumsum(lines.ends - lines.starts + RECORD_OVERHEAD))
+        count = max(1, round(sizes[-1] / file.chunk_bytes))
+        firsts = np.searchsorted(sizes, np.arange(count + 1) * sizes[-1] // count)
+        for first, end in itertools.pairwise(np.unique(firsts)):
+            yield Chunk(partial(_decode, lines[first:end], wanted), int(sizes[end] - sizes[first]))
+
+
+def _decode(lines: Lines, wanted: Wanted) -> Records:
+    names = list(wanted)
+    if list(wanted.values()) == ["text"] and (texts := text_at(lines, names[0])) is not None:
+        return Records(len(lines), {names[0]: texts}, lines=lines.numbers.tolist())
+    return decode_batch(list(_raw_records(lines)), CODEC, wanted)
 
 
 def parse_json(data: bytes | msgspec.Raw) -> Any:
@@ -182,8 +210,9 @@ def _parse_integer_lists(text: Array, numbers: Array, ends: Array) -> bool:
 
 
 CODEC = Codec(_open_line, lambda value, _: parse_json(value), inner_object, _integer_lists, text_columns)
-FORMAT = codec_format(
+_BY_RECORD = codec_format(
     lambda file: (json_lines(file, utf8_chunks(file)), CODEC),
     suffixes=(".jsonl", ".ndjson"),
     options=("encoding",),
 )
+FORMAT = dataclasses.replace(_BY_RECORD, read=_read)

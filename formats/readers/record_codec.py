@@ -99,13 +99,13 @@ def _chunks(
         batch.append(each)
         size += each[1] + RECORD_OVERHEAD
         if size >= enough:
-            yield Chunk(partial(_decode, batch, codec, wanted), size)
+            yield Chunk(partial(decode_batch, batch, codec, wanted), size)
             batch, size = [], 0
     if batch:
-        yield Chunk(partial(_decode, batch, codec, wanted), size)
+        yield Chunk(partial(decode_batch, batch, codec, wanted), size)
 
 
-def _decode(batch: list[RawRecord], codec: Codec, wanted: Wanted) -> Records:
+def decode_batch(batch: list[RawRecord], codec: Codec, wanted: Wanted) -> Records:
     """The wanted columns of a batch. Stored columns are decoded apart, so that they change no shard."""
     records = [record for record, _, _ in batch]
     lines = [line for _, _, line in batch if line is not None] or None

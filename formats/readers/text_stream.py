@@ -3,7 +3,11 @@
 import codecs
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+import numpy as np
+
+from planfeed.formats.common.arrays import Array
 from planfeed.formats.readers.archives import refuse_archive
 from planfeed.formats.readers.base import DataFile
 from planfeed.formats.readers.charsets import in_utf8
@@ -23,27 +27,68 @@ def utf8_chunks(file: DataFile) -> Iterator[bytes]:
     return chunks
 
 
+@dataclass(frozen=True)
+class Lines:
+    """Some whole lines of a text file. Each is `data[start:end]`, and has an LF after it."""
+
+    data: bytes
+    starts: Array
+    ends: Array
+    numbers: Array  # in the file, from 1
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, which: slice | Array) -> "Lines":
+        return Lines(self.data, self.starts[which], self.ends[which], self.numbers[which])
+
+    def __iter__(self) -> Iterator[tuple[int, bytes]]:
+        """Each line's number, and the line."""
+        for number, start, end in zip(self.numbers.data, self.starts.data, self.ends.data, strict=True):
+            yield number, self.data[start:end]
+
+
 def numbered_lines(file: DataFile, chunks: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
     """Each line's number, from 1, and the line without its LF."""
+    return itertools.chain.from_iterable(blocks_of_lines(file, chunks))
+
+
+def blocks_of_lines(file: DataFile, chunks: Iterator[bytes]) -> Iterator[Lines]:
+    """The lines that end in each chunk."""
     pending: list[bytes] = []  # the start of a line that continues in the next chunk
     pending_bytes = 0
     number = 1
     for chunk in itertools.chain(chunks, [b"\n"]):
-        start = 0
-        while (end := chunk.find(b"\n", start)) >= 0:  # faster than `split`, which tests a byte at a time
-            line = chunk[start:end]
-            start = end + 1
-            if pending:
-                line = b"".join([*pending, line])
-                pending = []
-                pending_bytes = 0
-            if len(line) > file.max_record_bytes:
-                raise file.too_large(f"line {number}", "max_record_bytes")
-            yield number, line
-            number += 1
-        pending.append(chunk[start:])
-        pending_bytes += len(chunk) - start
+        ends = np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord("\n"))
+        pending.append(chunk)
+        if len(ends):
+            data = b"".join(pending)
+            pending = [chunk[ends[-1] + 1 :]]
+            ends += pending_bytes
+            pending_bytes = len(pending[0])
+            lines = Lines(data, np.append(0, ends[:-1] + 1), ends, np.arange(number, number + len(ends)))
+            if len(too_long := np.flatnonzero(ends - lines.starts > file.max_record_bytes)):
+                yield lines[: too_long[0]]
+                raise file.too_large(f"line {number + too_long[0]}", "max_record_bytes")
+            yield lines
+            number += len(lines)
+            del data, lines  # A large record's memory is released before the next is read.
+        else:
+            pending_bytes += len(chunk)
         file.admit(pending_bytes, f"line {number}")
+
+
+def joined(chunks: Iterator[bytes], size: int) -> Iterator[bytes]:
+    """The same bytes, in chunks of at least `size` but for the last. zstd's own are small."""
+    while True:
+        some = []
+        missing = size
+        while missing > 0 and (chunk := next(chunks, None)) is not None:
+            some.append(chunk)
+            missing -= len(chunk)
+        if not some:
+            return
+        yield b"".join(some)
 
 
 def read_whole(file: DataFile, what: str) -> bytearray:
