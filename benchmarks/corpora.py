@@ -1,8 +1,9 @@
-"""The synthetic corpora that the benchmarks share, written once as Megatron files."""
+"""The corpora that the benchmarks share. The synthetic ones are written once as Megatron files."""
 
 import json
 import os
 import struct
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -98,6 +99,18 @@ def corpus_wikipedia():
         return rng.permutation(np.repeat(np.arange(1, len(counts) + 1, dtype=np.int32), counts))
 
     return corpus("wikipedia", sum(counts), sparse=True, make_lengths=lengths)
+
+
+@cache
+def corpus_r(count):
+    """Real text: distinct documents of up to 4,000 characters, cut from the peers' Python files."""
+    documents = {}
+    for path in sorted((ROOT / ".venv-peers" / "lib").rglob("*.py")):
+        text = path.read_bytes().decode(errors="replace")
+        documents |= dict.fromkeys(text[at : at + 4000] for at in range(0, len(text), 4000))
+        if len(documents) >= count:
+            break
+    return list(documents)[:count]
 
 
 def plan_config(prefix, **keys):

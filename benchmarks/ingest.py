@@ -1,13 +1,12 @@
 """Ingest: its speed beside the libraries under it, and its peak memory beside its bound as a file grows.
 
-Parts: parquet, text-1.x, text-0.x, memory.
+Parts: parquet, text-fast, text-1.x, text-0.x, memory.
 """
 
 import gzip
-import itertools
+import importlib.metadata
 import json
 import os
-import random
 import shutil
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import corpora
@@ -27,7 +27,9 @@ from measure import in_own_process, medians, print_table, private_mib, read_into
 FOLDER = corpora.FOLDER / "ingest"
 TOKENIZER = "openai-community/gpt2"
 CORES, ROUNDS = len(os.sched_getaffinity(0)), 3
-SMALL, LARGE = 30_000, 300_000  # records
+TOKEN_RECORDS, DOCUMENTS = 300_000, 60_000  # in a large file
+FEW = 100  # records, which are enough to load all that their ingest needs
+THINNED = 32  # tokenizers 0.x is so slow that it gets only one document of this many.
 
 
 def token_table(records):
@@ -39,12 +41,9 @@ def token_table(records):
 
 
 def texts(records):
-    """Made-up words with Zipf's frequencies, in documents of about 1,500 bytes."""
-    rng = random.Random(0)
-    words = ["".join(rng.choices("etaoinshrdlucmfw", k=rng.randint(2, 8))) for _ in range(20_000)]
-    weights = list(itertools.accumulate(1 / rank for rank in range(1, len(words) + 1)))
-    lines = [" ".join(rng.choices(words, cum_weights=weights, k=12)) + "." for _ in range(50_000)]
-    return [" ".join(rng.choices(lines, k=rng.randint(2, 38))) for _ in range(records)]
+    """That many documents of corpus R, evenly spaced."""
+    documents = corpora.corpus_r(DOCUMENTS)
+    return documents[:: len(documents) // records][:records]
 
 
 def write_jsonl(file, records):
@@ -77,7 +76,7 @@ def ingest(path, tokenizer, progress):
     shutil.rmtree(FOLDER / "store", ignore_errors=True)
     config = {"seq_len": 4096, "global_batch_size": 1, "stages": {"steps": 1}, "tokenizer": tokenizer}
     config["store"] = str(FOLDER / "store")
-    build_plan(config | {"sources": {"a": data_file(Path(path).name.partition("-")[2], 20)}}, None)
+    build_plan(config | {"sources": {"a": data_file(Path(path).name.partition("-")[2], FEW)}}, None)
     made = build_plan(config | {"sources": {"a": path}}, None, progress=progress)
     shutil.rmtree(FOLDER / "store")
     return made
@@ -101,6 +100,16 @@ def planfeed(path):
     )
     end = next(at for phase, at in reversed(events) if phase == "ingest")
     return figures(made.sources["a"].tokens_in, end - events[0][1])
+
+
+def without_the_extra(path):
+    sys.modules["gigatoken"] = None
+    return planfeed(thinned_for_0x(path))
+
+
+def thinned_for_0x(path):
+    is_slow = path.endswith(".jsonl") and importlib.metadata.version("tokenizers").startswith("0.")
+    return str(data_file("text.jsonl", DOCUMENTS // THINNED)) if is_slow else path
 
 
 def timed(count_tokens, batches, *, on_threads):
@@ -137,13 +146,30 @@ def bare_tokenizer(path, *, on_threads):
     else:
         os.environ["TOKENIZERS_PARALLELISM"] = str(not on_threads).lower()
         encode, ids_of = tokenizer.encode_batch_fast, lambda each: each.ids
-    with open(path, "rb") as file:
-        given = [msgspec.json.decode(line)["text"] for line in file]
     return timed(
         lambda batch: sum(len(ids_of(each)) for each in encode(batch, add_special_tokens=False)),
-        [given[at : at + 1000] for at in range(0, len(given), 1000)],
+        batches_of_texts(thinned_for_0x(path), 250),
         on_threads=on_threads,
     )
+
+
+def bare_gigatoken(path, *, parallel):
+    """From texts in memory to one array of their ids, which is thrown away."""
+    import gigatoken
+    from huggingface_hub import hf_hub_download
+
+    tokenizer = gigatoken.Tokenizer(hf_hub_download(TOKENIZER, "tokenizer.json"))
+    encode = partial(tokenizer.encode_batch, parallel=parallel)
+    encode(["This imports what it needs."])
+    return timed(
+        lambda batch: len(encode(batch).layout.content), batches_of_texts(path, 2000), on_threads=False
+    )
+
+
+def batches_of_texts(path, size):
+    with open(path, "rb") as file:
+        given = [msgspec.json.decode(line)["text"] for line in file]
+    return [given[at : at + size] for at in range(0, len(given), size)]
 
 
 def memory_of(path):
@@ -169,34 +195,46 @@ JOBS = {
     "pyarrow, row groups on threads": row_groups_on_threads,
     "tokenizers, its own threads": partial(bare_tokenizer, on_threads=False),
     "tokenizers, batches on threads": partial(bare_tokenizer, on_threads=True),
-    "planfeed": planfeed,
+    "gigatoken, its own threads": partial(bare_gigatoken, parallel=True),
+    "gigatoken, one thread": partial(bare_gigatoken, parallel=False),
+    "planfeed": without_the_extra,
+    "planfeed with `fast`": planfeed,
     "memory": memory_of,
 }
-# The work, its file and records, its peer, and the Makefile's environment that has the right release.
+PARQUET, TEXT = ("tokens.parquet", TOKEN_RECORDS), ("text.jsonl", DOCUMENTS)
+# The work, its file, planfeed's job, its peers, and the Makefile's environment that has the right releases.
 SPEEDS = {
-    "parquet": ("token Parquet", "tokens.parquet", LARGE, "pyarrow", ".venv"),
-    "text-1.x": ("text", "text.jsonl", LARGE, "tokenizers", ".venv"),
-    "text-0.x": ("text", "text.jsonl", SMALL // 3, "tokenizers", ".venv-peers"),
+    "parquet": ("token Parquet", PARQUET, "planfeed", ["pyarrow"], ".venv"),
+    "text-fast": ("R", TEXT, "planfeed with `fast`", ["tokenizers", "gigatoken"], ".venv-peers"),
+    "text-1.x": ("R", TEXT, "planfeed", ["tokenizers"], ".venv"),
+    "text-0.x": ("R", TEXT, "planfeed", ["tokenizers"], ".venv-peers"),
 }
 
 
-def speed_rows(work, name, records, library, environment):
-    python, path = corpora.ROOT / environment / "bin" / "python", data_file(name, records)
-    ask = f"import importlib.metadata as m; print(m.version({library!r}))"
-    version = subprocess.check_output([python, "-c", ask], text=True).strip()
-    peers = [job for job in JOBS if job.startswith(library)]
+def speed_rows(work, file, ours, libraries, environment):
+    python, path = corpora.ROOT / environment / "bin" / "python", data_file(*file)
+    jobs = {library: [job for job in JOBS if job.startswith(library)] for library in libraries}
     prepare = partial(read_into_page_cache, path)
-    runs = medians(__file__, [*peers, "planfeed"], ROUNDS, path, prepare=prepare, python=python)
-    best = max(runs[peer]["rate"] for peer in peers)
-    for job, run in runs.items():
-        way = job.replace(library, f"{library} {version}")
-        yield [work, way, f"{run['rate']:.1f}", f"{run['rate'] / best:.2f}", f"{run['cpu']:.1f}"]
+    runs = medians(__file__, [*chain(*jobs.values()), ours], ROUNDS, path, prepare=prepare, python=python)
+
+    def row(way, run, *ratios):
+        return [work, way, f"{run['rate']:.1f}", f"{run['cpu']:.1f}", *ratios]
+
+    by_clock, by_cpu = [], []
+    for library, peers in jobs.items():
+        ask = f"import importlib.metadata as m; print(m.version({library!r}))"
+        version = subprocess.check_output([python, "-c", ask], text=True).strip()
+        yield from (row(job.replace(library, f"{library} {version}"), runs[job], "", "") for job in peers)
+        by_clock.append(runs[ours]["rate"] / max(runs[job]["rate"] for job in peers))
+        by_cpu.append(min(runs[job]["cpu"] for job in peers) / runs[ours]["cpu"])
+    yield row(ours, runs[ours], *("; ".join(f"{ratio:.2f}" for ratio in each) for each in (by_clock, by_cpu)))
 
 
 def memory():
     rows = []
     for name in WRITERS:
-        paths = [data_file(name, records) for records in (SMALL, LARGE)]
+        large = TOKEN_RECORDS if name.startswith("tokens") else DOCUMENTS
+        paths = [data_file(name, records) for records in (large // 10, large)]
         runs = [in_own_process(__file__, "memory", path) for path in paths]
         assert all(run["peak"] < run["bound"] for run in runs), (name, runs)
         sizes = [path.stat().st_size / 2**20 for path in paths]
@@ -208,7 +246,8 @@ def memory():
 
 def main(parts):
     if rows := [row for part in parts if part in SPEEDS for row in speed_rows(*SPEEDS[part])]:
-        header = ["work", f"median of {ROUNDS}", "million tokens/s", "x the faster peer", "CPU ns a token"]
+        header = ["work", f"median of {ROUNDS}", "million tokens/s", "CPU ns a token"]
+        header += ["x each library's faster way", "the same, by CPU time"]
         print_table("Ingest", header, rows)
     if "memory" in parts:
         memory()
