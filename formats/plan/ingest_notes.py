@@ -11,6 +11,7 @@ UNREADABLE_VALUES = "unreadable_values_of_a_column_taken_as_null"
 # From tokenizing documents.
 SPECIAL_AS_TEXT = "documents_that_spell_a_special_token"
 DOUBLED_ENDS = "documents_that_spell_the_bos_or_eos_that_is_added"
+TOKENIZED_AGAIN = "files_tokenized_again_as_gigatoken_gave_other_ids"
 
 # From rendering conversations.
 IGNORED_LOSS_FLAGS = "messages_whose_loss_flag_is_ignored"
@@ -46,7 +47,9 @@ CACHED_REVISION = "cached_revision_used_as_the_hub_was_not_reached"  # It needs 
 # From keeping what an older planfeed gave to a run in flight, although this one would give something else.
 KEPT_SHARD = "files_that_keep_an_older_shard"
 KEPT_FILE = "files_that_older_rules_chose"
-KEPT_NOTES = (KEPT_SHARD, KEPT_FILE)
+
+# The notes that tell of one run of ingest, and not of the data. No shard stores them.
+RUN_NOTES = (KEPT_SHARD, KEPT_FILE, TOKENIZED_AGAIN)
 
 _HOW_TO_TAKE = (
     "To take them, list the input again as a new source, for a new stage. For a new run, delete any lock and "
@@ -57,6 +60,10 @@ _REMEDIES = {
     UNREADABLE_VALUES: "Without `on_error: skip`, the error names the first",
     SPECIAL_AS_TEXT: "It stays plain text. If the token is meant, set `special_tokens: true`",
     DOUBLED_ENDS: "They have it twice. Set `bos` or `eos` to false, or list its id in `strip_tokens`",
+    TOKENIZED_AGAIN: (
+        "They have the ids of tokenizers. Files that gigatoken finished were compared only by a sample. To "
+        "be sure of those, uninstall gigatoken and ingest into a new store"
+    ),
     IGNORED_LOSS_FLAGS: "A flag can only turn a response's loss on or off. For prompts, set `target_prompts`",
     LOST_REASONING: "The chat template drops it from past turns. To train on it, set `split_turns: true`",
     UNWRITTEN_PROMPT: (

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan.ingest_notes import KEPT_NOTES, remedy_suffix
+from planfeed.formats.plan.ingest_notes import RUN_NOTES, remedy_suffix
 from planfeed.formats.readers import FORMATS
 from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.lock_file import (
@@ -107,7 +107,7 @@ def write_lock(
         )
         inputs.append(locked)
     save_lock(path, Lock(FORMAT_VERSION, asked_of_config(asked, base), tokenizer, inputs))
-    return Ingested(str(path), _totals(ingested_files), [*notes, *_notes_on_kept(ingested_files)])
+    return Ingested(str(path), _totals(ingested_files), [*notes, *_notes_on_run(ingested_files)])
 
 
 def _locked_file(file: IngestedFile, base: Path, top: Path | None) -> LockedFile:
@@ -152,9 +152,9 @@ def _totals(files: Sequence[IngestedFile]) -> dict[str, Totals]:
     }
 
 
-def _notes_on_kept(files: Sequence[IngestedFile]) -> list[str]:
-    kept = Counter((file.source, note) for file in files for note in KEPT_NOTES if note in file.shard.notes)
+def _notes_on_run(files: Sequence[IngestedFile]) -> list[str]:
+    counts = Counter((file.source, note) for file in files for note in RUN_NOTES if note in file.shard.notes)
     return [
         f"{source}: ingest noted {count:,} {note.replace('_', ' ')}{remedy_suffix(note)}"
-        for (source, note), count in kept.items()
+        for (source, note), count in counts.items()
     ]

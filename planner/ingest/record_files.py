@@ -30,6 +30,7 @@ from planfeed.planner.ingest.recognition import Form
 from planfeed.planner.ingest.resources import Resources
 from planfeed.planner.ingest.shard_keys import EarlierShards
 from planfeed.planner.ingest.versions import raised_versions
+from planfeed.planner.tokenizer.fast import FileEncoder
 from planfeed.planner.tokenizer.long_texts import TextTooLongError
 
 ALL_COLUMNS: Wanted = {WHOLE_RECORD: "value"}
@@ -127,11 +128,13 @@ def copy_records(
 
     Those of the `stored` columns that the store lacks are taken from the same reading.
     """
+    tokenizer = job.resources.tokenizer
+    fast = FileEncoder(tokenizer.fast) if tokenizer and tokenizer.fast else None
 
     def encode_chunk(chunk: Chunk) -> tuple[Encoded | Projected, Records]:
         records, stored_values = split_off_stored(chunk.decode())
         try:
-            return encode_records(records, recipe, job.resources, job.file.settings), stored_values
+            return encode_records(records, recipe, job.resources, job.file.settings, fast), stored_values
         except TextTooLongError as error:
             raise PlanfeedError(f"{job.file.path}: {error}") from error
 
@@ -145,10 +148,12 @@ def copy_records(
             if stored:
                 stored.add(stored_values)
             del encoded, stored_values  # A large record's memory is released before the next is read.
+        if fast:
+            fast.check_trust()
 
 
 def encode_records(
-    records: Records, recipe: Recipe, resources: Resources, settings: Input
+    records: Records, recipe: Recipe, resources: Resources, settings: Input, fast: FileEncoder | None = None
 ) -> Encoded | Projected:
     left_out: list[int] = []
     if preprocess := resources.preprocess(settings):
@@ -165,7 +170,7 @@ def encode_records(
             records, recipe, chat_tokenizer, resources.template(settings) if recipe.messages else None
         )
     else:
-        encoded = encode(records, recipe, resources)
+        encoded = encode(records, recipe, resources, fast)
     for position in left_out:  # These were encoded as bad records, to be empty, but are not reported.
         del encoded.faults[position]
     notes = {**encoded.notes, "records_that_preprocess_leaves_out": len(left_out)}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from planfeed.formats.common.stopping import raise_if_stopped
 from planfeed.formats.errors import PlanfeedError
-from planfeed.formats.plan.ingest_notes import KEPT_SHARD
+from planfeed.formats.plan.ingest_notes import KEPT_SHARD, TOKENIZED_AGAIN
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import DataFile, TokenFormat
 from planfeed.formats.shards.shard import bad_records
@@ -34,6 +34,7 @@ from planfeed.planner.ingest.resources import Resources
 from planfeed.planner.ingest.shard_keys import EarlierShards, find_or_make_shard
 from planfeed.planner.ingest.token_files import spec_of_token_file
 from planfeed.planner.ingest.workers import Workers
+from planfeed.planner.tokenizer.fast import IdsDifferError
 from planfeed.planner.tokenizer.load import one_thread_a_call
 
 # Called with the name of a phase, how much of it is done, and its size if that is known.
@@ -128,7 +129,11 @@ def _ingest_file(job: FileJob, attributes: Attributes | None, earlier: EarlierSh
     else:
         data_columns = columns_of_data_file(job, job.record_file_origin(), attributes)
         spec = spec_of_record_file(job, reader, data_columns, earlier)
-    key, shard, is_kept = find_or_make_shard(job, spec, earlier)
+    try:
+        key, shard, is_kept = find_or_make_shard(job, spec, earlier)
+    except IdsDifferError:
+        key, shard, is_kept = find_or_make_shard(job, spec, earlier)
+        file_notes.append(TOKENIZED_AGAIN)
 
     # A stored shard serves any config, so what this config asks of it is checked on every run.
     folder = job.store.folder(key)

@@ -22,6 +22,7 @@ from planfeed.formats.storage.settings import Storage
 from planfeed.planner.chat.char_to_token import Encode
 from planfeed.planner.chat.chat_tokenizer import ChatTokenizer, byte_chat_tokenizer, make_chat_tokenizer
 from planfeed.planner.chat.template_files import templates_in
+from planfeed.planner.tokenizer.fast import FastTokenizer
 from planfeed.planner.tokenizer.files import MAIN, SETTINGS, TokenizerFiles, read_tokenizer
 from planfeed.planner.tokenizer.long_texts import Cost, within_memory
 from planfeed.planner.tokenizer.settings import (
@@ -75,6 +76,7 @@ class Tokenizer:
     changed_tokens: Sequence[Json] = ()  # the added tokens that the settings files add to tokenizer.json
     unknown: int | None = None  # the id for text that the vocabulary cannot spell
     special_text: SpecialText = field(default_factory=SpecialText)
+    fast: FastTokenizer | None = None  # a faster way to the ids of `encode`. gigatoken has only BPE.
 
     @property
     def facts(self) -> TokenizerFacts:
@@ -153,10 +155,11 @@ def make_tokenizer(files: TokenizerFiles | None) -> Tokenizer:
     unk_settings = {"unk_token": model.get("unk_token"), "unk_token_id": model.get("unk_id")}
     unknown = named_token("unk", [unk_settings], spec)
     file_digest = digest_of(in_file)
+    encode = within_memory(partial(_encode, encode_batch), cost)
     return Tokenizer(
         digest=digest_of(spec) if changed else file_digest,
         file_digest=file_digest,
-        encode=within_memory(partial(_encode, encode_batch), cost),
+        encode=encode,
         load_chat_tokenizer=load_chat_tokenizer,
         bos=before,
         named_bos=bos,
@@ -171,6 +174,7 @@ def make_tokenizer(files: TokenizerFiles | None) -> Tokenizer:
         special_text=SpecialText(
             token["content"] for token in spec.get("added_tokens") or [] if token.get("special")
         ),
+        fast=FastTokenizer(spec_text, encode) if "merges" in model else None,
     )
 
 

@@ -1,6 +1,7 @@
 """Encodes documents, given as text or token ids. A bad record becomes an empty one, with its reason."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,7 +17,9 @@ from planfeed.formats.shards.shard import MAX_TOKEN_ID
 from planfeed.planner.chat.char_to_token import Encode
 from planfeed.planner.ingest.recipe import Recipe
 from planfeed.planner.ingest.resources import Resources
+from planfeed.planner.tokenizer.fast import FileEncoder
 from planfeed.planner.tokenizer.long_texts import TextTooLongError
+from planfeed.planner.tokenizer.texts import Texts, as_list
 
 _IGNORED_LABEL = -100
 
@@ -34,7 +37,7 @@ class Encoded:
     sequence_starts: Array | None = None
 
 
-def encode(records: Records, recipe: Recipe, resources: Resources) -> Encoded:
+def encode(records: Records, recipe: Recipe, resources: Resources, fast: FileEncoder | None) -> Encoded:
     """Tokenize or check a batch of documents, strip and add the recipe's ids, and read the loss mask."""
     faults = dict(records.faults)
     is_target = None
@@ -42,12 +45,15 @@ def encode(records: Records, recipe: Recipe, resources: Resources) -> Encoded:
     if recipe.text:
         assert resources.tokenizer
         texts = _texts(records.columns[recipe.text], recipe.text, faults)
+        found = None
         if recipe.special_tokens:
             encode_texts = resources.chat_tokenizer().encode
         else:
             encode_texts = resources.tokenizer.encode
-            notes[SPECIAL_AS_TEXT] = resources.tokenizer.special_text.count_in(texts)
-        lengths, tokens = tokenize(encode_texts, texts, repr(recipe.text), faults)
+            spelled = resources.tokenizer.special_text.find_in(texts)
+            notes[SPECIAL_AS_TEXT] = len(spelled)
+            found = fast.encode(texts, spelled) if fast else None
+        lengths, tokens = found or tokenize(encode_texts, as_list(texts), repr(recipe.text), faults)
     else:
         assert recipe.tokens
         lengths, tokens = _number_lists(records.columns[recipe.tokens], recipe.tokens, faults)
@@ -72,8 +78,12 @@ def encode(records: Records, recipe: Recipe, resources: Resources) -> Encoded:
     return _surround(encoded, recipe.before, recipe.after)
 
 
-def _texts(column: Column, name: str, faults: Faults) -> list[str]:
-    """A column's values as strings. A bad record's is empty."""
+def _texts(column: Column, name: str, faults: Faults) -> Texts:
+    """A column's values as texts. A bad record's is empty."""
+    if isinstance(column, pa.StringArray | pa.LargeStringArray) and not (faults or column.null_count):
+        with suppress(pa.ArrowInvalid):  # Arrow does not check strings as it reads them.
+            column.validate(full=True)
+            return column.cast(pa.large_string())
     values = plain_values(column, name, faults)
     if not faults and set(map(type, values)) == {str}:
         return values
