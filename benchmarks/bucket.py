@@ -25,8 +25,11 @@ JOBS = {
 }
 
 
-def consume(options, is_loop, seconds):
-    """Sleep through each batch as if training on it, and count the rest of the time."""
+def consume(options, is_loop, seconds, to_the_end):
+    """Sleep through each batch as if training on it, and count the rest of the time.
+
+    `to_the_end` then takes the remaining batches, so that no request was for a batch that is not counted.
+    """
     from planfeed.executor import Loader
 
     warnings.simplefilter("ignore")
@@ -41,7 +44,9 @@ def consume(options, is_loop, seconds):
         tokens += batch["input_ids"].size
         time.sleep(batch["input_ids"].size / TOKENS_A_SECOND)
     share = waited / (time.perf_counter() - first)
-    return {"first": first - started, "waiting": share, "tokens": tokens, "private": private_mib()}
+    private = private_mib()
+    tokens += sum(batch["input_ids"].size for batch in batches) if to_the_end else 0
+    return {"first": first - started, "waiting": share, "tokens": tokens, "private": private}
 
 
 def make_plans(jobs):
@@ -77,12 +82,12 @@ def main(chosen):
             options = {"plan": f"{url}/{name}-{ranks}", "storage": bucket.storage}
             options |= {"data_rank": 0, "data_parallel_size": ranks}
             options |= {"cache": str(CACHE), "cache_bytes": int(share * size)} if share else {}
-            found = in_own_process(__file__, json.dumps([options, is_loop, SECONDS]))
+            found = in_own_process(__file__, json.dumps([options, is_loop, SECONDS, name == "baked"]))
             requests = len(bucket.log) / (found["tokens"] / (BATCH_SIZE * SEQ_LEN))
             cells = (
                 f"{found['waiting']:.2%}",
                 f"{found['first']:.1f}",
-                f"{requests:.1f}",
+                f"{requests:.2f}",
                 f"{found['private']:.0f}",
             )
             rows.append([title, *cells])

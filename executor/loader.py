@@ -262,7 +262,7 @@ class Loader(PicklesAsArguments):
                 self._tracer.record_jump(current.step, step)
         if step is not None:
             batch = self._schedule.number(_below("step", step, self.num_steps, or_at=True))
-        self._move(_below("batch", batch, len(self), or_at=True))
+        self._move(self._loadable(_below("batch", batch, len(self), or_at=True)))
 
     def state_dict(self, *, after: int | None = None) -> dict[str, Any]:
         """The position after the last batch handed over, or after that many batches, as JSON.
@@ -274,7 +274,7 @@ class Loader(PicklesAsArguments):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from a state of this plan, or of any other plan with the same steps so far."""
-        self._move(load_state(state_dict, self._schedule, self._reader().rows))
+        self._move(self._loadable(self._batch_after(state_dict)))
 
     def close(self) -> None:
         """Close all shards now. They open again if the loader is used again."""
@@ -363,6 +363,15 @@ class Loader(PicklesAsArguments):
             return CachedReader(self._plan, self._cache)
         mapped = MappedReader(self._plan, use_maps=self._use_maps, max_open_shards=self._max_open_shards)
         return CheckedReader(self._plan, mapped) if self._checks_tokens else mapped
+
+    def _batch_after(self, state: Mapping[str, Any]) -> int:
+        return load_state(state, self._schedule, self._reader().rows)
+
+    def _loadable(self, number: int) -> int:
+        """Check that a loop can begin at this batch. It can always begin at the plan's end."""
+        if number < len(self):
+            self._plan.require_tokens(self._schedule.batch(number).step)
+        return number
 
     def _move(self, number: int) -> None:
         self._start = self._position = number

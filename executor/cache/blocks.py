@@ -132,6 +132,7 @@ class BakedBlocks:
     def ranges(self, batches: Sequence[BatchRows]) -> Array:
         row_blocks = [batch.block for batch in batches]
         for each in row_blocks:
+            self._plan.require_tokens(each.first_step)
             self._key_collisions.check(each.samples)
         baked = np.concatenate([batch.baked for batch in batches if batch.baked is not None])
         rows = _row_numbers(row_blocks)

@@ -32,7 +32,7 @@ from planfeed.executor.cache.upcoming import (
     runs_that_fit,
     wants_of,
 )
-from planfeed.executor.schedule import Schedule
+from planfeed.executor.schedule import Schedule, ScheduledBatch
 from planfeed.formats.common.parallel import start_daemon, wait_briefly
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import Plan
@@ -47,6 +47,7 @@ _HORIZON_OF_SMALL_RUNS = 512
 _LEAD_GROWTH = 2  # for each run that the loop has finished
 _HORIZON_GROWTH = 8  # likewise
 
+_BAKED_STEPS_AT_ONCE = 64  # These share one request to each of the plan's arrays.
 _NEAR_RANGES = 8192  # So many ranges beyond the lead touch nearly every block of a shuffle window.
 _BLOCKS_CHEAP_TO_CHECK = 512
 # Fractions of the cache's capacity.
@@ -125,7 +126,7 @@ class PrefetchThreads:
     def _read_plan(self) -> None:
         try:
             while self._wait(self._runs_to_read):
-                runs, unread = self._read_next(min(self._runs_to_read(), _LEAD))
+                runs, unread = self._read_next(self._runs_to_read())
                 with self._changed:
                     self._runs = self._runs + runs
                     self._unread = unread
@@ -136,16 +137,32 @@ class PrefetchThreads:
                 self._changed.notify_all()
 
     def _runs_to_read(self) -> int:
-        """How many more runs should be known. A baked plan reads no block twice, so its lead is enough."""
+        """How many runs to read now."""
         cache = self._fetcher.cache
         runs = self._runs
         goal = self._lead_length()
-        if runs and not self._plan.manifest.baked:
+        if not self._unread:
+            return 0
+        if self._plan.manifest.baked:  # It reads no block twice, so its lead is enough.
+            missing = max(0, goal - len(runs))
+            if missing and self._finished:  # The first batch should not wait for a longer read.
+                return max(missing, self._runs_for(_BAKED_STEPS_AT_ONCE))
+            return missing
+        if runs:
             ranges_per_run = max(runs[0].range_count, 1)
             goal = min(_NEAR, goal + math.ceil(_NEAR_RANGES / ranges_per_run))
             if cache.used() > _NEARING_EVICTION * cache.capacity:
                 goal = min(_horizon(runs[0]), goal + _HORIZON_GROWTH * self._finished)
-        return max(0, goal - len(runs)) if self._unread else 0
+        return min(_LEAD, max(0, goal - len(runs)))
+
+    def _runs_for(self, steps: int) -> int:
+        """About how many runs the next unread steps make, but no more than a horizon has."""
+        batch = self._schedule.batch(self._unread[0])
+        batches = steps * self._schedule.split_of(batch.step).micro_steps
+        return min(_HORIZON, math.ceil(batches / self._run_length(batch)))
+
+    def _run_length(self, batch: ScheduledBatch) -> int:
+        return batches_per_run(self._plan, self._fetcher.cache, batch, self._schedule.ranks)
 
     def _read_next(self, count: int) -> tuple[list[BatchRun], range]:
         """Read up to `count` runs. Returns them, and the numbers of the batches that are left to read."""
@@ -153,9 +170,7 @@ class PrefetchThreads:
         unread = self._unread
         numbers: list[range] = []
         while unread and len(numbers) < count:
-            length = batches_per_run(
-                self._plan, self._fetcher.cache, schedule.batch(unread[0]), schedule.ranks
-            )
+            length = self._run_length(schedule.batch(unread[0]))
             numbers.append(unread[:length])
             unread = unread[length:]
         try:

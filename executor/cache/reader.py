@@ -103,7 +103,10 @@ class CachedReader:
     def read_ahead(self, schedule: Schedule, stride: int) -> "BlockPrefetcher":
         return BlockPrefetcher(self, schedule, stride)
 
-    def start_threads(self, schedule: Schedule, numbers: range) -> PrefetchThreads:
+    def start_threads(self, schedule: Schedule, first: int, stride: int) -> PrefetchThreads:
+        """Work ahead of a loop from batch `first` on, as far as the plan has tokens."""
+        self._plan.require_tokens(schedule.batch(first).step)
+        numbers = range(first, schedule.number(self._plan.manifest.loadable_steps.stop), stride)
         threads = PrefetchThreads(self._plan, self._fetcher, schedule, numbers)
         self._running.add(threads)
         return threads
@@ -148,8 +151,7 @@ class BlockPrefetcher:
                 return
             self._stop_threads()
             if not self._is_closed:
-                numbers = range(number, self._schedule.batches, self._stride)
-                self._threads = self._reader.start_threads(self._schedule, numbers)
+                self._threads = self._reader.start_threads(self._schedule, number, self._stride)
                 if self._is_closed:  # Another thread has closed this meanwhile, and missed the new threads.
                     self._stop_threads()
                 self._threads.advance_to(number)

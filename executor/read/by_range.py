@@ -24,6 +24,8 @@ ROW_FILES = tuple(ARRAYS[name].file for name in _ROW_ARRAYS)
 # Two ranges are read in one request if the gap between them, which holds other ranks' rows, is small:
 # at most one byte for this many tokens that the rank reads in a step.
 _TOKENS_PER_GAP_BYTE = 64
+# A baked rank's tokens take one request a step, so the plan's would be most of all. A wider gap is worth it.
+_BAKED_GAP_BYTES = 1 << 16
 _REQUESTS_AT_ONCE = 32
 
 
@@ -31,7 +33,7 @@ class BatchRows(NamedTuple):
     """The checked rows of one batch."""
 
     block: RowBlock
-    baked: Array | None  # their lines of baked.npy
+    baked: Array | None  # their lines of baked.npy, if they are baked
 
 
 class _Fault(NamedTuple):
@@ -88,15 +90,19 @@ def _read_once(plan: Plan, batches: Sequence[ScheduledBatch]) -> list[BatchRows 
     """Read in rounds, since the rows' boundaries say which slices to read, and the slices which shards."""
     tokens = sum(batch.stage.seq_len * (batch.last_row - batch.first_row) for batch in batches)
     max_gap_bytes = tokens // len({batch.step for batch in batches}) // _TOKENS_PER_GAP_BYTE
+    if plan.manifest.baked:
+        max_gap_bytes = max(max_gap_bytes, _BAKED_GAP_BYTES)
 
     rows = [(batch.first_row, batch.last_row) for batch in batches]
+    baked_items = _baked_items(plan, rows)
     wanted = {
         "boundaries": [(first, last + 1) for first, last in rows],
         "checksums": rows,
         "steps": [(batch.step, batch.step + 1) for batch in batches],
-        **({"baked": rows} if plan.manifest.baked else {}),
+        **({"baked": list(baked_items.values())} if baked_items else {}),
     }
     found = _read_ranges(plan, wanted, max_gap_bytes)
+    baked = dict(zip(baked_items, found.get("baked", []), strict=True))
 
     max_row_tokens = [plan.manifest.layout.row_positions(batch.stage.seq_len) for batch in batches]
     slices = [
@@ -128,9 +134,18 @@ def _read_once(plan: Plan, batches: Sequence[ScheduledBatch]) -> list[BatchRows 
             cells=found["batch_columns"][index] if "batch_columns" in found else NO_CELLS,
             sources=found["slice_sources"][index] if "slice_sources" in found else NO_SOURCES,
         )
-        baked = found["baked"][index] if plan.manifest.baked else None
-        results.append(_checked(block, baked, max_row_tokens[index]))
+        results.append(_checked(block, baked.get(index), max_row_tokens[index]))
     return results
+
+
+def _baked_items(plan: Plan, rows: Sequence[tuple[int, int]]) -> dict[int, tuple[int, int]]:
+    """Where each range of rows lies in baked.npy, by its index. Those that are not all baked are left out."""
+    baked = plan.baked_rows
+    return {
+        index: (first - baked.start, last - baked.start)
+        for index, (first, last) in enumerate(rows)
+        if baked and baked.start <= first and last <= baked.stop
+    }
 
 
 def _checked(block: RowBlock, baked: Array | None, max_row_tokens: int) -> BatchRows | _Fault:
@@ -178,12 +193,15 @@ def _read_ranges(
             else:
                 reads.append(_Read(name, first, last))
             served_by[name].append(len(reads) - 1)
-    threads = _REQUESTS_AT_ONCE if isinstance(plan.path, Remote) else 1
-    answers = in_parallel(lambda read: plan.read(*read), reads, threads)
+    is_remote = isinstance(plan.path, Remote)
+    answers = in_parallel(lambda read: plan.read(*read), reads, _REQUESTS_AT_ONCE if is_remote else 1)
+
+    def cut(first: int, last: int, index: int) -> Array:
+        items = answers[index][first - reads[index].first : last - reads[index].first]
+        # A view of a download would keep the other ranks' rows in memory too.
+        return read_only(items.copy()) if is_remote and len(items) < len(answers[index]) else items
+
     return {
-        name: [
-            answers[index][first - reads[index].first : last - reads[index].first]
-            for (first, last), index in zip(ranges, served_by[name], strict=True)
-        ]
+        name: [cut(*each, index) for each, index in zip(ranges, served_by[name], strict=True)]
         for name, ranges in wanted.items()
     }

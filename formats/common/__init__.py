@@ -5,6 +5,7 @@ hashing.py       the hashes behind orders, digests and checksums
 arrays.py        the `Array` type, and two operations that NumPy lacks
 parallel.py      daemon threads: pools, parallel maps and a shared memo
 stopping.py      how Ctrl-C reaches those threads
+tasks.py         tasks on an executor that the user gives, such as a Dask cluster's
 machine.py       the cores, memory and disk that this process may use
 values.py        checks of single values; decode.py turns nested values into typed settings
 """

@@ -77,7 +77,9 @@ ARRAYS = {
             is_optional=True,
         ),
         PlanArray("slice_sources", _UINT32, lambda plan: plan.slices, is_optional=True),
-        PlanArray("baked", _INT64, lambda plan: plan.rows, (3,), is_optional=True),
+        PlanArray(
+            "baked", _INT64, lambda plan: len(plan.rows_of(plan.loadable_steps)), (3,), is_optional=True
+        ),
     )
 }
 

@@ -11,7 +11,7 @@ from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.arrays import ARRAYS, KNOWN_FILES, PlanArray, arrays_of
 from planfeed.formats.plan.exclusions import joined_exclusions
-from planfeed.formats.plan.manifest import FORMAT_VERSION, FolderPaths, Manifest
+from planfeed.formats.plan.manifest import FORMAT_VERSION, FolderPaths, Manifest, steps_text
 from planfeed.formats.plan.row_block import NO_CELLS, NO_SOURCES, RowBlock
 from planfeed.formats.plan.shard_table import SHARD_LINES, ShardLine, ShardTable, exclusions_in_lines
 from planfeed.formats.shards.shard import PAYLOAD, SHARD_FILE, Shard, read_shard
@@ -32,8 +32,8 @@ from planfeed.formats.storage.remote import Remote
 from planfeed.formats.storage.retry import CorruptError
 from planfeed.formats.storage.settings import Storage, storage_from
 
-# The columns of baked.npy, which has an item for each row: the row's first byte in its part, the hash of its
-# bytes, and the xor of those two with the row's checksum.
+# The columns of baked.npy, which has an item for each baked row: the row's first byte in its part, the hash
+# of its bytes, and the xor of those two with the row's checksum.
 PART_BYTE, TOKENS_HASH, BAKED_CHECKSUM = range(3)
 
 _REMEDY = "Copy the plan again, or make it again from its config."
@@ -111,6 +111,8 @@ class Plan:
         }
         self._table = ShardTable(self.files["shards"], manifest.key, partial(_refuse, self.path, manifest))
         self._arrays: dict[str, Array] = {}
+        # The rows that have an item in baked.npy.
+        self.baked_rows = manifest.rows_of(manifest.loadable_steps) if manifest.baked else range(0)
         if isinstance(self.path, Remote):
             self._pin_files()
         else:
@@ -221,6 +223,20 @@ class Plan:
                 each in folders and isinstance(first_present(folders[each]), Path)
                 for each in self.manifest.payloads
             )
+        )
+
+    def require_tokens(self, step: int) -> None:
+        """Refuse a step that was left out of a baked plan."""
+        held = self.manifest.loadable_steps
+        if step in held:
+            return
+        advice = (
+            f"Load a checkpoint of one of them, or call seek({held.start}). " if step < held.start else ""
+        )
+        raise PlanfeedError(
+            f"Step {step:,} is not baked: {self.path} holds the tokens of only {steps_text(held)}, which is "
+            f"from {held.start:,} to {held[-1]:,}. {advice}For step {step:,}, use the plan that this one was "
+            "baked from, or bake that with other --steps."
         )
 
     def checked_payload(self, number: int, line: ShardLine | None = None) -> Location:

@@ -182,6 +182,7 @@ class Baked(msgspec.Struct, frozen=True, omit_defaults=True):
 
     rows_per_part: int
     glimpse: str | None = None  # a digest of a few pages of each file under `identity: index`
+    steps: tuple[int, int] | None = None  # A and B, if it holds only the steps A:B
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -246,6 +247,26 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return f"plan {self.fingerprint}, dealt as {assignment}"
 
     @property
+    def is_partly_baked(self) -> bool:
+        return len(self.loadable_steps) < self.steps
+
+    @property
+    def loadable_steps(self) -> range:
+        """The steps whose tokens can be read: all, unless only some were baked."""
+        return range(*self.baked.steps) if self.baked and self.baked.steps else range(self.steps)
+
+    def rows_of(self, steps: range) -> range:
+        """The rows of some consecutive steps."""
+        return range(self.rows_before(steps.start), self.rows_before(steps.stop))
+
+    def rows_before(self, step: int) -> int:
+        rows = 0
+        for run in (run for stage in self.stages for run in stage.spans):
+            rows += min(step, run.steps) * run.global_batch_size
+            step = max(0, step - run.steps)
+        return rows
+
+    @property
     def cells_per_slice(self) -> int:
         """The width of batch_columns.npy, which a plan has if this is above 0."""
         return max(len(stage.batch_columns) for stage in self.stages)
@@ -273,6 +294,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         )
         needs = (sum(self.caching[name].cache_bytes for name in names) for names in in_use)
         return 0 if self.baked else max(needs)
+
+
+def steps_text(steps: range) -> str:
+    """Some steps, in the form that `--steps` takes."""
+    return f"steps {steps.start}:{steps.stop}"
 
 
 def divisors(number: int) -> list[int]:

@@ -4,19 +4,16 @@ A task is small, and safe to repeat, since a shard appears whole or not at all. 
 templates and the keys of earlier shards reach the workers through the store, which they must share anyway.
 """
 
-import socket
 import threading
 from collections.abc import Sequence
-from concurrent.futures import BrokenExecutor, Executor, Future
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
-from uuid import uuid4
-from weakref import WeakValueDictionary
 
 from planfeed.formats.common.hashing import digest_of
-from planfeed.formats.common.stopping import stopping_on
+from planfeed.formats.common.tasks import Task, run_tasks, this_worker
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.shards.store import Store, memo_name
 from planfeed.formats.storage.locations import is_missing_locally
@@ -34,8 +31,6 @@ from planfeed.planner.tokenizer.load import make_tokenizer, one_thread_a_call
 _PROBE = " Tokens don't lie: 1234567, naïve  cafe\u0301, 東京 🙂\n\n\tfor(i=0;;)"
 _MEMO = "kit"  # starts the question of the memo that carries the resources
 _loading = threading.Lock()
-# An event for each running ingest, by its id. It stops tasks that are threads of the planner's process.
-_stop_events: WeakValueDictionary[str, threading.Event] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -57,36 +52,8 @@ def ingest_on(
 ) -> list[IngestedFile]:
     """Do what `ingest_files` does, on an executor, with the same results and the same first error."""
     context = _share(ingest, files)
-    sizes = [size_of(file) for file in files]
-    total_bytes = sum(sizes)
-    done_bytes = 0
-    lock = threading.Lock()
-
-    def advance(size: int, future: Future[Any]) -> None:
-        nonlocal done_bytes
-        with lock:
-            if not future.cancelled():
-                done_bytes += size
-                progress("ingest", done_bytes, total_bytes)
-
-    ingest_id = uuid4().hex
-    stop = _stop_events[ingest_id] = threading.Event()
-    futures: list[Future[IngestedFile | PlanfeedError]] = []
-    try:
-        for file, size in zip(files, sizes, strict=True):
-            futures.append(executor.submit(partial(_run_task, context, file, ingest_id)))
-            futures[-1].add_done_callback(partial(advance, size))
-        return [_result(future, file) for future, file in zip(futures, files, strict=True)]
-    except BrokenExecutor as error:
-        futures.clear()  # The pool fails them itself, and in Python 3.11 it hangs if one is cancelled.
-        raise PlanfeedError(
-            "A worker died, perhaps for want of memory, and this executor does not replace it. Finished "
-            "shards are kept: run again to go on."
-        ) from error
-    finally:
-        stop.set()
-        for future in futures:
-            future.cancel()
+    tasks = [Task(str(file.path), size_of(file), partial(_ingest_file, context, file)) for file in files]
+    return run_tasks(executor, tasks, partial(progress, "ingest"), kept="shards")
 
 
 def _share(ingest: Ingest, files: Sequence[ListedFile]) -> _TaskContext:
@@ -113,39 +80,20 @@ def _share(ingest: Ingest, files: Sequence[ListedFile]) -> _TaskContext:
     )
 
 
-def _run_task(context: _TaskContext, file: ListedFile, ingest_id: str) -> IngestedFile | PlanfeedError:
-    """Ingest one file. An expected error is returned, not raised, so that no cluster logs or retries it."""
-    try:
-        with one_thread_a_call, stopping_on(_stop_events.get(ingest_id, threading.Event())):
-            with _loading:
-                ingest = _load(context)
-            if is_missing_locally(file.path):
-                raise PlanfeedError(
-                    f"{_worker()} does not see {file.path}. Put the data in a bucket, or on a file system "
-                    "that all machines have at the same path."
-                )
-            return ingest_files(ingest, [file], _silent)[0]
-    except PlanfeedError as error:
-        return PlanfeedError(str(error))
+def _ingest_file(context: _TaskContext, file: ListedFile) -> IngestedFile:
+    with one_thread_a_call:
+        with _loading:
+            ingest = _load(context)
+        if is_missing_locally(file.path):
+            raise PlanfeedError(
+                f"{this_worker()} does not see {file.path}. Put the data in a bucket, or on a file system "
+                "that all machines have at the same path."
+            )
+        return ingest_files(ingest, [file], _silent)[0]
 
 
 def _silent(phase: str, done: float, total: float | None) -> None:
     pass
-
-
-def _result(future: Future[IngestedFile | PlanfeedError], file: ListedFile) -> IngestedFile:
-    try:
-        result = future.result()
-    except Exception as error:
-        if type(error).__name__ not in ("KilledWorker", "CancelledError", "FutureCancelledError"):  # Dask's
-            raise
-        raise PlanfeedError(
-            f"The cluster gave up on {file.path}: its workers died, perhaps for want of memory, or the "
-            "scheduler was lost. Finished shards are kept: see to the cluster, and run again to go on."
-        ) from error
-    if isinstance(result, PlanfeedError):
-        raise result
-    return result
 
 
 @lru_cache(maxsize=1)
@@ -154,7 +102,7 @@ def _load(context: _TaskContext) -> Ingest:
 
     def absent() -> NoReturn:
         raise PlanfeedError(
-            f"{_worker()} does not see what the planner wrote to the store {context.store.root}. Put the "
+            f"{this_worker()} does not see what the planner wrote to the store {context.store.root}. Put the "
             "store in a bucket or on a shared file system, where all can write."
         )
 
@@ -162,13 +110,13 @@ def _load(context: _TaskContext) -> Ingest:
     resources = _unpack(packed, context.base)
     if _encoding_digest(resources) != context.encoding_digest:
         raise PlanfeedError(
-            f"{_worker()} gets other ids from the tokenizer than the planner does, or has other "
+            f"{this_worker()} gets other ids from the tokenizer than the planner does, or has other "
             "encoders. Install the same releases of planfeed and tokenizers on all machines."
         )
     for name, digest in context.functions:
         if getattr(resources.preprocess(Input(preprocess=name)), "digest", None) != digest:
             raise PlanfeedError(
-                f"{_worker()} has another text of `preprocess: {name}`. Copy the module there."
+                f"{this_worker()} has another text of `preprocess: {name}`. Copy the module there."
             )
     context.store.sweep()
     earlier = {
@@ -176,10 +124,6 @@ def _load(context: _TaskContext) -> Ingest:
         for source, number, contents in packed["earlier"]
     }
     return Ingest(context.store, resources, context.limits, context.threads, context.rehash, earlier)
-
-
-def _worker() -> str:
-    return f"The worker on {socket.gethostname()}"
 
 
 def _encoding_digest(resources: Resources) -> str:

@@ -240,4 +240,4 @@ def test_eight_ranks_fetch_a_baked_plan_about_once(mesh, micro_batch_size, bucke
         options = {"rank": rank, "mesh": mesh, "micro_batch_size": micro_batch_size}
         remote = Loader(url, storage=bucket.storage, cache="cache" if "tp" in mesh else None, **options)
         assert list(map(as_lists, remote)) == list(map(as_lists, Loader("plan", **options)))
-    assert size <= bucket.sent() <= 1.1 * size
+    assert size <= bucket.sent() <= 1.15 * size  # Each rank also reads the others' rows of the plan.

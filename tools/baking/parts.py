@@ -1,12 +1,14 @@
 """The parts of a baked plan. A part is one file, which holds the tokens of some consecutive rows.
 
-baked.npy has a line for each row: where the row starts in its part, and a hash of its tokens.
+baked.npy has a line for each baked row: where the row starts in its part, and a hash of its tokens.
 Everything here trusts the plan's rows, so check those first.
 """
 
+import bisect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -88,26 +90,49 @@ class Part:
 
 @dataclass(frozen=True)
 class Parts:
-    """How a plan's rows are divided among parts, which are numbered from 0."""
+    """How the rows of some steps are divided among parts.
+
+    These are the parts of a bake of all steps, with their numbers, less the rows of the other steps.
+    """
 
     plan: Plan
     rows_per_part: int
+    steps: range
 
     @classmethod
-    def of(cls, plan: Plan) -> Self:
-        """The parts that a baked plan has, or else parts of about PART_BYTES."""
+    def of(cls, plan: Plan, steps: range | None = None) -> Self:
+        """The parts that a baked plan has, or else parts of about PART_BYTES. `steps` narrows them."""
         manifest = plan.manifest
+        steps = manifest.loadable_steps if steps is None else steps
         if manifest.baked:
-            return cls(plan, manifest.baked.rows_per_part)
+            return cls(plan, manifest.baked.rows_per_part, steps)
         token_bytes = int(plan.shards["width"].max())
         all_bytes = manifest.tokens * token_bytes + (manifest.slices + manifest.rows) * _OVERHEAD_BYTES
         seq_len = max(stage.seq_len for stage in manifest.stages)
         longest_row = manifest.layout.row_positions(seq_len) * token_bytes
         rows = min(PART_BYTES * manifest.rows // all_bytes, _MOST_OVERFILL * PART_BYTES // longest_row)
-        return cls(plan, max(1, rows))
+        return cls(plan, max(1, rows), steps)
 
-    def __len__(self) -> int:
-        return -(-self.plan.manifest.rows // self.rows_per_part)
+    @cached_property
+    def rows(self) -> range:
+        return self.plan.manifest.rows_of(self.steps)
+
+    @property
+    def numbers(self) -> range:
+        return range(self.rows.start // self.rows_per_part, -(-self.rows.stop // self.rows_per_part))
+
+    @property
+    def is_partial(self) -> bool:
+        return len(self.steps) < self.plan.manifest.steps
+
+    def steps_of(self, numbers: range) -> range:
+        """The steps that have a row in some consecutive parts."""
+        if not numbers:
+            return range(0)
+        steps = range(self.plan.manifest.steps)
+        rows_before = self.plan.manifest.rows_before
+        first = bisect.bisect_right(steps, self._rows(numbers[0]).start, key=rows_before) - 1
+        return range(first, bisect.bisect_left(steps, self._rows(numbers[-1]).stop, key=rows_before))
 
     def part(self, number: int) -> Part:
         rows = self._rows(number)
@@ -134,7 +159,13 @@ class Parts:
 
     def _rows(self, number: int) -> slice:
         first = number * self.rows_per_part
-        return slice(first, min(first + self.rows_per_part, self.plan.manifest.rows))
+        return slice(max(first, self.rows.start), min(first + self.rows_per_part, self.rows.stop))
+
+
+def baked_lines(plan: Plan, part: Part) -> Array:
+    """A part's lines of a baked plan's baked.npy."""
+    first = plan.baked_rows.start
+    return plan.array("baked")[part.rows.start - first : part.rows.stop - first]
 
 
 def row_hashes(data: Array, row_edges: Array) -> Array:

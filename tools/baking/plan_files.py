@@ -96,10 +96,11 @@ def finish(parts: Parts, output: Output, sample: str | None) -> None:
     """Write baked.npy and then plan.json, which makes the output a plan. `sample` is the `sample_digest`."""
     plan = parts.plan
     baked_digest = _write_baked_array(parts, output)
+    steps = (parts.steps.start, parts.steps.stop) if parts.is_partial else None
     data_folder = str(_data_folder(plan))
     manifest = msgspec.structs.replace(
         plan.manifest,
-        baked=Baked(parts.rows_per_part, sample),
+        baked=Baked(parts.rows_per_part, sample, steps),
         # Both stay true wherever the baked plan is moved.
         store=FolderPaths("store", "store"),
         data=FolderPaths(data_folder, data_folder),
@@ -117,13 +118,13 @@ def _write_baked_array(parts: Parts, output: Output) -> str:
     def lines_of(number: int) -> bytes:
         return rereading(lambda: saved_lines(output, parts.part(number)).tobytes(), retries_for(output.path))
 
-    header = npy_header(_BAKED.dtype, _BAKED.shape(parts.plan.manifest))
+    header = npy_header(_BAKED.dtype, (len(parts.rows), *_BAKED.item_shape))
     hasher = xxhash.xxh3_128(header)
-    numbers = range(len(parts))
+    numbers = parts.numbers
     at_once = max(1, min(_FILES_AT_ONCE, _LINES_AT_ONCE // parts.rows_per_part))
     with output.writing(_BAKED.file) as file:
         file.write(header)
-        for first in numbers[::at_once]:
+        for first in range(0, len(numbers), at_once):
             for lines in in_parallel(lines_of, numbers[first : first + at_once]):
                 hasher.update(lines)
                 file.write(lines)

@@ -12,11 +12,12 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.arrays import ARRAYS
 from planfeed.formats.plan.directory import Plan, read_manifest
 from planfeed.formats.plan.key_collisions import KeyCollisionGuard
+from planfeed.formats.plan.manifest import steps_text
 from planfeed.formats.shards.pages import PAGE_BYTES, spot_pages
 from planfeed.formats.storage.locations import Location, read_range
 from planfeed.formats.storage.retry import CorruptError
 from planfeed.tools.baking.output import UNFINISHED, Output
-from planfeed.tools.baking.parts import Part, Parts
+from planfeed.tools.baking.parts import Part, Parts, baked_lines
 from planfeed.tools.progress import Progress, in_parallel_with_progress
 
 _USE_FORCE = "Choose another place, or use --force to replace it."
@@ -47,24 +48,34 @@ def sample_digest(plan: Plan) -> str | None:
 def marker_of(parts: Parts, sample: str | None) -> bytes:
     """The text that says which bake an unfinished output belongs to. `sample` is the `sample_digest`."""
     text = f"{parts.plan.manifest.identity}, in parts of {parts.rows_per_part} rows"
+    if parts.is_partial:
+        text += f", {steps_text(parts.steps)}"
     return (f"{text}, of files that look like {sample}\n" if sample else f"{text}\n").encode()
 
 
 def refuse_other_bake(output: Output, marker: bytes) -> None:
     if output.names and not output.is_resumable(marker):
-        raise PlanfeedError(f"{output.path} holds the work of another bake. {_USE_FORCE}")
+        raise PlanfeedError(
+            f"{output.path} holds the work of another bake: of another plan, or other steps. {_USE_FORCE}"
+        )
 
 
 def check_finished(
-    folder: Location, plan: Plan, sample: str | None, workers: int, progress: Progress
+    folder: Location, parts: Parts, sample: str | None, workers: int, progress: Progress
 ) -> None:
-    """Refuse the plan in `folder`, unless it is an undamaged bake of `plan`."""
+    """Refuse the plan in `folder`, unless it is an undamaged bake of the same plan and steps."""
+    plan = parts.plan
     try:
         old = read_manifest(folder)
         if not old.baked or old.identity != plan.manifest.identity:
             raise PlanfeedError(
                 f"{folder} holds a different plan: it has fingerprint {old.fingerprint}, and is "
                 f"{'baked' if old.baked else 'not baked'}. {_USE_FORCE}"
+            )
+        if old.loadable_steps != parts.steps:
+            raise PlanfeedError(
+                f"{folder} holds {steps_text(old.loadable_steps)} of this plan, and not "
+                f"{steps_text(parts.steps)}. {_USE_FORCE}"
             )
         if old.baked.glimpse not in (None, sample):
             raise PlanfeedError(
@@ -84,13 +95,13 @@ def _check_baked_plan(folder: Location, workers: int, progress: Progress) -> Non
         raise CorruptError(f"{folder / damaged[0]} is damaged.")
     KeyCollisionGuard(baked).check(baked.samples)
     parts = Parts.of(baked)  # Its rows' checksums may have another key than those of an equal plan.
-    lines = baked.array("baked")
+    baked.array("baked")  # This downloads it once, and not in each thread.
 
     def check(number: int) -> None:
         part = parts.part(number)
-        _check_part(folder, part, lines[part.rows])
+        _check_part(folder, part, baked_lines(baked, part))
 
-    in_parallel_with_progress(check, range(len(parts)), workers, "check", progress)
+    in_parallel_with_progress(check, parts.numbers, workers, "check", progress)
 
 
 def is_written(output: Output, part: Part) -> bool:

@@ -80,6 +80,13 @@ def executor_at(scheduler: str | None) -> Iterator[Executor | None]:
     if scheduler is None:
         yield None
         return
+    with cluster_at(scheduler) as (executor, _):
+        yield executor
+
+
+@contextmanager
+def cluster_at(scheduler: str) -> Iterator[tuple[Executor, int]]:
+    """An executor on the Dask cluster at an address, and the count of its workers, once it has any."""
     try:
         from distributed import Client
     except ImportError as error:
@@ -94,6 +101,7 @@ def executor_at(scheduler: str | None) -> Iterator[Executor | None]:
     try:
         if not client.nthreads():
             click.echo("The cluster has no workers yet. Waiting for them.", err=True)
-        yield client.get_executor(pure=False)
+            client.wait_for_workers(1)
+        yield client.get_executor(pure=False), max(1, len(client.nthreads()))
     finally:
         client.close()

@@ -5,7 +5,15 @@ import click
 from planfeed.executor.view import CacheFullError, mesh_of, warm_cache
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.topology import Topology
-from planfeed.tools.commands.options import Whole, json_option, mesh_option, plan_argument
+from planfeed.tools.commands.options import (
+    Whole,
+    json_option,
+    mesh_option,
+    plan_argument,
+    range_from,
+    steps_from,
+    steps_option,
+)
 from planfeed.tools.commands.terminal import print_json, progress_bars
 from planfeed.tools.named_plan import NamedPlan
 from planfeed.tools.text import printable, size
@@ -19,9 +27,7 @@ from planfeed.tools.text import printable, size
     type=Whole(1, in_bytes=True),
     help="Its cap, such as 200GB. Give what the loaders will get.",
 )
-@click.option(
-    "--steps", default=":", metavar="A:B", help="From step A up to B, without B. The default is all."
-)
+@steps_option
 @click.option("--ranks", default=":", metavar="A:B", help="This node's global ranks. The default is all.")
 @mesh_option
 @json_option
@@ -42,8 +48,8 @@ def command(
     plan = named.open()
     mesh = mesh_of(plan, mesh)
     num_ranks = len(Topology.from_mesh(mesh, 0).rank_list)
-    chosen = _range("--steps", steps, plan.manifest.steps, "the plan has")
-    node_ranks = _range("--ranks", ranks, num_ranks, "the mesh (see --mesh) has")
+    chosen = steps_from(steps, plan.manifest)
+    node_ranks = range_from("--ranks", ranks, range(num_ranks), "the mesh (see --mesh) has")
     try:
         with progress_bars() as progress:
             warmed = warm_cache(
@@ -66,16 +72,3 @@ def command(
         fetched = f"of which {size(warmed.fetched_bytes)} was fetched now"
         held = f"{warmed.blocks:,} blocks, {size(warmed.bytes)}, {fetched}"
         click.echo(printable(f"{cache} holds steps {chosen.start:,}:{chosen.stop:,}: {held}."))
-
-
-def _range(flag: str, text: str, count: int, whose: str) -> range:
-    """Parse `A:B` as a part of `range(count)`. `whose` says in an error what has that many."""
-    ends = text.replace("_", "").split(":")
-    if len(ends) != 2 or not all(end.isdecimal() for end in ends if end):
-        raise click.BadParameter(f"expected A:B, such as 0:8, not {text!r}.", param_hint=flag)
-    found = range(int(ends[0] or 0), int(ends[1] or count))
-    if not found or found.stop > count:
-        raise PlanfeedError(
-            f"{flag} {text} is empty or out of range: {whose} 0:{count}, and B is not included."
-        )
-    return found

@@ -11,6 +11,7 @@ import click
 from planfeed.formats.common.decode import ConfigValue, plain
 from planfeed.formats.common.values import read_number
 from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.storage.locations import location, url_scheme
 from planfeed.formats.storage.settings import Storage, storage_from
 from planfeed.tools.named_plan import NamedPlan, check_job_mesh
@@ -53,6 +54,29 @@ force_option = click.option("--force", is_flag=True, help="Replace the output if
 tokenizer_option = click.option(
     "--tokenizer", metavar="NAME", help="A tokenizer to use instead of the plan's."
 )
+steps_option = click.option(
+    "--steps", default=":", metavar="A:B", help="From step A up to B, without B. The default is all."
+)
+
+
+def steps_from(text: str, manifest: Manifest) -> range:
+    """Parse `--steps` as some of the steps whose tokens a plan has."""
+    whose = "the plan was baked with" if manifest.is_partly_baked else "the plan has"
+    return range_from("--steps", text, manifest.loadable_steps, whose)
+
+
+def range_from(flag: str, text: str, whole: range, whose: str) -> range:
+    """Parse `A:B` as a part of `whole`, whose ends are the defaults. `whose` says in an error what has it."""
+    ends = text.replace("_", "").split(":")
+    if len(ends) != 2 or not all(end.isdecimal() for end in ends if end):
+        raise click.BadParameter(f"expected A:B, such as 0:8, not {text!r}.", param_hint=flag)
+    found = range(int(ends[0] or whole.start), int(ends[1] or whole.stop))
+    if not whole.start <= found.start < found.stop <= whole.stop:
+        raise PlanfeedError(
+            f"{flag} {text} is empty or out of range: {whose} {whole.start}:{whole.stop}, and B is not "
+            "included."
+        )
+    return found
 
 
 def _storage(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import click
 
 from planfeed.formats.plan.arrays import array_bytes
 from planfeed.formats.plan.directory import Plan
-from planfeed.formats.plan.manifest import Manifest
+from planfeed.formats.plan.manifest import Manifest, steps_text
 from planfeed.tools.audit.info import (
     SELECTION_HEADER,
     SOURCE_HEADER,
@@ -39,6 +39,14 @@ def _imbalance_lines(manifest: Manifest) -> list[str]:
     return [f"imbalance    {figures}, by {cost_text(manifest)}"]
 
 
+def _tokens_line(manifest: Manifest) -> str:
+    if not manifest.baked:
+        return f"cache        {size(manifest.cache_bytes)} a node, if it is read from a bucket"
+    if manifest.is_partly_baked:
+        return f"baked        it holds the tokens of only {steps_text(manifest.loadable_steps)}"
+    return "baked        it holds its tokens, and needs no cache"
+
+
 def _summary(manifest: Manifest) -> str:
     empty = f" ({manifest.empty_rows:,} empty)" if manifest.empty_rows else ""
     records = "pairs" if manifest.layout.holds_pairs else "records"
@@ -49,9 +57,7 @@ def _summary(manifest: Manifest) -> str:
         f"tokens       {manifest.tokens:,}, of which {manifest.targets:,} are targets",
         f"padding      {manifest.padding:.3%}",
         f"plan size    {size(array_bytes(manifest))}",
-        "baked        it holds its tokens, and needs no cache"
-        if manifest.baked
-        else f"cache        {size(manifest.cache_bytes)} a node, if it is read from a bucket",
+        _tokens_line(manifest),
         *([f"mesh         {printable(mesh_text(manifest.mesh))}"] if manifest.mesh else []),
         *_imbalance_lines(manifest),
         "",

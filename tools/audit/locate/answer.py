@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from planfeed.executor.view import PlanView, as_dicts
 from planfeed.formats.errors import PlanfeedError
+from planfeed.formats.plan.manifest import steps_text
 from planfeed.planner.explain import RecordSearch
 from planfeed.tools.audit.locate.locator import Locator
 from planfeed.tools.audit.locate.queries import Query, read_queries
@@ -37,8 +38,8 @@ _DESCRIBED_AT_ONCE = 1 << 14
 _AFTER_ALL_KEYS = 2**63
 _CACHED_SHARD_LINES = 1 << 14
 _BAKED_NOTE = (
-    "A baked plan holds only the tokens that are trained, so a match that lies even partly in others is not "
-    "found. The plan that it was baked from can tell."
+    "A baked plan holds only the tokens that are trained{}, so a match that lies even partly in others is "
+    "not found. The plan that it was baked from can tell."
 )
 _BAKED_TABLE_NOTE = (
     "The table may lack records that a changed run would train on. For `exclude`, search the plan that this "
@@ -112,8 +113,11 @@ class Answer:
         *,
         is_search: bool,
     ) -> None:
-        self.misses_untrained = is_search and bool(view.plan.manifest.baked)
-        self.notes = [*notes, _BAKED_NOTE] if self.misses_untrained else notes
+        manifest = view.plan.manifest
+        where = f" in {steps_text(manifest.loadable_steps)}" if manifest.is_partly_baked else ""
+        self._misses_untrained = is_search and bool(manifest.baked)
+        self.searched = f"the trained tokens{where}" if self._misses_untrained else "the data"
+        self.notes = [*notes, _BAKED_NOTE.format(where)] if self._misses_untrained else notes
         self.written = 0  # records, by `write_table`
         self._view = view
         self._wanted = wanted
@@ -143,7 +147,7 @@ class Answer:
     def write_table(self, path: Path) -> None:
         write_parquet(record_tables(self._view.plan, self._by_record.records(1), self._asked), path)
         self.written = pq.read_metadata(path).num_rows
-        if self.misses_untrained:
+        if self._misses_untrained:
             self.notes.append(_BAKED_TABLE_NOTE)
 
     def _new_locator(self) -> Locator:

@@ -23,7 +23,7 @@ from planfeed.formats.shards.shard import SEQUENCES, read_index
 from planfeed.tools.audit.locate.ngrams import Patterns, search
 from planfeed.tools.audit.locate.spill import spill
 from planfeed.tools.audit.record_columns import record_keys
-from planfeed.tools.baking.parts import Part, Parts
+from planfeed.tools.baking.parts import Part, Parts, baked_lines
 
 _MOST_MATCHES = 20_000_000
 _TOKENS_AT_ONCE = 1 << 22
@@ -106,19 +106,19 @@ def _in_baked_rows(plan: Plan, patterns: Patterns) -> Iterator[Array]:
     """
     KeyCollisionGuard(plan).check(plan.samples)
     parts = Parts.of(plan)
-    lines = plan.array("baked")
+    plan.array("baked")  # This downloads it once, and not in each thread.
     may_be_cut, cuts = _cut_records(plan)
     # A cut has two slices, each with two ends of `reach` tokens. A partition must fit in memory.
     partitions = 1 + min(4 * cuts * patterns.reach, plan.manifest.tokens) // _TOKENS_AT_ONCE
 
     def read(number: int) -> tuple[Part, Array]:
         part = parts.part(number)
-        return part, part.read(plan.path, lines[part.rows])
+        return part, part.read(plan.path, baked_lines(plan, part))
 
     with (
         explaining("write to", tempfile.gettempdir()),
         tempfile.TemporaryDirectory() as folder,
-        threaded_map(read, range(len(parts)), _READING_THREADS) as contents,
+        threaded_map(read, parts.numbers, _READING_THREADS) as contents,
     ):
         for part, data in contents:
             samples = plan.samples[part.slices].astype(np.int64)
@@ -145,7 +145,7 @@ def _cut_records(plan: Plan) -> tuple[Array, int]:
     """
     flags = np.zeros(min(_MOST_CUT_FLAGS, 16 * plan.manifest.slices + 1), bool)
     cuts = 0
-    for block in PlanView(plan):
+    for block in PlanView(plan).blocks(plan.manifest.loadable_steps):
         after_cut = block.samples[block.samples[:, START] > 0]
         flags[record_keys(after_cut) % len(flags)] = True
         cuts += len(after_cut)

@@ -11,6 +11,7 @@ from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import Plan, read_manifest
 from planfeed.formats.plan.key_collisions import KeyCollisionGuard
+from planfeed.formats.plan.manifest import steps_text
 from planfeed.formats.shards.columns import check_column, store_with
 from planfeed.formats.shards.pages import PAGES
 from planfeed.formats.shards.shard import read_index, remedy_for
@@ -20,7 +21,7 @@ from planfeed.formats.storage.locations import Location, location, retries_for
 from planfeed.formats.storage.retry import CorruptError, rereading
 from planfeed.tools.audit.verify.findings import Finding, Verdict
 from planfeed.tools.audit.verify.replay import replay
-from planfeed.tools.baking.parts import Parts
+from planfeed.tools.baking.parts import Parts, baked_lines
 from planfeed.tools.named_plan import NamedPlan
 from planfeed.tools.progress import Progress, in_parallel_with_progress, no_progress
 
@@ -56,6 +57,9 @@ def verify(
     findings += shard_findings
     token_files = "parts" if plan.manifest.baked else "shards"
     checked = ["its arrays", f"its {token_files}' {'content' if deep else 'sizes'}"]
+    if plan.manifest.is_partly_baked:
+        note = f"It holds the tokens of only {steps_text(plan.manifest.loadable_steps)}."
+        findings.append(Finding("partly_baked", note, is_fault=False))
     if trace and not any(each.is_fault for each in findings):
         findings += replay(named, earlier, trace, progress)
         checked.append("the trace")
@@ -104,15 +108,14 @@ def _check_files(folder: Location) -> list[Finding]:
 def _check_parts(plan: Plan, deep: bool, progress: Progress) -> list[Finding]:
     """Check the size of each file of a baked plan's tokens, and if `deep` the tokens of each row."""
     parts = Parts.of(plan)
-    lines = plan.array("baked")
+    plan.array("baked")  # This downloads it once, and not in each thread.
 
     def check(number: int) -> None:
         part = parts.part(number)
-        (part.read if deep else part.check)(plan.path, lines[part.rows])
+        (part.read if deep else part.check)(plan.path, baked_lines(plan, part))
 
-    numbers = range(len(parts))
     found = in_parallel_with_progress(
-        lambda n: _findings_of("part", partial(check, n)), numbers, _READING_THREADS, "parts", progress
+        lambda n: _findings_of("part", partial(check, n)), parts.numbers, _READING_THREADS, "parts", progress
     )
     return [*chain(*found), *_findings_of("part", partial(KeyCollisionGuard(plan).check, plan.samples))]
 

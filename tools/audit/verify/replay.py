@@ -28,12 +28,13 @@ _VERSION = re.compile(rb'"format_version": ?(\d{1,18})')
 _MOST_HEADER_BYTES = 1 << 16
 _MOST_BAD_LINES = 10  # that are reported for one trace
 
+_Opened = tuple[Plan, dict[str, Any]]  # with the keywords that opened it
+
 
 def replay(named: NamedPlan, earlier: Sequence[NamedPlan], folder: Path, progress: Progress) -> list[Finding]:
     """Check the traces in a folder. `earlier` are plans that the run used before the `named` one."""
     opened = [(each.open(), each.keywords) for each in (*earlier, named)]
     plan, _ = opened[-1]
-    by_deal = {each.manifest.row_order_digest: (each, keywords) for each, keywords in opened}
     paths = sorted(folder.glob(f"*{SUFFIX}"))
     if not paths:
         return [Finding("missing_ranks", f"{folder} holds no trace. Pass it to the loader as trace=.")]
@@ -47,8 +48,8 @@ def replay(named: NamedPlan, earlier: Sequence[NamedPlan], folder: Path, progres
             try:
                 if header.endswith(b"\n"):  # Otherwise the process was killed while it wrote the header.
                     attempt = msgspec.json.decode(header, type=Attempt)
-                    used, keywords = by_deal.get(attempt.deal, opened[-1])
-                    trace, trace_findings = _replay_attempt(plan, used, path, attempt, file, keywords)
+                    alike = [each for each in opened if each[0].manifest.row_order_digest == attempt.deal]
+                    trace, trace_findings = _replay_attempt(plan, alike or opened[-1:], path, attempt, file)
                     findings += trace_findings
                     if trace.steps or trace.jumps:
                         traces.append(trace)
@@ -68,13 +69,18 @@ def _require_known_format(path: Path, header: bytes) -> None:
 
 
 def _replay_attempt(
-    plan: Plan, used: Plan, path: Path, attempt: Attempt, lines: Iterable[bytes], keywords: dict[str, Any]
+    plan: Plan, copies: Sequence[_Opened], path: Path, attempt: Attempt, lines: Iterable[bytes]
 ) -> tuple[Trace, list[Finding]]:
-    """Build each batch of one trace again from `used`, the plan that it read, and compare the hashes.
+    """Build each batch of one trace again from the plan that it read, and compare the hashes.
 
-    The `Trace` that is returned has only the steps that `used` shares with `plan`, the latest plan.
+    Several `copies` of that plan may each have other steps baked. The `Trace` that is returned has only the
+    steps that it shares with `plan`, the latest plan.
     """
-    loader = _loader_for(attempt, used, keywords)
+    loaders = {
+        each.manifest.loadable_steps: _loader_for(attempt, each, keywords) for each, keywords in copies
+    }
+    used, _ = copies[-1]
+    loader = loaders[used.manifest.loadable_steps]
     layout = used.manifest.layout
     schedule = Schedule(used.manifest, 0, attempt.data_parallel_size, attempt.micro_batch_size, pads=True)
     batch_matched = np.zeros(len(loader), bool)
@@ -91,7 +97,8 @@ def _replay_attempt(
             last_time = int(match[4])
             first_time = first_time or last_time
             exists = step < loader.num_steps and micro_step < loader.micro_steps(step)
-            if exists and content_hash(loader.batch(step, micro_step), layout) == match[3].decode():
+            built = _holder_of(step, loaders).batch(step, micro_step) if exists else None
+            if built is not None and content_hash(built, layout) == match[3].decode():
                 batch = schedule.number(step, micro_step)
                 step_repeated[step] |= batch_matched[batch]
                 batch_matched[batch] = step_matched[step] = True
@@ -123,6 +130,14 @@ def _replay_attempt(
     batches = runs_of(batch_matched[: schedule.number(shared)])
     steps = runs_of(step_matched[:shared])
     return Trace(attempt, used, schedule, batches, steps, tuple(jumps), first_time, last_time), findings
+
+
+def _holder_of(step: int, loaders: dict[range, Loader]) -> Loader:
+    """The last of the loaders that has a step's tokens. Each is given under the steps that it has."""
+    for steps, loader in reversed(loaders.items()):
+        if step in steps:
+            return loader
+    raise PlanfeedError(f"step {step:,} is not baked. Name a plan that has its tokens with --earlier.")
 
 
 def _loader_for(attempt: Attempt, plan: Plan, keywords: dict[str, Any]) -> Loader:

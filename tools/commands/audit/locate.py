@@ -100,8 +100,7 @@ def command(
             print_json(answer.as_json(limit))
             return
         records = answer.records(limit) if output is None else []
-        searched = "the trained tokens" if answer.misses_untrained else "the data"
-        verdicts = _verdicts(answer.queries(), searched)
+        verdicts = _verdicts(answer.queries(), answer.searched)
         for line in itertools.chain(map(_record_line, records), verdicts, answer.notes):
             click.echo(printable(line))
 
