@@ -24,8 +24,10 @@ ROW_FILES = tuple(ARRAYS[name].file for name in _ROW_ARRAYS)
 # Two ranges are read in one request if the gap between them, which holds other ranks' rows, is small:
 # at most one byte for this many tokens that the rank reads in a step.
 _TOKENS_PER_GAP_BYTE = 64
-# A baked rank's tokens take one request a step, so the plan's would be most of all. A wider gap is worth it.
-_BAKED_GAP_BYTES = 1 << 16
+# A baked rank's tokens take one request a step, so each request for the plan counts. There a gap may be about
+# as large as the tokens, within these bytes.
+_LEAST_BAKED_GAP = 1 << 14
+_MOST_BAKED_GAP = 1 << 18
 _REQUESTS_AT_ONCE = 32
 
 
@@ -88,11 +90,7 @@ def refuse_rows(plan: Plan, status: int, number: int) -> NoReturn:
 
 def _read_once(plan: Plan, batches: Sequence[ScheduledBatch]) -> list[BatchRows | _Fault]:
     """Read in rounds, since the rows' boundaries say which slices to read, and the slices which shards."""
-    tokens = sum(batch.stage.seq_len * (batch.last_row - batch.first_row) for batch in batches)
-    max_gap_bytes = tokens // len({batch.step for batch in batches}) // _TOKENS_PER_GAP_BYTE
-    if plan.manifest.baked:
-        max_gap_bytes = max(max_gap_bytes, _BAKED_GAP_BYTES)
-
+    max_gap_bytes = _max_gap_bytes(plan, batches)
     rows = [(batch.first_row, batch.last_row) for batch in batches]
     baked_items = _baked_items(plan, rows)
     wanted = {
@@ -136,6 +134,14 @@ def _read_once(plan: Plan, batches: Sequence[ScheduledBatch]) -> list[BatchRows 
         )
         results.append(_checked(block, baked.get(index), max_row_tokens[index]))
     return results
+
+
+def _max_gap_bytes(plan: Plan, batches: Sequence[ScheduledBatch]) -> int:
+    tokens = sum(batch.stage.seq_len * (batch.last_row - batch.first_row) for batch in batches)
+    tokens_a_step = tokens // len({batch.step for batch in batches})
+    if plan.manifest.baked:
+        return min(max(2 * tokens_a_step, _LEAST_BAKED_GAP), _MOST_BAKED_GAP)
+    return tokens_a_step // _TOKENS_PER_GAP_BYTE
 
 
 def _baked_items(plan: Plan, rows: Sequence[tuple[int, int]]) -> dict[int, tuple[int, int]]:
