@@ -54,6 +54,8 @@ JSON_COMMANDS = [
     "diff plan other",
     "verify plan --deep --trace trace",
     "bake plan -o baked-again",
+    "bake plan -o baked-future --steps 1:",
+    "info baked-future",
     "fetch baked --cache cache",
     "plan packed.json -o packed",
     "export packed --to xtuner -o packs",
