@@ -139,7 +139,7 @@ def test_keep_guards_a_baked_plan_in_a_bucket_and_planning_onto_it_is_refused(bu
 
 
 def test_reports_and_exports_go_to_urls(bucket, login):
-    plan_records(RECORDS, **SHAPE)
+    plan_records(RECORDS, **SHAPE | {"drop_last": True})  # XTuner takes no empty rows.
     url = move_into(bucket)
     for _ in range(2):
         assert call("report", url, "-o", f"{bucket.url}/report.html", *login).code == 0

@@ -42,9 +42,9 @@ class _RowGroup:
 @contextmanager
 def _opened(file: DataFile, **options: Any) -> Iterator[pq.ParquetFile]:
     # By default pyarrow holds all it has read, and ignores the checksums of pages.
-    options |= {"pre_buffer": False, "buffer_size": file.chunk_bytes, "page_checksum_verification": True}
+    usual = {"pre_buffer": False, "buffer_size": file.chunk_bytes, "page_checksum_verification": True}
     source = file.open() if file.by_range else file.local()
-    with reporting_damage(file), pq.ParquetFile(source, **options) as table:
+    with reporting_damage(file), pq.ParquetFile(source, **usual | options) as table:
         yield table
 
 
@@ -159,7 +159,8 @@ def _repeated_bytes(
 def _read_group(
     file: DataFile, metadata: pq.FileMetaData, group: _RowGroup, located: _ColumnPaths
 ) -> Records:
-    with _opened(file, metadata=metadata) as table:
+    # The row group is small, so each column is read at once, and not copied through a buffer.
+    with _opened(file, metadata=metadata, buffer_size=0) as table:
         rows = table.read_row_group(group.number, _names(located), use_threads=False)
         _check_rows(file, group, rows.num_rows)
         return Records(group.rows, {name: column_at(rows, located[name]) for name in located})
