@@ -219,15 +219,24 @@ def _surround(encoded: Encoded, before: tuple[int, ...], after: tuple[int, ...])
     ends = np.cumsum(encoded.lengths)[has_tokens]
     starts = ends - encoded.lengths[has_tokens]
     positions = np.stack([starts] * len(before) + [ends] * len(after), axis=1).ravel()
-    tokens = np.empty(len(encoded.tokens) + len(positions), np.int32)
-    ids = np.array(before + after, np.int32)
-    _insert(read_only(np.ascontiguousarray(encoded.tokens, np.int32)), positions, ids, tokens)
+    tokens = _with_ids(encoded.tokens, positions, before + after)
     is_target = encoded.is_target
     if is_target is not None:
         added = [np.zeros(len(ends), bool)] * len(before) + [is_target[ends - 1]] * len(after)
         is_target = np.insert(is_target, positions, np.stack(added, axis=1).ravel())
     lengths = encoded.lengths + has_tokens * len(before + after)
     return replace(encoded, lengths=lengths, tokens=tokens, is_target=is_target)
+
+
+def _with_ids(tokens: Array, positions: Array, ids: tuple[int, ...]) -> Array:
+    """`tokens` with `ids`, in rotation, before `positions`. It narrows them, to spare the one writer."""
+    is_narrow = max(ids) <= 0xFFFF and (tokens.itemsize <= 2 or tokens.max(initial=0) <= 0xFFFF)
+    out = np.empty(len(tokens) + len(positions), np.uint16 if is_narrow else np.int32)
+    parts = out.itemsize // 2  # The kernel takes any id as this many uint16, so that it is compiled once.
+    given = read_only(np.ascontiguousarray(tokens, out.dtype).view(np.uint16))
+    added = np.array(ids, out.dtype).view(np.uint16)
+    _insert(given, np.repeat(parts * positions, parts), added, out.view(np.uint16))
+    return out
 
 
 @lean_kernel

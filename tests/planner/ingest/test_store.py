@@ -18,6 +18,7 @@ from support import (
     numbered,
     plan,
     plan_records,
+    records_of,
     run,
     steps_of,
     write_jsonl,
@@ -284,3 +285,9 @@ def size_of(path):
         return os.path.getsize(path)
     except FileNotFoundError:
         return 0
+
+
+@pytest.mark.parametrize(("token", "eos"), [(65_535, 65_535), (65_536, 2), (7, 65_536), (2**31 - 1, 70_000)])
+def test_added_ids_and_tokens_of_any_width_are_kept_whole(token, eos):
+    file = write_jsonl("a.jsonl", [{"tokens": [3, token]}, {"tokens": []}, {"tokens": [token]}])
+    assert records_of({"files": file, "bos": 1, "eos": eos}) == [[1, 3, token, eos], [1, token, eos]]
