@@ -32,7 +32,8 @@ test-lowest: .venv-lowest/ready
 # The same product against other people's libraries, and under tokenizers 0.x, which they require.
 # Then the S3 tests once more, on a real server.
 test-peers: .venv-peers/ready .venv/dev .venv-s3/bin/weed test-transformers
-	.venv-peers/bin/pytest -n auto tests/peers tests/planner/ingest/test_tokenizers.py tests/promises/test_real_data.py
+	.venv-peers/bin/pytest -n auto tests/peers tests/planner/ingest/test_tokenizers.py \
+		tests/planner/ingest/test_fast.py tests/promises/test_real_data.py
 	PATH="$(CURDIR)/.venv-s3/bin:$$PATH" PLANFEED_TEST_S3=seaweedfs .venv/bin/pytest -n auto tests/s3/test_s3_*.py
 
 # The Trainer's tests on older releases of transformers, but for those that start processes.

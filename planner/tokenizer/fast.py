@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 import numpy as np
+import tokenizers
 
 from planfeed.formats.common.arrays import Array
 from planfeed.planner.chat.char_to_token import Encode
@@ -25,6 +26,7 @@ _LONG_INGEST = 30.0  # seconds
 # a hundred times slower, so even this share takes a twentieth of the time.
 _FIRST_SAMPLE = 1000
 _SAMPLE_SHARE = 1 / 2000
+_UPGRADE = " In an environment with tokenizers 1.x, ingest is many times faster than with this 0.x."
 
 
 class IdsDifferError(Exception):
@@ -77,7 +79,7 @@ class FastTokenizer:
 
     def _go_without(self, reason: str) -> None:
         self._loaded = None
-        self._advice = f"{reason} Without gigatoken, tokenizers 1.x is many times faster than 0.x."
+        self._advice = reason + (_UPGRADE if tokenizers.__version__.startswith("0.") else "")
         self._advise_at = time.monotonic() + _LONG_INGEST
 
 

@@ -116,7 +116,7 @@ def make_tokenizer(files: TokenizerFiles | None) -> Tokenizer:
             pad=None,
             released=Released(None, _BYTES_EOS),
         )
-    in_file = _read_json(files, MAIN) | {"truncation": None, "padding": None}  # These would cut and pad.
+    in_file: Json = _read_json(files, MAIN) | {"truncation": None, "padding": None}  # These cut and pad.
     if isinstance(in_file.get("model"), dict) and in_file["model"].get("dropout"):
         raise PlanfeedError(
             f"{files.path} sets BPE dropout, which makes its ids random. Set `dropout` to null."

@@ -27,7 +27,7 @@ STACKS = {
     "verl==0.9.1": [],
     "vllm==0.36.0": [],
 }
-EXTRAS = ["dask", "hub", "s3", "torch"]
+EXTRAS = ["dask", "fast", "hub", "s3", "torch"]
 
 
 def resolve(stack, project=ROOT / "pyproject.toml"):
