@@ -19,6 +19,12 @@ LOST_REASONING = "responses_that_lose_their_reasoning"
 UNWRITTEN_PROMPT = "conversations_with_a_response_that_does_not_follow_the_generation_prompt"
 UNWRITTEN_REASONING = "earlier_reasonings_that_the_chat_template_leaves_out"
 
+# From holding a template's {% generation %} tags to the rule for targets.
+TAGS_ON_LESS = "conversations_whose_generation_tags_leave_out_part_of_the_responses"
+TAGS_ON_MORE = "conversations_whose_generation_tags_enclose_more_than_the_responses"
+TAGS_ALONE = "conversations_whose_generation_tags_cannot_be_checked"
+UNTAGGED_REASONING = "conversations_whose_generation_tags_leave_out_reasoning"
+
 # From encoding examples and pairs.
 SPELLED_IN_MESSAGE = "messages_that_spell_a_special_token"  # It needs no remedy.
 BLANK_NULLS = "nulls_left_blank_in_a_prompt"  # Nor does this.
@@ -55,6 +61,8 @@ _HOW_TO_TAKE = (
     "To take them, list the input again as a new source, for a new stage. For a new run, delete any lock and "
     "plan without --keep"
 )
+_HOW_TO_UNTAG = "set `chat_template` to a copy without `{% generation %}` and `{% endgeneration %}`"
+_HOW_TO_THINK = "set the template's switch, which is mostly `template_kwargs: {enable_thinking: true}`"
 _REMEDIES = {
     JOINED_ROWS: "If quotes are plain text, set `quotes: false`; if they are not, `quotes: true`",
     UNREADABLE_VALUES: "Without `on_error: skip`, the error names the first",
@@ -71,6 +79,13 @@ _REMEDIES = {
         "Set `template_kwargs` or `chat_template` to suit the data"
     ),
     UNWRITTEN_REASONING: "To train on them, set `chat_template` to one that writes reasoning",
+    TAGS_ON_LESS: f"The model must write that part, yet it is no target. To train on it, {_HOW_TO_UNTAG}",
+    TAGS_ON_MORE: f"Text before a response or after its stop is a target. To leave it out, {_HOW_TO_UNTAG}",
+    TAGS_ALONE: (
+        "A response does not follow the generation prompt or has no stop, so all that the tags enclose is a "
+        f"target, even a header. See it with `planfeed preview`. If the data has reasoning, {_HOW_TO_THINK}"
+    ),
+    UNTAGGED_REASONING: f"It is in the tokens, but is no target. To train on it, {_HOW_TO_THINK}",
     TEMPLATE_UNUSED: (
         "`chat_template` applies only to conversations. To make one of the columns, set "
         "`messages: {user: COLUMN, assistant: COLUMN}`, which for pairs has no `assistant`"

@@ -13,7 +13,7 @@ What is learned is then tried on more probes. It is used only for the kinds of c
 the same responses as inference.py.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -23,6 +23,7 @@ from planfeed.planner.chat.inference import Inference, Range
 from planfeed.planner.chat.probe_inputs import (
     ANSWER,
     CHAT,
+    QUESTION,
     REASONED_CHAT,
     SECOND_ANSWER,
     SYSTEM,
@@ -37,17 +38,33 @@ from planfeed.planner.chat.stops import common_prefix
 
 
 def probe_delimiters(
-    render: Render, as_probe: AsProbe, inference: Inference, eos_token: str | None
+    render: Render, as_probe: AsProbe, inference: Inference, eos_token: str | None, compared: Iterable[str]
 ) -> Delimiters | None:
     """The template's delimiters, or None if only the slow way finds its responses.
 
-    Raises `RecordError` if it has {% generation %} tags, and they do not enclose its responses.
+    `compared` are the strings that the template may look for in a message.
+    """
+    endings = _endings(render(as_probe(CHAT), False), eos_token, is_tagged=False)
+    delimiters = endings and _with_headers(endings, render, as_probe, inference)
+    return delimiters and replace(delimiters, switches=_switches(compared, render, as_probe))
+
+
+def probe_tags(render: Render, as_probe: AsProbe, eos_token: str | None) -> Delimiters | None:
+    """The delimiters that read the template's {% generation %} tags, or None if it has none.
+
+    Raises `RecordError` if they do not enclose its responses.
     """
     chat = render(as_probe(CHAT), False)
-    is_tagged = any(passage.is_tagged for passage in chat.passages)
+    if not any(passage.is_tagged for passage in chat.passages):
+        return None
+    if endings := _endings(chat, eos_token, is_tagged=True):
+        return endings
+    raise RecordError("it does not write the assistant's messages in its {% generation %} tags")
+
+
+def _endings(chat: Rendering, eos_token: str | None, is_tagged: bool) -> Delimiters | None:
+    """The stop and the trailers in the main probe, or None if its last answer is not found."""
     last = _range_of(SECOND_ANSWER, chat, is_tagged)
-    if last is None and is_tagged:
-        raise RecordError("it does not write the assistant's messages in its {% generation %} tags")
     if last is None:
         return None
     earlier = _range_of(ANSWER, chat, is_tagged)  # Tags may pick the last answer alone.
@@ -56,17 +73,16 @@ def probe_delimiters(
     stop = common_prefix(after_earlier, after_last).rstrip()
     if eos_token and eos_token in stop:
         stop = stop[: stop.index(eos_token) + len(eos_token)]
-    delimiters = Delimiters(
+    return Delimiters(
         headers=None,
         stop=stop,
         trailers=(after_earlier[len(stop) :], after_last[len(stop) :]) if stop else (),
         closes_earlier=bool(after_earlier.strip()),
         closes_last=bool(after_last.strip()),
     )
-    return delimiters if is_tagged else _untagged(delimiters, render, as_probe, inference)
 
 
-def _untagged(
+def _with_headers(
     delimiters: Delimiters, render: Render, as_probe: AsProbe, inference: Inference
 ) -> Delimiters | None:
     """Add the headers, and check the result against the slow way."""
@@ -97,6 +113,20 @@ def _untagged(
     if not all(map(agrees, [CHAT, REASONED_CHAT, [make_message("system", SYSTEM), *CHAT]])):
         return None
     return replace(delimiters, finds_calls=all(map(agrees, [[*TOOL_CHAT, *CHAT[1:]], [*TOOL_CHAT, CHAT[1]]])))
+
+
+def _switches(compared: Iterable[str], render: Render, as_probe: AsProbe) -> tuple[str, ...]:
+    """Those of the strings that, as a question, give another generation prompt than the usual one."""
+
+    def generation_prompt(question: str) -> str | None:
+        with suppress(RecordError):
+            messages = as_probe([make_message("user", question)])
+            prompted = render(messages, True).text
+            return prompted.removeprefix(common_prefix(render(messages, False).text, prompted))
+        return None
+
+    usual = generation_prompt(QUESTION)
+    return tuple(text for text in sorted(compared) if generation_prompt(text) not in (usual, None))
 
 
 def _range_of(word: str, rendering: Rendering, is_tagged: bool) -> Range | None:

@@ -49,6 +49,14 @@ def compile_template(source: str) -> Callable[[Mapping[str, Any]], Rendering]:
     return lambda variables: _read_markers(template.generate(variables), _MessageFinder(variables))
 
 
+@lru_cache(16)
+def compared_texts(source: str) -> frozenset[str]:
+    """The strings that a template may look for: those in its comparisons and in its calls of methods."""
+    tests = _Sandbox().parse(source).find_all((nodes.Compare, nodes.Call))
+    constants = (constant.value for test in tests for constant in test.find_all(nodes.Const))
+    return frozenset(value for value in constants if isinstance(value, str) and value.strip())
+
+
 class _Marker(str):
     """An empty string that tells where a loop iteration or a {% generation %} tag starts or ends."""
 

@@ -10,7 +10,11 @@ render.py reports that characters 14 to 36 were written for the assistant's mess
 learned the template's header, stop and trailer. With the header and the trailer cut off, the response is
 25 to 35. A response that does not have the usual header gets its start from inference.py.
 
-If the template has {% generation %} tags, a response is instead what they enclose, and its stop.
+A template may change its generation prompt with the conversation. So the first response's start is checked
+against inference.py, and the questions are searched for the template's switches, such as `/no_think`. If
+either shows a change, every start comes from inference.py.
+
+This also finds what {% generation %} tags enclose, with its stop. tags.py holds that to the rule.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,7 +22,7 @@ from dataclasses import dataclass
 from typing import Self, TypeAlias
 
 from planfeed.formats.errors import RecordError
-from planfeed.planner.chat.conversations import Message
+from planfeed.planner.chat.conversations import Message, text_of
 from planfeed.planner.chat.inference import Inference, Range, Start, follow
 from planfeed.planner.chat.render import Passage, Rendering
 from planfeed.planner.chat.stops import NEXT_TAG
@@ -61,6 +65,7 @@ class Delimiters:
     closes_earlier: bool = True
     closes_last: bool = True
     finds_calls: bool = True  # whether the responses are also found in a conversation with tool calls
+    switches: tuple[str, ...] = ()  # texts that change the generation prompt if a question has them
 
     @property
     def is_tagged(self) -> bool:
@@ -74,17 +79,27 @@ class Delimiters:
             raise RecordError("what the chat template writes for each message does not show where calls are")
         text = rendering.text
         written = untrimmed_responses(rendering, self.is_tagged)
-        responses = []
+        responses: list[Response] = []
+        trusts_headers = not self._has_switch(messages)
+        is_checked = False
         for turn, ranges in zip(self._turns(messages, len(written)), written, strict=True):
             if not self.is_tagged:
-                start = self._after_header(text, ranges[0][0], messages[turn - 1]["role"]) if turn else None
-                if start is None:
+                start = usual = None
+                if turn and trusts_headers:
+                    start = usual = self._after_header(text, ranges[0][0], messages[turn - 1]["role"])
+                if start is None or not is_checked:
                     start = inference.start(text, messages, turn).position
+                if usual is not None:
+                    trusts_headers, is_checked = start == usual, True
                 ranges[0] = (start, ranges[0][1])
             is_last = ranges is written[-1] and messages[-1]["role"] == "assistant"
             is_trained = messages[turn].get("weight") != 0
             responses.append(self._end_at_stop(text, ranges, is_last) if is_trained else [])
         return responses
+
+    def _has_switch(self, messages: Sequence[Message]) -> bool:
+        texts = (text_of(each).lower() for each in messages if each["role"] != "assistant")
+        return bool(self.switches) and any(it.lower() in text for text in texts for it in self.switches)
 
     def _after_header(self, text: str, written: int, previous_role: str) -> int | None:
         """The start of a response, or None unless the known headers agree on one."""

@@ -21,7 +21,7 @@ from planfeed.planner.chat.conversations import (
     text_of,
 )
 from planfeed.planner.chat.inference import Inference, probe_inference
-from planfeed.planner.chat.probe_delimiters import probe_delimiters
+from planfeed.planner.chat.probe_delimiters import probe_delimiters, probe_tags
 from planfeed.planner.chat.probe_inputs import (
     QUESTION,
     SYSTEM,
@@ -31,8 +31,9 @@ from planfeed.planner.chat.probe_inputs import (
     make_message,
     probe_message_format,
 )
-from planfeed.planner.chat.render import Rendering, compile_template
+from planfeed.planner.chat.render import Rendering, compared_texts, compile_template
 from planfeed.planner.chat.response_spans import Delimiters, Response
+from planfeed.planner.chat.tags import notes_without_rule, reconcile
 
 _RESERVED = ("messages", "add_generation_prompt")
 _VARIANTS_KEPT = 256  # of one template, for records that have variables of their own
@@ -51,6 +52,7 @@ class Chat:
     ends_in_response: bool
     ends_in_call: bool  # A result would come next, so the text has its stop, and takes no EOS.
     left_out: dict[str, int]  # counts of what the template did not write, by kind
+    tag_notes: Sequence[str]  # how the responses differ from the rule's, because of {% generation %} tags
 
 
 @dataclass(frozen=True)
@@ -60,16 +62,27 @@ class _Behavior:
     message_format: MessageFormat
     inference: Inference
     delimiters: Delimiters | None  # None if only the slow way finds the responses
+    tags: Delimiters | None  # None if the template has no {% generation %} tags
     writes_tools: bool
 
-    def find_responses(self, rendering: Rendering, messages: Sequence[Message]) -> list[Response]:
+    def find_responses(
+        self, rendering: Rendering, messages: Sequence[Message]
+    ) -> tuple[list[Response], list[str]]:
+        """The responses, and the notes on how tags make them differ from the rule's."""
+        if not self.tags:
+            return self._by_rule(rendering, messages), []
+        tagged = self.tags.find_responses(rendering, messages, self.inference)
+        try:
+            ruled = self._by_rule(rendering, messages)
+        except RecordError:
+            return tagged, notes_without_rule(rendering.text, tagged, messages)
+        return reconcile(rendering.text, tagged, ruled, has_prompt=self.inference.has_prompt)
+
+    def _by_rule(self, rendering: Rendering, messages: Sequence[Message]) -> list[Response]:
         """The responses by the fast way, or by the slow way where that is unsure."""
         if self.delimiters:
-            try:
+            with suppress(RecordError):
                 return self.delimiters.find_responses(rendering, messages, self.inference)
-            except RecordError:
-                if self.delimiters.is_tagged:  # Only the tags can say what their author meant.
-                    raise
         ranges = self.inference.find_responses(rendering.text, messages)
         return [
             [(start, end)] if start < end and messages[turn].get("weight") != 0 else []
@@ -98,6 +111,7 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise PlanfeedError(f"{name}, line {error.lineno}: not valid Jinja: {error.message}") from error
         self._plain, self._with_tools = (compiled[source] for source in sources)
+        self._compared = compared_texts(sources[0]) | compared_texts(sources[1])
         # A string says why such conversations are refused. Some templates need tools; others fail on them.
         self._behavior, self._tool_behavior = map(self._probe_or_reason, (None, TOOLS))
         if isinstance(self._behavior, str) and isinstance(self._tool_behavior, str):
@@ -133,7 +147,7 @@ class ChatTemplate:
         """Render a conversation and find its responses. Raises `RecordError` if the template refuses it."""
         behavior, messages = self._converted(conversation)
         rendering = self._render_naming_turn(conversation.tools, messages)
-        responses = behavior.find_responses(rendering, messages)
+        responses, tag_notes = behavior.find_responses(rendering, messages)
         last = messages[-1]
         ends_in_response = bool(responses) and last["role"] == "assistant" and last.get("weight") != 0
         ends_in_call = "tool_calls" in last
@@ -145,7 +159,7 @@ class ChatTemplate:
         if text != rendering.text and ends_in_response and responses[-1]:
             responses[-1][-1] = (responses[-1][-1][0], len(text))
         left_out = self._left_out(rendering.text, conversation.tools, messages, behavior, ends_in_response)
-        return Chat(text, responses, ends_in_response, ends_in_call, left_out)
+        return Chat(text, responses, ends_in_response, ends_in_call, left_out, tag_notes)
 
     def write(self, conversation: Conversation, *, prompt: bool = False) -> tuple[str, dict[str, int]]:
         """A conversation's text just as transformers renders it, and the counts of what that leaves out.
@@ -218,9 +232,10 @@ class ChatTemplate:
 
         eos_token = self._variables.get("eos_token")
         inference = probe_inference(partial(self._write, tools), as_probe, eos_token)
-        delimiters = probe_delimiters(render, as_probe, inference, eos_token)
+        tags = probe_tags(render, as_probe, eos_token)
+        delimiters = probe_delimiters(render, as_probe, inference, eos_token, self._compared)
         writes_tools = TOOL_NAME in inference.prompt(as_probe([question]))
-        return _Behavior(message_format, inference, delimiters, writes_tools)
+        return _Behavior(message_format, inference, delimiters, tags, writes_tools)
 
     def _takes(self, tools: object, messages: list[Message]) -> bool:
         try:

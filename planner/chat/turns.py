@@ -39,6 +39,7 @@ def render_sequences(
         notes[LOST_REASONING if would_split_help else UNWRITTEN_REASONING] = len(lost)
     notes[UNWRITTEN_PROMPT] = int(turns.lacks_a_prompt)
     chats = [chat for chat, _ in sequences]
+    notes |= {note: 1 for chat in chats for note in chat.tag_notes}
     return _merged(chats) if template.has_stop else chats, notes  # An added EOS ends only a last response.
 
 

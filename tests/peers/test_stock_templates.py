@@ -2,7 +2,7 @@
 
 The oracle is written on transformers' `apply_chat_template`. A response starts where the conversation leaves
 the prompt that the model would get at inference, and ends with the first stop token after its last word.
-Where a template has {% generation %} tags, the oracle is transformers' mask, with the stop token.
+Targets may differ from that only by a template's {% generation %} tags, and only with a note that says how.
 Each verdict is recorded as a property, so `--junitxml` gives the counts.
 """
 
@@ -17,9 +17,11 @@ from types import SimpleNamespace
 import pytest
 import tokenizers
 from support import X
-from support.chats import examples_of
+from support.chats import examples_of, notes
 from transformers import PreTrainedTokenizerFast
 from transformers.utils import chat_template_utils
+
+from planfeed.formats.plan.ingest_notes import TAGS_ALONE, TAGS_ON_LESS, TAGS_ON_MORE, UNTAGGED_REASONING
 
 TEMPLATES = sorted(Path(distribution("trl").locate_file("trl/chat_templates")).glob("*.jinja"))
 NAMES = {"bos_token": "<BOS>", "eos_token": "<EOS>"}
@@ -29,6 +31,7 @@ STOPS = re.compile(
     r"END_OF_TURN_TOKEN|call|content_model_end_sampling|end|eom|eom_id|eot|eot_id|im_end|endoftext|return"
     r"|user|observation)\|>|<\|tool_response>"
 )
+TAG_NOTES = {TAGS_ALONE, TAGS_ON_LESS, TAGS_ON_MORE, UNTAGGED_REASONING}
 SPLIT = {"split_special_tokens": True}
 WORD = re.compile(r"[A-Z][a-z]+\d\d")  # Each text of a conversation is one such word.
 PIECE = re.compile(r"<[^<>\s]+>|\w+|\S")
@@ -201,10 +204,10 @@ def right_results(template, messages):
                 yield oracle, *oracle.text_and_targets()
 
 
-def planned(path):
+def planned(path, names=CONVERSATIONS, **variables):
     """The text and the targets' positions of each conversation that planfeed does not refuse."""
-    records = [{"messages": messages, "tools": tools_for(messages)} for messages in CONVERSATIONS.values()]
-    config = {"tokenizer": "bytes", "template_kwargs": NAMES, "eos": False, "on_error": "skip"}
+    records = [{"messages": CONVERSATIONS[it], "tools": tools_for(CONVERSATIONS[it])} for it in names]
+    config = {"tokenizer": "bytes", "template_kwargs": NAMES | variables, "eos": False, "on_error": "skip"}
     found = {}
     for ids, labels in examples_of(records, chat_template=str(path), seq_len=8192, **config):
         text = bytes(ids).decode()
@@ -236,6 +239,7 @@ def test_targets_are_right_or_the_refusal_is_true(path, monkeypatch, record_prop
     monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2025, 1, 1)))
     template = path.read_text()
     found = planned(path)
+    is_noted = bool(TAG_NOTES & notes().keys())
     for name, messages in CONVERSATIONS.items():
         results = right_results(template, messages)
         if name not in found:
@@ -245,8 +249,34 @@ def test_targets_are_right_or_the_refusal_is_true(path, monkeypatch, record_prop
         text, targets = found[name]
         oracle, _, expected = next((it for it in results if it[1] == text), (None, None, None))
         assert oracle, f"{name}: transformers gives this text for no form of the conversation: {text}"
-        if oracle.is_tagged:
-            stops = {at for stop in STOPS.finditer(text) for at in range(*stop.span())}
-            expected = oracle.tagged() | (expected & stops)
-        assert bracketed(text, targets) == bracketed(text, expected), name
-        record_property(name, "as tagged" if oracle.is_tagged else "right")
+        noted = set()
+        if is_noted:  # Notes are counted by source, so the conversation is planned again, alone.
+            planned(path, [name])
+            noted = TAG_NOTES & notes().keys()
+        if noted:
+            check_notes(noted, oracle, text, targets, expected)
+        else:
+            assert bracketed(text, targets) == bracketed(text, expected), name
+        if UNTAGGED_REASONING in noted:
+            [(text, targets)] = planned(path, [name], enable_thinking=True).values()
+            assert is_target_by_thought(text, targets) == {True}, f"{name}: the remedy does not work"
+        record_property(name, "noted" if noted else "right")
+
+
+def check_notes(noted, oracle, text, targets, by_rule):
+    """The targets are what transformers finds in the tags, and the notes say truly how the rule differs."""
+    stops = {at for stop in STOPS.finditer(text) for at in range(*stop.span())}
+    visible = {at for at, character in enumerate(text) if not character.isspace()}
+    tagged = (oracle.tagged() | (by_rule & stops)) & visible
+    targets, by_rule = targets & visible, by_rule & visible
+    assert tagged & by_rule <= targets <= tagged
+    assert (UNTAGGED_REASONING in noted) == (False in is_target_by_thought(text, targets))
+    if noted & {TAGS_ALONE, UNTAGGED_REASONING}:
+        assert targets == tagged
+    else:
+        assert (TAGS_ON_LESS in noted) == bool(by_rule - targets)
+        assert (TAGS_ON_MORE in noted) == bool(targets - by_rule)
+
+
+def is_target_by_thought(text, targets):
+    return {thought.start() in targets for thought in re.finditer(r"Thought\d\d", text)}

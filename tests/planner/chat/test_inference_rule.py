@@ -1,9 +1,10 @@
 """A response's targets are what the model must write after its prompt at inference, through its stop."""
 
 import pytest
-from support.chats import WEATHER, call, chat, shown
+from support.chats import WEATHER, call, chat, notes, shown
 
 from planfeed.formats import PlanfeedError
+from planfeed.formats.plan import ingest_notes
 
 PROMPT = "{{ '<assistant>' if add_generation_prompt }}"
 CALLS = "{% for it in m.tool_calls or [] %}<call>{{ it.function.arguments | tojson }}</call>{% endfor %}"
@@ -108,3 +109,78 @@ def test_reasoning_is_the_same_as_a_part_and_under_a_key():
     records = [{"messages": chat("q", content)}, {"messages": chat("q", "a", reasoning_content="hm")}]
     for template in parts, key:
         assert shown(records, template=template + PROMPT) == ["<user>q<end><assistant>{(hm)a<end>}"] * 2
+
+
+def tagged(answer):
+    """A template that writes the assistant's messages so, with [ and ] for the tags and A for the content."""
+    for short, long in ("[", "{% generation %}"), ("]", "{% endgeneration %}"), ("A", "{{ m.content }}"):
+        answer = answer.replace(short, long)
+    return loop("{% if m.role == 'user' %}<user>{{ m.content }}<end> {% else %}" + answer + "{% endif %}")
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected", "note"),
+    [
+        ("<assistant>[A<end>] ", "<assistant>{a<end>} ", None),
+        ("[<assistant>A<end> ]", "<assistant>{a<end>} ", None),
+        ("<assistant>So: [A<end>] ", "<assistant>So: {a<end>} ", ingest_notes.TAGS_ON_LESS),
+        ("[<assistant>A]!?[<end>] ", "<assistant>{a}!?{<end>} ", ingest_notes.TAGS_ON_LESS),
+        (
+            "<assistant>[A<end> {{ '<eos>' if loop.last }}]",
+            "<assistant>{a<end> <eos>}",
+            ingest_notes.TAGS_ON_MORE,
+        ),
+    ],
+)
+def test_tags_give_the_rule_s_targets_or_a_note_whose_remedy_does(answer, expected, note):
+    assert one(chat("q", "a"), tagged(answer) + PROMPT) == "<user>q<end> " + expected
+    assert notes() == ({note: 1} if note else {})
+    untagged = one(chat("q", "a"), tagged(answer.replace("[", "").replace("]", "")) + PROMPT)
+    assert (untagged == "<user>q<end> " + expected) == (note is None)
+    assert notes() == {}
+
+
+def test_tags_that_pick_the_last_response_are_noted():
+    template = tagged("<assistant>{% if loop.last %}[A<end>]{% else %}A<end>{% endif %} ") + PROMPT
+    assert one(chat("q", "a", "r", "b"), template).count("{") == 1
+    assert notes() == {ingest_notes.TAGS_ON_LESS: 1}
+
+
+def test_reasoning_outside_the_tags_is_noted_and_the_remedy_trains_on_it():
+    thought = "{{ m.reasoning_content }}</think>"
+    template = tagged(
+        "<assistant><think>{% if enable_thinking %}[" + thought + "A<end>]"
+        "{% else %}" + thought + "[A<end>]{% endif %} "
+    )
+    template += (
+        "{{ '<assistant><think>' ~ ('' if enable_thinking else '</think>') if add_generation_prompt }}"
+    )
+    messages = chat("q", "a", reasoning_content="hm")
+    assert one(messages, template).endswith("<think>hm</think>{a<end>} ")
+    assert notes() == {ingest_notes.UNTAGGED_REASONING: 1}
+    assert one(messages, template, template_kwargs={"enable_thinking": True}).endswith("{hm</think>a<end>} ")
+    assert notes() == {}
+
+
+def switched(condition):
+    """A template whose generation prompt writes an empty reasoning block on a condition."""
+    prompt = "{{ '<think></think>' if add_generation_prompt and (" + condition + ") }}"
+    return each("{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}") + PROMPT + prompt
+
+
+@pytest.mark.parametrize(
+    ("condition", "system", "keys", "prompted"),
+    [
+        ("'/no_think' in messages[0].content", "/no_think", {}, "abc"),
+        ("messages[0].content | length == 2", "ss", {}, "abc"),
+        ("messages[-1].content.lower().endswith('/quick')", "s", {}, "b"),
+        ("quick", "s", {"chat_template_kwargs": {"quick": True}}, "abc"),
+        ("quick", "s", {}, ""),
+    ],
+)
+def test_a_generation_prompt_may_change_with_the_record(condition, system, keys, prompted):
+    messages = [{"role": "system", "content": system}, *chat("q", "a", "r /Quick", "b", "t", "c")]
+    [text] = shown([{"messages": messages, **keys}], template=switched(condition))
+    for answer in "abc":
+        opening = "<think></think>{" if answer in prompted else "{<think></think>"
+        assert f"<assistant>{opening}{answer}<end>}}" in text
