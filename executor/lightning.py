@@ -5,6 +5,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from planfeed.executor.torch import TorchLoader
+from planfeed.executor.torch.accumulation import batches_in_each_step
 from planfeed.formats.errors import PlanfeedError
 
 
@@ -29,6 +30,18 @@ class FollowPlan(Callback):  # type: ignore[misc]
         progress = trainer.fit_loop.epoch_loop.batch_progress
         progress.increment_by(_batches_trained(trainer) - progress.current.processed)
 
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Check `global_step`, from which a checkpoint gets its place in the plan."""
+        steps = (batch_idx + 1) // trainer.accumulate_grad_batches
+        if trainer.global_step != steps and not trainer.fast_dev_run:
+            raise PlanfeedError(
+                f"Lightning's global_step is {trainer.global_step:,} after {steps:,} of the plan's steps, so "
+                "a resume would skip or repeat data. It counts every optimizer's steps. Step one optimizer "
+                "once in each step, and take any others from self.optimizers(use_pl_optimizer=False)."
+            )
+
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
@@ -45,17 +58,11 @@ def _batches_trained(trainer: Trainer) -> int:
 
 
 def _check_accumulation(trainer: Trainer, loader: TorchLoader) -> None:
-    counts = sorted({loader.micro_steps(step) for step in range(loader.num_steps)})
-    if len(counts) > 1:
-        raise PlanfeedError(
-            f"The plan's steps have from {counts[0]} to {counts[-1]} batches on each rank, and Lightning "
-            "accumulates a fixed number. Give the stages a micro_batch_size that grows with their "
-            "global_batch_size."
-        )
-    if trainer.accumulate_grad_batches != counts[0]:
+    count = batches_in_each_step(loader)
+    if trainer.accumulate_grad_batches != count:
         raise PlanfeedError(
             f"accumulate_grad_batches is {trainer.accumulate_grad_batches}, and a step of the plan has "
-            f"{counts[0]} batches on each rank. Set it to {counts[0]}, or change micro_batch_size."
+            f"{count} batches on each rank. Set it to {count}, or change micro_batch_size."
         )
 
 

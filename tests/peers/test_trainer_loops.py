@@ -229,6 +229,35 @@ def test_lightning_refuses_steps_of_different_numbers_of_batches():
         in_lightning()
 
 
+class TwoOptimizers(L.LightningModule):
+    def __init__(self, counts_both):
+        super().__init__()
+        self.model, self.summed_loss = Tiny(), SummedLoss()
+        self.counts_both = counts_both
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(self.summed_loss(self.model, batch) * batch["loss_scale"])
+        for optimizer in self.optimizers()[0], self.optimizers(use_pl_optimizer=self.counts_both)[1]:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        embeddings = torch.nn.ModuleList([self.model.tokens, self.model.positions])
+        return optimizer_of(embeddings), optimizer_of(self.model.head)
+
+
+def test_lightning_may_count_the_steps_of_only_one_optimizer():
+    def fit(module):
+        trainer = L.Trainer(max_steps=STEPS, callbacks=FollowPlan(), **QUIET)
+        trainer.fit(module, TorchLoader("plan", micro_batch_size=8, extra_outputs=["loss_scale"]))
+        return module.summed_loss.sums, weights_of(module.model)
+
+    with pytest.raises(PlanfeedError, match="global_step is 2 after 1 of the plan's steps"):
+        fit(TwoOptimizers(counts_both=True))
+    assert_follows_the_oracle([fit(TwoOptimizers(counts_both=False))])
+
+
 def test_lightnings_quick_trial_still_runs():
     assert len(in_lightning(fast_dev_run=2)[0]) == 2
 
