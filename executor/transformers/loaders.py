@@ -45,7 +45,8 @@ class TrainerLoader(TorchLoader):
     prefetch_factor = None
 
     def __init__(self, plan: PathLike, *, evaluates: bool, **options: Any) -> None:
-        super().__init__(plan, **{"uneven": "pad" if evaluates else "error"} | options)
+        options.setdefault("uneven", "pad" if evaluates else "error")
+        super().__init__(plan, **options)
         self._evaluates = evaluates
 
     @property
@@ -113,8 +114,9 @@ class PairLoader(TrainerLoader):
         self, plan: PathLike, manifest: Manifest, *, keys: tuple[str, ...], pad_id: int, **options: Any
     ) -> None:
         self._offered = offered_outputs(manifest)
-        outputs = [key for key in keys if key in self._offered]
-        super().__init__(plan, **{"outputs": outputs, "trim": True} | options)
+        options.setdefault("outputs", [key for key in keys if key in self._offered])
+        options.setdefault("trim", True)
+        super().__init__(plan, **options)
         self._takes_margin = "margin" in keys
         self._pad_id = pad_id
 

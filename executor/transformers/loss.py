@@ -49,7 +49,7 @@ def _ragged_gathers(accelerator: Any, counts: list[int]) -> Iterator[None]:
     """
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
-        parts = gather_object([torch.atleast_1d(tensor.detach().cpu())])
+        parts = gather_object([torch.atleast_1d(tensor.detach().cpu())])  # type: ignore[no-untyped-call]
         counted = [part for part, count in zip(parts, counts, strict=True) if count]
         return torch.cat(counted or parts).to(tensor.device)
 

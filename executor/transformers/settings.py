@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from planfeed.executor.torch import TorchLoader
+from planfeed.executor.torch.accumulation import batches_in_each_step
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import PathLike
 from planfeed.formats.plan.manifest import Manifest, micro_batch_size_for
@@ -79,6 +80,24 @@ def check_layout(plan: PathLike, manifest: Manifest, *, takes_pairs: bool) -> No
         )
 
 
+def check_no_dataset(train_dataset: object) -> None:
+    if train_dataset is not None:
+        raise PlanfeedError("The trainer reads plan=, and would ignore train_dataset=. Leave that out.")
+
+
+def check_evaluation(trainer: Any, *, takes_pairs: bool) -> None:
+    """Refuse the settings under which an evaluation cannot read a plan."""
+    if trainer.args.batch_eval_metrics:
+        raise PlanfeedError("batch_eval_metrics needs accelerate's own loader. Turn it off.")
+    if getattr(trainer.args, "predict_with_generate", False):
+        raise PlanfeedError("predict_with_generate needs an ordinary eval_dataset=, and not a plan.")
+    if takes_pairs and trainer.compute_metrics is not None:
+        raise PlanfeedError(
+            "compute_metrics needs equally many pairs in every batch, and a plan's last batches have fewer. "
+            "Leave it out, as TRL logs accuracies and margins itself, or give an ordinary eval_dataset=."
+        )
+
+
 def check_settings(trainer: Any, manifest: Manifest) -> None:
     """Refuse the Trainer's settings that would change the plan's steps."""
     args = trainer.args
@@ -130,19 +149,7 @@ def check_batch(size: int, rows: int, count: int, ranks: int) -> None:
 
 def check_varying_batch(loader: TorchLoader, rows: int, count: int, ranks: int) -> None:
     """Check a plan whose steps vary in size. The Trainer needs equally many batches in every step."""
-    counts = set()
-    for stage in loader.stages:
-        step = stage.first_step
-        for run in stage.spans:
-            counts.add(loader.micro_steps(step))
-            step += run.steps
-    if len(counts) > 1:
-        raise PlanfeedError(
-            f"The plan's steps have from {min(counts)} to {max(counts)} batches on each rank, and the "
-            "Trainer needs one number. Plan with each stage's `micro_batch_size` in proportion to its "
-            "`global_batch_size`, or with none."
-        )
-    planned_count = counts.pop()
+    planned_count = batches_in_each_step(loader)
     planned_rows = loader.stages[0].spans[0].global_batch_size // (ranks * planned_count)
     if rows != planned_rows or count != planned_count:
         raise PlanfeedError(

@@ -34,7 +34,8 @@ class SourceLosses:
                 is_target = labels != IGNORED
                 losses = torch.where(is_target, self._token_losses(outputs, labels).to(labels.device), 0)
                 counted = torch.stack([losses.flatten().float(), is_target.flatten().float()])
-                self._sums.index_add_(1, sources.flatten(), counted)
+                # Sum the batch first. Added one by one, float32 would stop counting at 2**24 targets.
+                self._sums += torch.zeros_like(self._sums).index_add_(1, sources.flatten(), counted)
 
         with model.register_forward_hook(count) as hook:
             yield
@@ -59,6 +60,8 @@ class SourceLosses:
             )
         logits = found["logits"][:, -(width + self._shift) :][:, :width].flatten(0, 1)
         targets = labels.flatten().to(logits.device)
-        chunks = zip(logits.split(_POSITIONS_AT_ONCE), targets.split(_POSITIONS_AT_ONCE), strict=True)
+        chunks = zip(
+            torch.split(logits, _POSITIONS_AT_ONCE), torch.split(targets, _POSITIONS_AT_ONCE), strict=True
+        )
         parts = [F.cross_entropy(chunk.float(), wanted, reduction="none") for chunk, wanted in chunks]
         return torch.cat(parts).view(labels.shape)

@@ -3,7 +3,7 @@
 import inspect
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from planfeed.formats.plan.directory import PathLike, read_manifest
 from planfeed.formats.plan.manifest import Manifest, micro_batch_size_for
 
 
-def with_plan(trainer: type[Any]) -> type[Any]:
+def with_plan(trainer: type) -> type[Any]:
     """Make a subclass of a `Trainer` whose steps are a plan's, with the loss averaged over each whole step.
 
     The subclass takes the trainer's arguments, without `train_dataset`, and those of `PlanTrainer`.
@@ -32,7 +32,9 @@ def with_plan(trainer: type[Any]) -> type[Any]:
             f"with_plan takes a subclass of transformers' Trainer, not {brief(trainer)}. Call it as in "
             "with_plan(SFTTrainer)(model, args, plan=...)."
         )
-    return trainer if issubclass(trainer, _ReadsPlan) else _subclass_of(trainer)
+    if trainer is Trainer:
+        return PlanTrainer
+    return trainer if issubclass(trainer, _ReadsPlan) else _subclass_of(trainer)  # type: ignore[arg-type]
 
 
 @cache
@@ -61,6 +63,8 @@ class _ReadsPlan(Trainer):  # type: ignore[misc]
         loss_by_source: Log each source's cross-entropy too, as `loss/SOURCE` and `eval_loss/SOURCE`.
     """
 
+    compute_loss: Callable[..., Any]
+
     def __init__(
         self,
         *arguments: Any,
@@ -84,8 +88,7 @@ class _ReadsPlan(Trainer):  # type: ignore[misc]
                 raise PlanfeedError("Pass eval_plan= or eval_dataset=, not both.")
             options["eval_dataset"] = os.fspath(eval_plan)
         super().__init__(*arguments, **options)
-        if self.train_dataset is not None:
-            raise PlanfeedError("The trainer reads plan=, and would ignore train_dataset=. Leave that out.")
+        settings.check_no_dataset(self.train_dataset)
         self._ranks = self.args.world_size // self.get_tp_size()
         if self._has_default_args:
             settings.fit_to_plan(self.args, manifest, self._ranks)
@@ -95,6 +98,8 @@ class _ReadsPlan(Trainer):  # type: ignore[misc]
         self.compute_loss = partial(weighted_loss, self.compute_loss, self.accelerator)
         self.args.average_tokens_across_devices = False  # Our weights do it, with no collective.
         self.get_train_dataloader()  # Refuse wrong settings now, and not after more set-up.
+        if eval_plan is not None and self.args.do_eval:
+            settings.check_evaluation(self, takes_pairs=bool(self._pair_keys))
         settings.warn_of_overridden(self.args, options, manifest)
         self.add_callback(PlanPosition)
         if manifest.layout.is_packed and self._joins_records(manifest):
@@ -120,10 +125,7 @@ class _ReadsPlan(Trainer):  # type: ignore[misc]
             given = self.eval_dataset.get(given, given)
         if not isinstance(given, str | Path):
             return super().get_eval_dataloader(eval_dataset)
-        if self.args.batch_eval_metrics:
-            raise PlanfeedError("batch_eval_metrics needs accelerate's own loader. Turn it off.")
-        if getattr(self.args, "predict_with_generate", False):
-            raise PlanfeedError("predict_with_generate needs an ordinary eval_dataset=, and not a plan.")
+        settings.check_evaluation(self, takes_pairs=bool(self._pair_keys))
         # The result is the same for any batch size, so take the nearest one that fits.
         share = math.gcd(*(-(-size // self._ranks) for size in settings.batch_sizes(self._manifest(given))))
         rows = micro_batch_size_for(share, self.args.per_device_eval_batch_size)
@@ -138,10 +140,14 @@ class _ReadsPlan(Trainer):  # type: ignore[misc]
             return dataloader.rows
         return int(super().num_examples(dataloader))
 
-    def training_step(self, *arguments: Any, **options: Any) -> Any:
-        # The Trainer may divide the loss by this, under rules that differ by release and by model.
-        self.current_gradient_accumulation_steps = 1
-        return super().training_step(*arguments, **options)
+    @property
+    def current_gradient_accumulation_steps(self) -> int:
+        """Trainers divide losses by this, under rules that differ by release. Ours are weighted already."""
+        return 1
+
+    @current_gradient_accumulation_steps.setter
+    def current_gradient_accumulation_steps(self, count: int) -> None:
+        """Ignore the count that the Trainer sets at each step."""
 
     def evaluation_loop(
         self,
@@ -219,3 +225,5 @@ def _taken_by(model: Any) -> list[str]:
 
 class PlanTrainer(_ReadsPlan, _HidesExtraOutputs):
     """What `with_plan` makes of the plain `Trainer`."""
+
+    loss_is_scaled_for_ga = True  # for a subclass's own `training_step`

@@ -9,6 +9,7 @@ from typing import Any
 from datasets import Dataset
 from transformers import Trainer
 
+from planfeed.executor.transformers.settings import check_no_dataset
 from planfeed.formats.errors import PlanfeedError
 
 _STAND_IN = Dataset.from_dict({"input_ids": [[0]]})
@@ -24,8 +25,7 @@ class _WithoutDataset(Trainer):  # type: ignore[misc]
         given = call.arguments
         args = given.get("args")
         self._has_default_args = args is None
-        if given.get("train_dataset") is not None:  # Say so before TRL tokenizes it.
-            raise PlanfeedError("The trainer reads plan=, and would ignore train_dataset=. Leave that out.")
+        check_no_dataset(given.get("train_dataset"))  # Say so before TRL tokenizes it.
         if getattr(args, "precompute_ref_log_probs", False):
             raise PlanfeedError(
                 "precompute_ref_log_probs keeps its values in a data set, and a plan has none. Turn it off."

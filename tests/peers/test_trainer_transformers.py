@@ -108,6 +108,7 @@ def test_a_loss_of_ones_own_is_weighted_rightly_too(how):
 
 
 def test_with_plan_takes_only_a_trainers_class():
+    assert with_plan(Trainer) is PlanTrainer
     assert with_plan(OwnLoss) is OwnLoss
     with pytest.raises(PlanfeedError, match="takes a subclass of transformers' Trainer"):
         with_plan(trainer_for())
@@ -211,6 +212,7 @@ def test_loader_options_reach_both_plans():
         ({"max_steps": 5}, "the plan has 4 steps"),
         ({"num_train_epochs": 3}, "Set num_train_epochs=1"),
         ({"ignore_data_skip": True}, "ignore_data_skip"),
+        ({"batch_eval_metrics": True, "eval_strategy": "steps"}, "batch_eval_metrics"),
         ({"auto_find_batch_size": True}, "auto_find_batch_size"),
         ({"keywords": {"train_dataset": [{"input_ids": [1]}]}}, "would ignore train_dataset"),
         ({"keywords": {"eval_dataset": [{"input_ids": [1]}]}}, "not both"),

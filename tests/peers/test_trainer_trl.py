@@ -3,6 +3,7 @@
 import copy
 import random
 import warnings
+from types import SimpleNamespace
 
 import datasets
 import peft
@@ -28,6 +29,7 @@ from tiny_runs import (
 )
 
 from planfeed.executor.transformers import PlanTrainer, with_plan
+from planfeed.executor.transformers.source_losses import SourceLosses
 from planfeed.formats import PlanfeedError
 
 PAD, EOS = 48, 49
@@ -102,6 +104,15 @@ def test_sft_evaluates_plans_beside_a_data_set_that_it_tokenizes():
     assert trainer.evaluate({"again": "val"})["eval_again_loss"] == metrics["eval_plan_loss"]
 
 
+def test_sft_evaluates_a_mixture_of_experts_before_any_training():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=50, num_hidden_layers=1, num_local_experts=2, **sizes)
+    transformers.MixtralForCausalLM(config).save_pretrained("model")
+    trainer = sft(router_aux_loss_coef=1e-9)
+    expected = loss_one_by_one(trainer.model, rows_in(steps_of("val"))).item()
+    assert_alike(trainer.evaluate()["eval_loss"], expected)
+
+
 def test_settings_that_the_plan_overrides_are_named():
     settings = {"packing": True, "max_length": 8, "assistant_only_loss": True}
     message = "batches: assistant_only_loss .*, formatting_func .*, max_length .see `seq_len`., packing "
@@ -153,6 +164,16 @@ def expected_by_source():
 def test_the_log_has_each_sources_loss_since_the_last_line(kind):
     plan_two_sources()
     assert_alike(logged_by_source(kind), expected_by_source())
+
+
+def test_a_sources_loss_is_right_after_more_targets_than_float32_can_count():
+    losses = SourceLosses(["web"], torch.device("cpu"), shifts_labels=False)
+    model, labels = torch.nn.Identity(), torch.zeros(1, 2**18, dtype=torch.int64)
+    for loss in [3.0] * 64 + [1.0] * 64:
+        with losses.watching(model, labels, labels.numpy()):
+            model({"log_probs": torch.full(labels.shape, -loss)})
+    one_rank = SimpleNamespace(reduce=lambda sums, _: sums)
+    assert losses.take_means(one_rank, "loss") == {"loss/web": 2}
 
 
 def pairs(count, seed):
@@ -247,6 +268,13 @@ def test_empty_rows_do_not_count_in_a_reward_models_accuracy():
     assert_alike(pair_trainer("reward").evaluate()["eval_accuracy"], joined(of_batches).mean().item())
 
 
+def test_a_batch_without_pairs_spoils_no_weights_under_dpos_other_losses():
+    plan_pairs()
+    trainer = pair_trainer("dpo", loss_type=["ipo", "sft", "sigmoid_norm"], use_weighting=True)
+    losses, weights, evaluated = trained(trainer)
+    assert joined([losses, weights, torch.tensor(evaluated)]).isfinite().all()
+
+
 def test_dpo_with_lora_takes_the_model_without_its_adapter_as_reference():
     plan_pairs()
     lora = peft.LoraConfig(r=2, task_type="CAUSAL_LM")
@@ -287,6 +315,7 @@ def test_what_would_mistrain_is_refused():
         "Plan with `layout: preference`": lambda: pair_trainer("dpo", {"plan": "plan"}),
         "precompute_ref_log_probs": lambda: pair_trainer("dpo", precompute_ref_log_probs=True),
         "loss_by_source needs": lambda: pair_trainer("reward", {"loss_by_source": True}),
+        "compute_metrics needs": lambda: pair_trainer("reward", {"compute_metrics": vars}).evaluate(),
         "TRL's KTOTrainer takes batches": lambda: with_plan(trl.KTOTrainer),
     }
     for message, attempt in refused.items():
