@@ -28,7 +28,7 @@ from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.shard_rules import count_targets
 from planfeed.planner.slices import Rows, length
 
-# What the steps so far hold of one source. `records` counts the slices that begin a record.
+# What the steps so far hold of one source. `records` counts the slices that begin what is kept of a record.
 _TALLY = np.dtype([(name, "i8") for name in ("rows", "slices", "records", "tokens", "targets")])
 
 
@@ -106,6 +106,10 @@ class Finalizer:
         self.rows += len(rows)
         self.slices += len(rows.slices)
         return final
+
+    def count_records(self, slices: Array) -> None:
+        """Count a record for each slice. `finalize` itself counts only those that keep their first token."""
+        np.add.at(self.tally["records"], self._catalog.membership.sources_of(slices), 1)
 
 
 @lean_kernel

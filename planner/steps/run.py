@@ -28,6 +28,7 @@ from planfeed.planner.steps.mix import Mixer
 from planfeed.planner.steps.skip import Skipper
 from planfeed.planner.steps.source_stream import SourceStream
 from planfeed.planner.steps.token_accounts import close_accounts, cut_records_note, missed_shares_note
+from planfeed.planner.steps.too_long import after_dropped_starts
 from planfeed.planner.steps.weights import Weigher
 
 CHUNKS_BEHIND = 2  # mixed, and not yet finalized and written
@@ -83,6 +84,8 @@ def plan_run(
         shape_key = layout.shape_key(stage.seq_len, stage.align, columns.types)
         cells = columns.cells_of(balanced.slices)
         sink.add_steps(finalizer.finalize(balanced, batch_size, shape_key, cells, bool(stage.group_size)))
+        shape = RowShape(stage.seq_len, stage.packing, stage.align)
+        finalizer.count_records(after_dropped_starts(balanced.slices, catalog, shape))
 
     summaries = []
     order_notes = []

@@ -12,7 +12,7 @@ from planfeed.formats.common.jit import helper, lean_kernel
 from planfeed.formats.errors import PlanfeedError
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.shard_rules import DROP, ERROR, SPLIT, TRUNCATE, count_targets
-from planfeed.planner.drop_reasons import NO_TARGETS, TOO_LONG, TRUNCATED, count_drop
+from planfeed.planner.drop_reasons import NO_TARGETS, TOO_LONG, TRUNCATED, count_drop, no_drops
 from planfeed.planner.slices import SLICE, RowShape, join, join_neighbours, length, lengths
 from planfeed.planner.steps.sequences import cut_at_sequences, whole_sequences
 
@@ -86,6 +86,21 @@ def _untruncated(slices: Array, catalog: Catalog, inputs: Array) -> tuple[Array,
     whole = whole_sequences(slices, catalog, inputs)
     regained = lengths(whole) - lengths(slices)
     return whole, regained.reshape(-1, catalog.layout.slices_per_record).sum(axis=1)
+
+
+def after_dropped_starts(slices: Array, catalog: Catalog, shape: RowShape) -> Array:
+    """The slices that begin what is left of a record, since all its earlier sequences are dropped."""
+    if not len(catalog.sequence_starts) or catalog.layout.slices_per_record > 1:
+        return slices[:0]
+    may_be_dropped = np.isin(catalog.rules["too_long"][slices["shard"]], (DROP, TRUNCATE))
+    later = slices[may_be_dropped & (slices["start"] > 0)]
+    before = np.zeros(len(later), SLICE)  # each one's record, up to its start
+    before["shard"] = later["shard"]
+    before["record"] = np.arange(len(later))  # so that what is kept leads back to its slice
+    before["end"] = later["start"]
+    before["position"] = later["position"] - later["start"]
+    kept, _, _ = apply_too_long(cut_at_sequences(before, catalog), catalog, shape, no_drops())
+    return np.delete(later, kept["record"])
 
 
 def usable_lengths(slices: Array, catalog: Catalog, shape: RowShape) -> Array:

@@ -146,9 +146,22 @@ def test_too_long_acts_on_each_sequence_of_a_conversation(too_long, packing):
     account = manifest["sources"]["a"]
     assert Counter(account["dropped"], truncated=account["truncated"]) == Counter(why.values())
     assert account["lost_responses"] == lost
+    trained = {record for _, record, start, end in expected if start < end}
+    assert manifest["records"] == len(trained)
+    assert account["selection"]["times_seen"] == len(trained) / len(records)
     assert (f"drops {lost['dropped']} responses" in call("info", "plan").out) == (too_long != "split")
     assert reasons() == why
     assert_loads(records)
+
+
+@pytest.mark.parametrize("packing", ["best_fit", "concat"])
+def test_a_conversation_counts_once_whichever_of_its_sequences_are_dropped(packing):
+    long, short = (500, 2), (2, 2)
+    kept = [[long, short, short], [long, long, short], [short, long, short]]
+    config, _ = write_conversations("a.jsonl", [*kept, [long, long]])
+    manifest = plan(**config, **ONE_EPOCH, seq_len=256, packing=packing, too_long="drop")
+    assert manifest["records"] == 3
+    assert manifest["sources"]["a"]["selection"]["times_seen"] == 3 / 4
 
 
 def random_stages(random, seq_lens, packings):
