@@ -88,6 +88,9 @@ def test_show_gives_each_split_turn_with_its_own_reasoning():
     for each in slices:
         ((start, end),) = each["target_characters"]
         assert ("in\n</think>" if each["start"] else "Paris\n</think>") in each["text"][start:end]
+        assert (each["sequence"], each["sequences"]) == (1 if each["start"] else 0, 2)
+        label = f"record {each['record']}  sequence {each['sequence'] + 1} of 2  tokens {each['start']}:"
+        assert label in call("show", "plan", "--step", 0).out
 
 
 @pytest.mark.parametrize(

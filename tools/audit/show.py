@@ -1,6 +1,7 @@
 """What a step holds, read through a `Loader` as training reads it."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from planfeed.executor.view import PlanView, StepBlock, as_dicts, loader_of
 from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.common.parallel import threaded_map
 from planfeed.formats.plan.manifest import Layout
+from planfeed.formats.shards.shard import Index, read_index
 from planfeed.planner.explain import tokenizer_of
 from planfeed.planner.tokenizer.load import Tokenizer
 from planfeed.tools.audit.record_columns import RecordColumns, record_keys
@@ -49,6 +51,10 @@ def show(
         coordinates = {name: column[is_wanted] for name, column in coordinates.items()}
         coordinates["rank"][:] = rank
 
+    @functools.cache
+    def index_of(shard: int) -> Index:
+        return read_index(*view.plan.described_shard(view.plan.shard(shard)))
+
     def rows() -> Iterator[dict[str, Any]]:
         threads = 1 if view.plan.can_be_mapped else _ROWS_IN_FLIGHT
         numbers = coordinates["row"]
@@ -59,7 +65,7 @@ def show(
         ):
             columns = stored.dicts(record_keys(samples))
             for where, batch in zip(as_dicts(coordinates), batches, strict=True):
-                slices = _slices(view, block, where["row"], batch, decode)
+                slices = _slices(view, block, where["row"], batch, decode, index_of)
                 yield {**where, "slices": [each | {"columns": next(columns)} for each in slices]}
 
     pairs = {"pairs": first.loss_tokens} if view.plan.manifest.layout.holds_pairs else {}
@@ -67,21 +73,24 @@ def show(
 
 
 def _slices(
-    view: PlanView, block: StepBlock, row: int, batch: Batch, decode: Decode
+    view: PlanView, block: StepBlock, row: int, batch: Batch, decode: Decode, index_of: Callable[[int], Index]
 ) -> Iterator[dict[str, Any]]:
     """Describe each slice of a row. `batch` holds that row alone."""
     layout = view.plan.manifest.layout
-    sources = list(view.plan.manifest.sources)
+    sources = list(view.plan.manifest.sources.items())
     numbers = np.arange(block.boundaries[row], block.boundaries[row + 1])
     places = as_dicts(view.slice_coordinates(block, numbers))
     for in_row, (number, place) in enumerate(zip(numbers, places, strict=True)):
         shard, record, start, end = block.samples[number].tolist()
         line = view.plan.shard(shard)
+        source, account = sources[block.sources[number]]
+        splits_turns = account.lost_responses is not None
         found = {
-            "source": sources[block.sources[number]],
+            "source": source,
             "file": line.file,
             "record": record,
             **({"side": place["side"]} if layout.holds_pairs else {}),
+            **(_sequence_at(index_of(shard), record, start) if splits_turns else {}),
             "start": start,
             "end": end,
         }
@@ -91,6 +100,13 @@ def _slices(
         column = place["column"]
         ids, is_target = (each[column : column + end - start] for each in _tokens_of(layout, batch, in_row))
         yield {**found, "column": column, **marked_tokens(ids, is_target, decode), "repeats": _repeats(ids)}
+
+
+def _sequence_at(index: Index, record: int, token: int) -> dict[str, int]:
+    """Which `sequence` of a record holds a token, counted from 0, and how many `sequences` there are."""
+    start, end = index.offsets[record : record + 2]
+    first, at, last = np.searchsorted(index.sequence_starts, [start, start + token, end - 1], side="right")
+    return {"sequence": int(at - first), "sequences": int(last - first) + 1}
 
 
 def _tokens_of(layout: Layout, batch: Batch, in_row: int) -> tuple[Array, Array]:

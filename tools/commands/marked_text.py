@@ -32,6 +32,11 @@ def marked_text(shown: Mapping[str, Any], longest_run: int | None = None) -> str
     )
 
 
+def sequence_label(side: str | None, number: int, count: int) -> str:
+    """What a sequence is called within its record, if it is not the only one. `number` counts from 0."""
+    return side or (f"sequence {number + 1} of {count}" if count > 1 else "")
+
+
 def field_lines(fields: Mapping[str, Any]) -> Iterator[str]:
     return (printable(f"    {name}: {value}") for name, value in fields.items())
 

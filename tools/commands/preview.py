@@ -11,7 +11,7 @@ from planfeed.formats.shards.shard import BadRecord
 from planfeed.tools.audit.info import ingest_notes
 from planfeed.tools.commands.config_options import overrides_from, set_option, tokenizer_key
 from planfeed.tools.commands.config_or_files import config_of_files, is_config, keys_as_flags
-from planfeed.tools.commands.marked_text import field_lines, marked_text
+from planfeed.tools.commands.marked_text import field_lines, marked_text, sequence_label
 from planfeed.tools.commands.options import Whole, json_option, storage_option
 from planfeed.tools.commands.terminal import print_json, table
 from planfeed.tools.preview.inputs import preview
@@ -24,7 +24,7 @@ _LOSS_HEADER = "seq_len", "too long", "their tokens", "tokens lost", "targets lo
 _POLICIES = {
     "split": "cuts what is too long into slices, and loses no token",
     "truncate": "loses what the last three columns say",
-    "drop": "loses all that is too long, and so `their tokens`",
+    "drop": "loses what the columns `too long` and `their tokens` say",
     "error": "stops the plan at the first that is too long",
 }
 
@@ -94,8 +94,8 @@ def _record_lines(record: dict[str, Any], longest_run: int | None) -> Iterator[s
         yield from field_lines(record["fields"])
         return
     sequences = record["sequences"]
-    for number, shown in enumerate(sequences, 1):
-        label = shown["side"] or (f"sequence {number} of {len(sequences)}" if len(sequences) > 1 else "")
+    for number, shown in enumerate(sequences):
+        label = sequence_label(shown["side"], number, len(sequences))
         targets = sum(end - start for start, end in shown["targets"])
         counts = f"{counted(len(shown['tokens']), 'token')}, {counted(targets, 'target')}"
         yield click.style("  ".join(filter(None, [origin, label, counts])), fg="cyan")

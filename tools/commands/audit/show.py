@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from planfeed.tools.audit.show import show
-from planfeed.tools.commands.marked_text import field_lines, marked_text
+from planfeed.tools.commands.marked_text import field_lines, marked_text, sequence_label
 from planfeed.tools.commands.options import Whole, json_option, mesh_option, plan_argument, tokenizer_option
 from planfeed.tools.commands.terminal import columns_text, print_json
 from planfeed.tools.named_plan import NamedPlan
@@ -48,8 +48,8 @@ def _lines(row: dict[str, Any]) -> Iterator[str]:
     yield "\n" + click.style(where + ("" if row["slices"] else ", empty"), bold=True)
     for shown in row["slices"]:
         origin = printable(f"{shown['source']}  {shown['file']}  record {shown['record']}")
-        if "side" in shown:
-            origin += f"  {shown['side']}"
+        if label := sequence_label(shown.get("side"), shown.get("sequence", 0), shown.get("sequences", 1)):
+            origin += f"  {label}"
         stored = columns_text(shown["columns"])
         if "fields" in shown:
             yield f"  {click.style(origin + stored, fg='cyan')}"
