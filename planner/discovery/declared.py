@@ -13,6 +13,15 @@ from planfeed.formats.readers.base import Declared
 from planfeed.formats.storage.locations import Location, consume
 from planfeed.formats.storage.remote import Remote
 
+_LFS_POINTER = b"version https://git-lfs"
+_LONGEST_POINTER = 200  # bytes: a pointer file holds just that line, a hash and a size
+
+
+def refuse_lfs_pointer(path: Location, size: int, starts_with: Callable[[bytes], bool]) -> None:
+    """Refuse what Git LFS leaves in place of a file. `starts_with` is called only for a file of that size."""
+    if len(_LFS_POINTER) <= size < _LONGEST_POINTER and starts_with(_LFS_POINTER):
+        raise PlanfeedError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+
 
 def check_declared(declared: Declared, name: str, expected: int | str | None, found: int | str) -> None:
     if expected not in (None, found):

@@ -192,6 +192,14 @@ def test_a_record_that_is_too_large_ends_the_sample_and_says_so():
         assert "ends early, at a record of over 8.0 MiB" in call("preview", "run.json").out
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.txt"])
+def test_a_git_lfs_pointer_is_refused_as_ingest_refuses_it(name):
+    Path(name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 12345\n")
+    answer = call("preview", name, "--tokenizer", "bytes")
+    assert answer.code == 2
+    assert f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`." in answer.err
+
+
 def test_a_plan_is_refused():
     plan(sources={"s": write_tokens("a.jsonl", [[1, 2]])}, seq_len=2, global_batch_size=1)
     assert "planfeed show" in call("preview", "plan").err

@@ -14,8 +14,10 @@ from functools import partial
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import Chunk, DataFile, Records, TokenFormat, Wanted
+from planfeed.formats.storage.locations import read_range
 from planfeed.formats.storage.remote import Remote
 from planfeed.planner.config.inputs import Limits
+from planfeed.planner.discovery.declared import refuse_lfs_pointer
 from planfeed.planner.discovery.listing import ListedFile
 from planfeed.planner.ingest.encoders.documents import Encoded
 from planfeed.planner.ingest.encoders.fields import Projected
@@ -94,6 +96,8 @@ def sample_files(
 def _sample_file(
     file: ListedFile, resources: Resources, limits: Limits, most_records: int, most_bytes: float
 ) -> FileSample:
+    path = file.declared.path
+    refuse_lfs_pointer(path, path.stat().st_size, lambda start: read_range(path, 0, len(start)) == start)
     sample = FileSample(file)
     data = _data_file(file, limits, most_bytes)
     try:
