@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from planfeed.formats.common.stopping import raise_if_stopped
-from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.ingest_notes import KEPT_SHARD, TOKENIZED_AGAIN
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import DataFile, TokenFormat
@@ -17,7 +16,13 @@ from planfeed.formats.storage.locations import consume
 from planfeed.formats.storage.remote import Remote
 from planfeed.planner.config.inputs import Limits
 from planfeed.planner.config.run import InputKey
-from planfeed.planner.discovery.declared import check_declared, check_etag, check_hashes, hash_file
+from planfeed.planner.discovery.declared import (
+    check_declared,
+    check_etag,
+    check_hashes,
+    hash_file,
+    refuse_lfs_pointer,
+)
 from planfeed.planner.discovery.listing import ListedFile
 from planfeed.planner.ingest.columns.attributes import (
     Attributes,
@@ -39,9 +44,6 @@ from planfeed.planner.tokenizer.load import one_thread_a_call
 
 # Called with the name of a phase, how much of it is done, and its size if that is known.
 Progress = Callable[[str, float, float | None], None]
-
-_LFS_POINTER = b"version https://git-lfs"
-_LONGEST_POINTER = 200  # bytes: a pointer file holds just that line, a hash and a size
 
 
 @dataclass(frozen=True)
@@ -157,16 +159,17 @@ def _check_file(file: ListedFile, access: FileAccess) -> list[str]:
     declared = dataclasses.replace(file.declared, path=path)
     size = access.stamps[path].size
 
-    def is_pointer() -> bool:
-        return consume(access.local_copy(path), b"".join).startswith(_LFS_POINTER)
+    def is_pointer(start: bytes) -> bool:
+        return access.recall(
+            "pointer", path, lambda: consume(access.local_copy(path), b"".join).startswith(start)
+        )
 
     def hash_of(algorithm: str) -> str:
         return access.recall(
             algorithm, path, lambda: hash_file(declared, access.source(path), algorithm, raise_if_stopped)
         )
 
-    if len(_LFS_POINTER) <= size < _LONGEST_POINTER and access.recall("pointer", path, is_pointer):
-        raise PlanfeedError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    refuse_lfs_pointer(path, size, is_pointer)
     check_declared(declared, "size_bytes", declared.size_bytes, size)
     is_etag_checked = check_etag(declared, hash_of)
     check_hashes(declared, hash_of)
