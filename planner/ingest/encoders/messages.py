@@ -26,7 +26,8 @@ def stored_turns(record: Mapping[str, Any], recipe: Recipe, notes: Counter[str])
     """The messages that the recipe's `messages` finds in a record, not yet checked."""
     if isinstance(recipe.messages, ChatColumns):
         return _turns_of_plain_columns(record, recipe.messages, notes)
-    return [turn for column in recipe.messages for turn in as_messages(record[column])]
+    read = _part_of_conversation if len(recipe.messages) > 1 else as_messages
+    return [turn for column in recipe.messages for turn in read(record[column])]
 
 
 def conversation_of(
@@ -35,7 +36,7 @@ def conversation_of(
     """The checked `turns`, with the record's tools and the system message of its `system` column."""
     conversation = read_conversation(turns, tools_of(record, recipe.tools), recipe.roles)
     if recipe.context:
-        for message in conversation.messages[: len(as_messages(record[recipe.context]))]:
+        for message in conversation.messages[: len(_part_of_conversation(record[recipe.context]))]:
             if message["role"] == "assistant":
                 message["weight"] = 0
     text = message_text(recipe.system, record) if recipe.system else ""
@@ -72,6 +73,11 @@ def message_text(given: str, record: Mapping[str, Any]) -> str:
 def turn_of(role: str, text: str) -> dict[str, str]:
     """A message in ShareGPT's form, since files of plain columns list bare functions as ShareGPT does."""
     return {"from": role, "value": text}
+
+
+def _part_of_conversation(value: Any) -> list[Any]:
+    """The messages in one of several columns that are joined. It may hold a lone message."""
+    return messages_in(value) or as_messages(value)
 
 
 def _turns_of_plain_columns(record: Mapping[str, Any], chat: ChatColumns, notes: Counter[str]) -> list[Any]:

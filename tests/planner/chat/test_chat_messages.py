@@ -51,6 +51,13 @@ def test_columns_of_messages_are_joined():
     assert shown([record], source, PLAIN) == [ASKED + "a<end><user>r<end><assistant>{b<end>}"]
 
 
+@pytest.mark.parametrize("source", [{"messages": ["prompt", "completion"]}, None])
+def test_a_joined_column_may_hold_a_lone_message(source):
+    question, answer = chat("q", "a")
+    records = [{"prompt": [question], "completion": answer}, {"prompt": question, "completion": [answer]}]
+    assert shown(records, source, PLAIN) == [ASKED + "{a<end>}"] * 2
+
+
 def test_content_reaches_the_template_in_a_form_that_it_takes():
     records = [{"messages": chat("q", [{"type": "text", "text": "a "}, {"type": "text", "text": "b"}])}]
     assert shown(records, None, PLAIN) == [ASKED + "{a b<end>}"]
