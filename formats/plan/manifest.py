@@ -193,7 +193,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     empty_rows: int
     slices: int
     max_row_slices: int = 0  # the most slices in one row. Version 1 does not record it.
-    records: int  # slices that begin a record
+    records: int  # slices that begin what is kept of a record
     tokens: int
     targets: int
     padding: float  # the share of positions that hold no token

@@ -12,6 +12,7 @@ import click
 import msgspec
 import pytest
 from support import ROOT, write_jsonl
+from support.chats import chat, write_tokenizer
 from support.commands import call
 from support.preferences import plan_pairs, text_pairs
 
@@ -48,6 +49,8 @@ JSON_COMMANDS = [
     "info preference",
     "show plan --step 0",
     "show preference --step 0",
+    "plan chats.json -o turns",
+    "show turns --step 0",
     "locate preference --file 0.jsonl",
     "locate plan --file web.jsonl",
     "locate plan --text order",
@@ -149,6 +152,9 @@ def json_keys():
     min(Path("trace").iterdir()).unlink()  # so that `verify` has a fault to report
     write_jsonl("pairs.jsonl", [{"tokens": [1, 2, 3, 4]}] * 2)
     write_jsonl("packed.json", [{"sources": {"s": "pairs.jsonl"}, "seq_len": 4, "global_batch_size": 1}])
+    chats = {"files": write_jsonl("chats.jsonl", [{"messages": chat("q", "a")}]), "split_turns": True}
+    shape = {"tokenizer": write_tokenizer("qwen"), "seq_len": 64, "global_batch_size": 1}
+    write_jsonl("chats.json", [{"sources": {"s": chats}, **shape}])
     plan_pairs(text_pairs(2), output="preference")
     for command in JSON_COMMANDS:
         name, *arguments = command.split()
