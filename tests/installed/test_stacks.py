@@ -12,21 +12,24 @@ from support import ROOT
 
 # Later uploads are ignored, so that nobody's new release changes the result. Move it on with the releases.
 AS_OF = "2026-12-29T00:00:00Z"
+AXOLOTL_SOURCES = [
+    "axolotl-contribs-lgpl",
+    "axolotl-contribs-mit",
+    "langdetect",
+    "rouge-score",
+    "sqlitedict",
+    "word2number",
+]
 # Each release, and those of its requirements that have no wheel. They are left out, so that nothing is built.
 STACKS = {
-    "axolotl==0.19.0": [
-        "axolotl-contribs-lgpl",
-        "axolotl-contribs-mit",
-        "langdetect",
-        "rouge-score",
-        "sqlitedict",
-        "word2number",
-    ],
+    "axolotl==0.19.0": AXOLOTL_SOURCES,
+    "axolotl==0.21.0": AXOLOTL_SOURCES,
     "llamafactory==0.9.5": [],
     "ms-swift==4.6.0": ["oss2", "transformers-stream-generator"],
     "verl==0.9.1": [],
     "vllm==0.36.0": [],
 }
+NEWER_PYTHON = {"axolotl==0.21.0": "3.12"}  # The others run on 3.11.
 EXTRAS = ["dask", "fast", "hub", "s3", "torch"]
 
 
@@ -36,7 +39,8 @@ def resolve(stack, project=ROOT / "pyproject.toml"):
     command = [sys.executable, "-m", "uv", "pip", "compile", "stack.txt", project, "--no-build"]
     command += [f"--extra={name}" for name in EXTRAS]
     command += ["--excludes=no-wheel.txt", f"--exclude-newer={AS_OF}"]
-    command += ["--python-version=3.11", "--python-platform=x86_64-manylinux_2_35"]
+    command += [f"--python-version={NEWER_PYTHON.get(stack, '3.11')}", "--no-python-downloads"]
+    command += ["--python-platform=x86_64-manylinux_2_35"]
     return subprocess.run(command, capture_output=True, text=True)
 
 
