@@ -310,7 +310,7 @@ def test_the_memory_bound_counts_a_conversations_sequences():
     config["sources"]["a"]["repeat"] = 10**6
     config |= {"seq_len": 512, "pack_window": 10**6, "global_batch_size": 1, "stages": {"steps": 1}}
     with pytest.raises(PlanfeedError, match="Packing and mixing"):
-        plan(**config, limits={"memory_bytes": 2**30})
+        plan(**config, limits={"memory_bytes": 2**29})
 
 
 @pytest.mark.parametrize(
