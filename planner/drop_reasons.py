@@ -22,7 +22,7 @@ class Phase(Enum):
     CATALOG = auto()  # catalog/record_filter.py
     DRAW = auto()  # steps/order.py
     EXCLUDE = auto()  # steps/windows.py
-    PACK = auto()  # steps/pack.py
+    PACK = auto()  # steps/packing/pack.py
     SKIP = auto()  # steps/skip.py
 
 

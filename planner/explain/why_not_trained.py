@@ -44,8 +44,8 @@ from planfeed.planner.layouts import LAYOUTS
 from planfeed.planner.selection.chunks import passing_at
 from planfeed.planner.selection.inputs import InputSelection, selections_of
 from planfeed.planner.slices import SLICE, RowShape, join
-from planfeed.planner.steps.sequences import slices_of_records
-from planfeed.planner.steps.too_long import apply_too_long
+from planfeed.planner.steps.packing.sequences import slices_of_records
+from planfeed.planner.steps.packing.too_long import apply_too_long
 
 
 class _Reason(NamedTuple):

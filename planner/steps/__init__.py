@@ -2,9 +2,7 @@
 
 run             joins the parts below, stage after stage
 order           which record a source draws at each position of an epoch
-sequences       a record becomes a slice for each of its sequences
-too_long        drops or truncates what does not fit a row, and undoes that when rows grow
-pack            a window of records becomes rows, with best_fit for that packing
+packing/        a window of records becomes rows
 windows         order, a stage's filter and pack, for one window of a source
 source_stream   a source's windows, as an endless stream of rows that can go back
 shares/         which source gives the next row, and what each is owed

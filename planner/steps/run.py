@@ -25,10 +25,10 @@ from planfeed.planner.steps.balance.within_steps import Balancer
 from planfeed.planner.steps.batch_columns import BatchColumnLookup
 from planfeed.planner.steps.finalize import Finalizer, FinalSteps
 from planfeed.planner.steps.mix import Mixer
+from planfeed.planner.steps.packing.too_long import after_dropped_starts
 from planfeed.planner.steps.skip import Skipper
 from planfeed.planner.steps.source_stream import SourceStream
 from planfeed.planner.steps.token_accounts import close_accounts, cut_records_note, missed_shares_note
-from planfeed.planner.steps.too_long import after_dropped_starts
 from planfeed.planner.steps.weights import Weigher
 
 CHUNKS_BEHIND = 2  # mixed, and not yet finalized and written

@@ -23,8 +23,8 @@ A stage's `where` passes over some of a window's records, and they count as drop
 window, the stream draws it again to find them, and adds them to its unused slices for the new stage to judge.
 
 If `seq_len` grows under `order_version` 2, the cuts that the old length made in the unused slices are undone
-first (`made_whole` in too_long.py), and the records that the open window dropped for their length join them.
-Version 1 keeps the cuts. The stream then measures what they cost, so that the summary can warn of it.
+first (`made_whole` in packing/too_long.py), and the records that the open window dropped for their length
+join them. Version 1 keeps the cuts. The stream then measures what they cost, so that the summary can warn.
 
 Invariants:
 
@@ -49,7 +49,7 @@ from planfeed.planner.drop_reasons import (
     no_drops,
 )
 from planfeed.planner.slices import OPAQUE, Rows, RowShape, join
-from planfeed.planner.steps.too_long import made_whole, usable_lengths
+from planfeed.planner.steps.packing.too_long import made_whole, usable_lengths
 from planfeed.planner.steps.windows import Cursor, WindowMaker
 
 # Many tiny windows take far more memory than one joined array, so they are joined into the queue once this

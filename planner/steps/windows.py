@@ -1,4 +1,4 @@
-"""One window of a source: its records are drawn (order.py), filtered for the stage, and packed (pack.py).
+"""One window of a source: its records are drawn (order.py), filtered for the stage, and packed (packing/).
 
 A window depends only on the `Cursor` before it, and on the stage's row shape and filter. So it can be made
 again, which source_stream.py relies on.
@@ -28,9 +28,9 @@ from planfeed.planner.drop_reasons import (
 )
 from planfeed.planner.slices import SLICE, Rows, RowShape, join, lengths
 from planfeed.planner.steps.order import Drawn, EpochOrder, draw, shuffle_code
-from planfeed.planner.steps.pack import RowShuffle, pack
-from planfeed.planner.steps.sequences import count_responses, slices_of_records
-from planfeed.planner.steps.too_long import count_truncated
+from planfeed.planner.steps.packing.pack import RowShuffle, pack
+from planfeed.planner.steps.packing.sequences import count_responses, slices_of_records
+from planfeed.planner.steps.packing.too_long import count_truncated
 
 # If an epoch draws only a sample of the records, it may by chance draw only ones that are dropped.
 _MOST_EMPTY_SAMPLES = 200

@@ -15,8 +15,8 @@ from planfeed.formats.common.jit import lean_kernel
 from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.shard_rules import SPLIT
 from planfeed.planner.slices import SLICE, Rows, RowShape, join, length
-from planfeed.planner.steps.best_fit import best_fit
-from planfeed.planner.steps.too_long import apply_too_long
+from planfeed.planner.steps.packing.best_fit import best_fit
+from planfeed.planner.steps.packing.too_long import apply_too_long
 
 _SLICE_BYTES = SLICE.itemsize
 _STORES_AHEAD = 16  # slices whose destinations are on their way into the cache while one is written

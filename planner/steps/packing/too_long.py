@@ -14,7 +14,7 @@ from planfeed.planner.catalog.build import Catalog
 from planfeed.planner.catalog.shard_rules import DROP, ERROR, SPLIT, TRUNCATE, count_targets
 from planfeed.planner.drop_reasons import NO_TARGETS, TOO_LONG, TRUNCATED, count_drop, no_drops
 from planfeed.planner.slices import SLICE, RowShape, join, join_neighbours, length, lengths
-from planfeed.planner.steps.sequences import cut_at_sequences, whole_sequences
+from planfeed.planner.steps.packing.sequences import cut_at_sequences, whole_sequences
 
 
 class _Fit(NamedTuple):
