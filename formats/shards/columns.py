@@ -22,17 +22,12 @@ from planfeed.formats.shards.column_types import ARROW_TYPES, Example, convert
 from planfeed.formats.shards.shard import ColumnType, StoredColumn, remedy_for
 from planfeed.formats.shards.store import COLUMN_FILE, Store
 from planfeed.formats.storage.checked_json import encode_checked_json, read_checked_json
-from planfeed.formats.storage.locations import (
-    Location,
-    first_present,
-    read_range,
-    retries_for,
-    size_if_present,
-)
+from planfeed.formats.storage.locations import Location, read_range, retries_for, size_if_present
 from planfeed.formats.storage.retry import CorruptError, rereading
 
 FORMAT_VERSION = 1
 VALUES = "values.bin"
+COLUMN_FILES = (COLUMN_FILE, VALUES)
 BLOCK_RECORDS = 1 << 16  # A block ends at each multiple of this, and sooner if it holds much text.
 
 
@@ -96,12 +91,6 @@ def is_all_null(column: StoredColumn, records: int) -> bool:
 
 def _digest(kind: ColumnType, records: int, blocks: Sequence[Block]) -> str:
     return digest_of(kind, records, [block.digest for block in blocks])
-
-
-def store_with(roots: Sequence[Location], column: StoredColumn) -> Store:
-    """The store that has this column, among the locations where a plan's store may be."""
-    folders = [Store(root).column_folder(column.key) for root in roots]
-    return Store(roots[folders.index(first_present(folders, COLUMN_FILE))])
 
 
 def check_column(store: Store, column: StoredColumn, *, deep: bool) -> None:

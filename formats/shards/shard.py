@@ -38,7 +38,12 @@ from planfeed.formats.storage.retry import CorruptError
 FORMAT_VERSION = 1
 SHARD_FILE = "shard.json"
 PAYLOAD = "payload.bin"
+OFFSETS = "offsets.npy"
+TARGETS = "targets.npy"
 SEQUENCES = "sequences.npy"
+SKIPPED = "skipped.jsonl"
+INDEX_FILES = (OFFSETS, TARGETS, SEQUENCES, SKIPPED)  # those that `Shard.digests` may name
+SHARD_FILES = (SHARD_FILE, *INDEX_FILES, PAGES, PAYLOAD)
 MAX_TOKEN_ID = 2**31 - 1
 _WORTH_A_WRITE = 1 << 16  # bytes
 _HASHES_AT_ONCE = 1 << 16
@@ -121,9 +126,9 @@ class ShardWriter:
         self._tokens = 0
         self._width = width
         self._dtype = np.dtype("<i4" if masked else "<u2")
-        self._targets = NpyWriter(folder / "targets.npy", "<i8", 2) if masked else None
+        self._targets = NpyWriter(folder / TARGETS, "<i8", 2) if masked else None
         self._sequences: NpyWriter | None = None
-        self._offsets = NpyWriter(folder / "offsets.npy", "<i8")
+        self._offsets = NpyWriter(folder / OFFSETS, "<i8")
         self._offsets.append(np.zeros(1))
         self._payload = _PayloadWriter(folder / PAYLOAD)
 
@@ -165,7 +170,7 @@ class ShardWriter:
 
     def list_bad(self, bad: list[BadRecord]) -> None:
         if bad:
-            with (self._folder / "skipped.jsonl").open("ab") as file:
+            with (self._folder / SKIPPED).open("ab") as file:
                 file.write(msgspec.json.Encoder().encode_lines(bad))
             self.notes["bad_records"] += len(bad)
 
@@ -191,7 +196,7 @@ class ShardWriter:
             hashes = self._payload.take_hashes()
         elif pages is not None:
             hashes = (pages[at : at + _HASHES_AT_ONCE] for at in range(0, len(pages), _HASHES_AT_ONCE))
-        boundaries = [digests[name] for name in ("offsets.npy", SEQUENCES) if name in digests]
+        boundaries = [digests[name] for name in (OFFSETS, SEQUENCES) if name in digests]
         content = digest_of(payload.digest, payload.width, *boundaries, meaning)
         shard = Shard(
             content=content,
@@ -301,16 +306,16 @@ def read_index(folder: Location, shard: Shard) -> Index:
     def view(name: str, *shape: int) -> Array:
         return NpyFile(folder / name, _INT64, shape, remedy_for(folder)).view(files[name])
 
-    targets = view("targets.npy", shard.spans, 2) if shard.masked else np.zeros((0, 2), np.int64)
+    targets = view(TARGETS, shard.spans, 2) if shard.masked else np.zeros((0, 2), np.int64)
     sequence_starts = np.zeros(0, np.int64)
     if SEQUENCES in files:
         sequence_starts = view(SEQUENCES, (len(files[SEQUENCES]) - len(npy_header(_INT64, (0,)))) // 8)
-    return Index(view("offsets.npy", shard.records + 1), targets, sequence_starts)
+    return Index(view(OFFSETS, shard.records + 1), targets, sequence_starts)
 
 
 def bad_records(folder: Location, shard: Shard) -> Iterator[BadRecord]:
     if "bad_records" in shard.notes:
-        for line in re.finditer(rb".+", _checked(folder, shard, "skipped.jsonl").data):
+        for line in re.finditer(rb".+", _checked(folder, shard, SKIPPED).data):
             yield msgspec.json.decode(line[0], type=BadRecord)
 
 

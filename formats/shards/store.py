@@ -2,6 +2,7 @@
 
     shards/ab/ab12.../   one shard
     columns/ef/ef56.../  one column of one file
+    tokenizers/9a78.../  one tokenizer, for audits
     memos/cd/cd34...     a result that is costly to compute, such as a file's digest; safe to delete
     drafts/              work in progress
     uses/                what planners have used, for `planfeed gc`
@@ -29,6 +30,7 @@ from planfeed.formats.storage.remote import Remote
 T = TypeVar("T")
 
 COLUMN_FILE = "column.json"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")  # those that a saved tokenizer may have
 
 
 def shard_name(key: str) -> str:

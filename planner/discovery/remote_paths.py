@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from planfeed.formats.shards.shard import SHARD_FILE
+from planfeed.formats.shards.shard import OFFSETS, SHARD_FILE
 from planfeed.formats.storage.client import Stat
 from planfeed.formats.storage.remote import Remote
 from planfeed.planner.discovery.globs import name_matches
@@ -17,7 +17,7 @@ _Folders = dict[str, dict[str, Stat]]
 
 def is_planfeed_folder(has_file: Callable[[str], bool]) -> bool:
     """Whether a folder is a plan or a shard. Either may lie among the data, and neither is data."""
-    signs = [("plan.json", "shards.npy"), (SHARD_FILE, "offsets.npy")]  # One name alone may be the user's.
+    signs = [("plan.json", "shards.npy"), (SHARD_FILE, OFFSETS)]  # One name alone may be the user's.
     return any(all(map(has_file, names)) for names in signs)
 
 

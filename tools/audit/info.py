@@ -16,7 +16,7 @@ from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.exclusions import recorded_entries
 from planfeed.formats.plan.ingest_notes import remedy_suffix
 from planfeed.formats.plan.manifest import Account, Manifest, StageSummary
-from planfeed.formats.shards.shard import bad_records
+from planfeed.formats.shards.shard import SKIPPED, bad_records
 from planfeed.formats.storage.client import RefusedError, UnreachableError
 from planfeed.formats.topology import DATA_DIMS
 from planfeed.tools.audit.folding import account_of, first_few, folded, whole_sources, with_totals
@@ -250,7 +250,7 @@ def bad_record_lines(plan: Plan) -> Iterator[str]:
     )
     lines = list(map(plan.shard, itertools.islice(suspects, _FILES_LOOKED_AT)))
     try:
-        is_listed = in_parallel(lambda line: (plan.shard_folder(line) / "skipped.jsonl").is_file(), lines)
+        is_listed = in_parallel(lambda line: (plan.shard_folder(line) / SKIPPED).is_file(), lines)
     except (RefusedError, UnreachableError) as error:
         yield printable(f"The skipped records are listed in the store. {error}")
         return
@@ -258,7 +258,7 @@ def bad_record_lines(plan: Plan) -> Iterator[str]:
         folder, shard = plan.described_shard(line)
         for bad in itertools.islice(bad_records(folder, shard), _BAD_RECORDS_PER_FILE):
             yield printable(f"skipped {line.file}, {bad}")
-        yield printable(f"  all are listed in {folder / 'skipped.jsonl'}")
+        yield printable(f"  all are listed in {folder / SKIPPED}")
     if sum(is_listed) > _FILES_WITH_BAD_RECORDS or len(lines) == _FILES_LOOKED_AT:
         yield "Later files may have such lists too."
 

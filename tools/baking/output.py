@@ -17,9 +17,9 @@ from planfeed.formats.common.machine import free_bytes
 from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.arrays import KNOWN_FILES
-from planfeed.formats.shards.columns import VALUES
-from planfeed.formats.shards.shard import SHARD_FILE
-from planfeed.formats.shards.store import COLUMN_FILE
+from planfeed.formats.shards.columns import COLUMN_FILES
+from planfeed.formats.shards.shard import INDEX_FILES, SHARD_FILE
+from planfeed.formats.shards.store import TOKENIZER_FILES
 from planfeed.formats.storage.atomic import drafting, replace_folder, sweep_drafts, sync
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
@@ -28,16 +28,15 @@ from planfeed.tools.text import size
 
 UNFINISHED = "unfinished"
 MARKER = f"{UNFINISHED}/what.txt"
-INDEXES = ("offsets.npy", "targets.npy", "sequences.npy", "skipped.jsonl")
 
 _PLAN_FILE = re.compile(
     "|".join(
         [
             *map(re.escape, ["plan.json", MARKER, *KNOWN_FILES]),
             r"(unfinished/)?tokens/\d{6,}\.bin",
-            *(r"store/shards/\w\w/\w+/" + re.escape(name) for name in (SHARD_FILE, *INDEXES)),
-            *(r"store/columns/\w\w/\w+/" + re.escape(name) for name in (COLUMN_FILE, VALUES)),
-            r"store/tokenizers/\w+/tokenizer(_config)?\.json",
+            *(r"store/shards/\w\w/\w+/" + re.escape(name) for name in (SHARD_FILE, *INDEX_FILES)),
+            *(r"store/columns/\w\w/\w+/" + re.escape(name) for name in COLUMN_FILES),
+            *(r"store/tokenizers/\w+/" + re.escape(name) for name in TOKENIZER_FILES),
         ]
     )
 )

@@ -11,16 +11,16 @@ from planfeed.formats.plan.arrays import ARRAYS, PLANNED_FILES
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.manifest import Baked, FolderPaths
 from planfeed.formats.plan.shard_table import ShardLine
-from planfeed.formats.shards.columns import column_files, store_with
-from planfeed.formats.shards.shard import SHARD_FILE, StoredColumn, remedy_for
-from planfeed.formats.shards.store import COLUMN_FILE, column_name
+from planfeed.formats.shards.columns import column_files
+from planfeed.formats.shards.shard import INDEX_FILES, SHARD_FILE, StoredColumn, remedy_for
+from planfeed.formats.shards.store import COLUMN_FILE, column_name, shard_name, tokenizer_name
 from planfeed.formats.storage.checked_json import encode_checked_json
 from planfeed.formats.storage.locations import Location, consume, first_present, joined, retries_for
 from planfeed.formats.storage.npy import npy_header
 from planfeed.formats.storage.retry import CorruptError, rereading
 from planfeed.planner.tokenizer.files import MAIN
 from planfeed.planner.tokenizer.saved import tokenizer_of
-from planfeed.tools.baking.output import INDEXES, Output
+from planfeed.tools.baking.output import Output
 from planfeed.tools.baking.parts import Parts
 from planfeed.tools.baking.resume import saved_lines
 from planfeed.tools.progress import Progress, in_parallel_with_progress
@@ -42,37 +42,37 @@ def copy_plan_and_store(plan: Plan, output: Output, progress: Progress) -> None:
     in_parallel_with_progress(
         lambda line: _copy_indexes(plan, line, output), shards, _FILES_AT_ONCE, "indexes", progress
     )
-    columns = list({each.key: each for line in plan.lines() for each in line.columns.values()}.values())
-    in_parallel(lambda column: _copy_column(plan, column, output), columns, _FILES_AT_ONCE)
+    columns = {each.key: (line, each) for line in plan.lines() for each in line.columns.values()}
+    in_parallel(lambda each: _copy_column(plan, *each, output), list(columns.values()), _FILES_AT_ONCE)
     tokenizer = tokenizer_of(plan, None) if has_saved_tokenizer(plan) else None
     if tokenizer and tokenizer.files:
         for name, content in tokenizer.saved_files.items():
-            output.write(f"store/tokenizers/{tokenizer.digest}/{name}", content)
+            output.write(f"store/{tokenizer_name(tokenizer.digest)}/{name}", content)
 
 
 def has_saved_tokenizer(plan: Plan) -> bool:
     digest = plan.manifest.settings["tokenizer_digest"]
-    return first_present([root / f"tokenizers/{digest}/{MAIN}" for root in plan.store_folders]).is_file()
+    return first_present([root / tokenizer_name(digest) / MAIN for root in plan.store_folders]).is_file()
 
 
 def _copy_indexes(plan: Plan, line: ShardLine, output: Output) -> None:
     """Copy a shard without its payload. Its description goes last, and marks the copy as complete."""
-    target = f"store/shards/{line.key[:2]}/{line.key}"
+    target = f"store/{shard_name(line.key)}"
     if f"{target}/{SHARD_FILE}" in output.names:
         return
     folder, shard = plan.described_shard(line)
     for name, digest in shard.digests.items():
-        if name not in INDEXES:
+        if name not in INDEX_FILES:
             raise PlanfeedError(f"{folder / SHARD_FILE} names an unknown file. {remedy_for(folder)}")
         _copy(folder / name, output, f"{target}/{name}", digest, remedy_for(folder))
     output.write(f"{target}/{SHARD_FILE}", encode_checked_json(shard))
 
 
-def _copy_column(plan: Plan, column: StoredColumn, output: Output) -> None:
+def _copy_column(plan: Plan, line: ShardLine, column: StoredColumn, output: Output) -> None:
     target = f"store/{column_name(column.key)}"
     if f"{target}/{COLUMN_FILE}" in output.names:
         return
-    for name, blocks in column_files(store_with(plan.store_folders, column), column).items():
+    for name, blocks in column_files(plan.store_of(line), column).items():
         with output.writing(f"{target}/{name}") as file:
             file.writelines(blocks)
 

@@ -6,22 +6,25 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from planfeed.formats.shards.shard import SHARD_FILE
-from planfeed.formats.shards.store import COLUMN_FILE
+from planfeed.formats.shards.columns import COLUMN_FILES
+from planfeed.formats.shards.shard import SHARD_FILE, SHARD_FILES
+from planfeed.formats.shards.store import COLUMN_FILE, TOKENIZER_FILES
 from planfeed.formats.shards.uses import StoreFile, files_under
 from planfeed.formats.storage.locations import Location
 from planfeed.formats.storage.remote import Remote
+
+
+def _one_of(names: tuple[str, ...]) -> str:
+    return f"/({'|'.join(map(re.escape, names))})"
+
 
 _KEY = "[0-9a-f]{32}"
 _SPREAD_KEY = f"[0-9a-f]{{2}}/{_KEY}"
 # For each folder of a store: the path of a thing in it, and the paths of that thing's files from there.
 KINDS = {
-    "shards": (
-        _SPREAD_KEY,
-        r"/(shard\.json|(offsets|targets|sequences|pages)\.npy|skipped\.jsonl|payload\.bin)",
-    ),
-    "columns": (_SPREAD_KEY, r"/(column\.json|values\.bin)"),
-    "tokenizers": (_KEY, r"/tokenizer(_config)?\.json"),
+    "shards": (_SPREAD_KEY, _one_of(SHARD_FILES)),
+    "columns": (_SPREAD_KEY, _one_of(COLUMN_FILES)),
+    "tokenizers": (_KEY, _one_of(TOKENIZER_FILES)),
     "downloads": (_KEY, r"/[^/]+"),
     "drafts": (rf"\.planfeed-draft-[0-9a-f]{{8}}-{_KEY}", r"/.+"),
     "memos": (_SPREAD_KEY, r""),

@@ -12,7 +12,7 @@ from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.plan.directory import Plan, read_manifest
 from planfeed.formats.plan.key_collisions import KeyCollisionGuard
 from planfeed.formats.plan.manifest import steps_text
-from planfeed.formats.shards.columns import check_column, store_with
+from planfeed.formats.shards.columns import check_column
 from planfeed.formats.shards.pages import PAGES
 from planfeed.formats.shards.shard import read_index, remedy_for
 from planfeed.formats.storage.client import RefusedError, UnreachableError
@@ -137,7 +137,7 @@ def _check_shard(plan: Plan, deep: bool, number: int) -> list[Finding]:
 def _check_columns(plan: Plan, deep: bool, number: int) -> None:
     line = plan.shard(number)
     for column in line.columns.values():
-        check_column(store_with(plan.store_folders, column), column, deep=deep)
+        check_column(plan.store_of(line), column, deep=deep)
 
 
 def _check_tokens(plan: Plan, deep: bool, number: int) -> list[Finding]:
