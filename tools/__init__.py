@@ -1,7 +1,8 @@
 """The `planfeed` command, and `open_plan`, which gives the answers of its audits in Python.
 
 cli.py lists the commands, and is the place to start. commands/ has their flags and their printing, and calls
-audit/, baking/, gc/ and importers/, which do the work and print nothing. opened_plan.py is for Python.
+audit/, baking/, gc/, importers/ and preview/, which do the work and print nothing. opened_plan.py is for
+Python.
 
 They share named_plan.py, a plan as its user named it; outputs.py and output_kinds.py, which write an output
 safely; progress.py, for reports of progress; and text.py, for wording.

@@ -11,7 +11,7 @@ isolation.py      whether a model keeps packed records apart
 """
 
 from planfeed.executor.transformers.isolation import keeps_records_apart
-from planfeed.executor.transformers.position import PlanPosition as PlanPosition
+from planfeed.executor.transformers.position import PlanPosition as PlanPosition  # importable here in 0.1.0
 from planfeed.executor.transformers.trainer import PlanTrainer, with_plan
 
 __all__ = ["PlanTrainer", "keeps_records_apart", "with_plan"]
