@@ -8,6 +8,8 @@ from planfeed.executor.torch import TorchLoader
 from planfeed.executor.torch.accumulation import batches_in_each_step
 from planfeed.formats.errors import PlanfeedError
 
+__all__ = ["FollowPlan"]
+
 
 class FollowPlan(Callback):  # type: ignore[misc]
     """Makes each of Lightning's optimizer steps one whole step of the plan, also after a resume.
