@@ -115,3 +115,8 @@ _REMEDIES = {
 def remedy_suffix(note: str) -> str:
     """The text to print after a note: a full stop and its remedy, or nothing if it has none."""
     return f". {_REMEDIES[note]}" if note in _REMEDIES else ""
+
+
+def left_out_notes(counts: dict[str, int]) -> dict[str, int]:
+    """The notes on what a chat template did not write, from the count of each kind, such as `messages`."""
+    return {f"{kind}_that_the_chat_template_leaves_out": count for kind, count in counts.items()}

@@ -17,7 +17,12 @@ from dataclasses import replace
 from itertools import pairwise
 
 from planfeed.formats.errors import RecordError
-from planfeed.formats.plan.ingest_notes import LOST_REASONING, UNWRITTEN_PROMPT, UNWRITTEN_REASONING
+from planfeed.formats.plan.ingest_notes import (
+    LOST_REASONING,
+    UNWRITTEN_PROMPT,
+    UNWRITTEN_REASONING,
+    left_out_notes,
+)
 from planfeed.planner.chat.conversations import Conversation, Message, start_of_reasoning, text_of
 from planfeed.planner.chat.response_spans import Response
 from planfeed.planner.chat.template import Chat, ChatTemplate
@@ -31,7 +36,7 @@ def render_sequences(
     """A conversation's sequences, which are one unless `split`, and the notes of what they lack."""
     turns = _Turns(template, conversation, last_only=last_only)
     sequences = turns.split() if split else [(turns.whole, turns.trained)]
-    notes = {f"{what}_that_the_chat_template_leaves_out": n for what, n in turns.whole.left_out.items()}
+    notes = left_out_notes(turns.whole.left_out)
     final = len(conversation.messages) - 1  # `left_out` counts its reasoning.
     lost = [turn for each in sequences for turn in turns.without_reasoning(*each) if turn != final]
     if lost:

@@ -143,7 +143,7 @@ def _chat_pair(
             of_side = Counter(_check_answer(whole, len(answer)))
             text, left_out = template.write(whole)
         texts.append(text)
-        of_side.update({f"{what}_that_the_chat_template_leaves_out": n for what, n in left_out.items()})
+        of_side.update(ingest_notes.left_out_notes(left_out))
         of_side[ingest_notes.SPELLED_IN_MESSAGE] = _count_spelled(map(text_of, whole.messages), tokenizer)
         found |= of_side
     notes.update(found)
