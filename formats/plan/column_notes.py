@@ -33,7 +33,7 @@ _REMEDIES = {
         "`messages: {system: COLUMN, user: COLUMN, assistant: COLUMN}`"
     ),
     TOOLS: "The model will not see the tools. Set `tools: COLUMN`",
-    HISTORY: "The model will not see the earlier turns. Join them to the messages with `preprocess`",
+    HISTORY: "The model will not see the earlier turns. Name the column as `history` in `messages`",
     ALPACA: (
         "To read Alpaca's columns, and train on the output alone, give "
         '`messages: {user: "{instruction}\\n\\n{input}", assistant: output}`'

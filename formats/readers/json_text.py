@@ -114,8 +114,8 @@ def _decode_string(data: Array, at: int, text: Array, size: int) -> tuple[int, i
     while True:
         # Copy eight bytes at a time, up to a quote, a backslash or a control character.
         while at + 8 <= len(data) and size + 8 <= len(text):
-            word = array_at(data.ctypes.data + np.uint64(at), 1, np.uint64)[0]
-            array_at(text.ctypes.data + np.uint64(size), 1, np.uint64)[0] = word
+            word = array_at(int64(data.ctypes.data) + at, 1, np.uint64)[0]
+            array_at(int64(text.ctypes.data) + size, 1, np.uint64)[0] = word
             stops = ((word ^ _QUOTES) - _ONES) | ((word ^ _BACKSLASHES) - _ONES) | (word - _SPACES)
             stops &= ~word & _HIGH_BITS
             if stops:

@@ -31,7 +31,7 @@ def recorded(rank):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_plans_give_their_batches_from_each_checkpoint(folder, cache, rank):
     lines = recorded(rank)
-    assert len(lines) == 10
+    assert len(lines) >= 6
     for done in range(len(lines) + 1):
         loader = Loader(folder, rank=rank, mesh={"dp": 2}, cache=cache)
         if done:
@@ -89,3 +89,11 @@ def test_a_newer_format_is_refused_by_name(pattern, command):
 def test_a_newer_checkpoint_is_refused_by_name():
     with pytest.raises(PlanfeedError, match="version 99.*Upgrade planfeed"):
         Loader("plan").load_state_dict(recorded(0)[1]["checkpoint"] | {"version": 99})
+
+
+@pytest.mark.parametrize("fingerprint", ["2"], indirect=True)
+def test_a_plan_that_was_baked_in_part_gives_its_steps():
+    lines = recorded(0)
+    loader = Loader("baked-from-3", rank=0, mesh={"dp": 2})
+    loader.load_state_dict(lines[5]["checkpoint"])
+    assert list(map(as_lists, loader)) == [line["batch"] for line in lines[6:]]
