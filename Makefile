@@ -12,6 +12,8 @@ QUICK := -m "not slow" $(addprefix --ignore=,$(NEED_EXTRAS))
 EDITABLE := --quiet --config-settings editable_mode=strict -e
 
 export AWS_EC2_METADATA_DISABLED := true
+# Tests start hundreds of processes, and without bytecode each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test-quick test test-lowest test-peers test-transformers test-installed lint format bench clean
 
@@ -71,7 +73,7 @@ $(FILES):
 	mkdir -p build && rm -f build/files-* && touch $@
 
 .venv/base: pyproject.toml $(FILES)
-	test -d .venv || $(PYTHON) -m venv .venv
+	test -d .venv || $(PYTHON) -m venv --upgrade-deps .venv
 	.venv/bin/pip install $(EDITABLE) .
 	touch $@
 
@@ -84,7 +86,7 @@ $(FILES):
 	touch $@
 
 .venv-lowest/ready: pyproject.toml $(FILES)
-	test -d .venv-lowest || $(PYTHON) -m venv .venv-lowest
+	test -d .venv-lowest || $(PYTHON) -m venv --upgrade-deps .venv-lowest
 	sed -nE '/^dependencies = /,/^]/s/^ *"(.+)>=(.+)",.*/\1==\2/p' pyproject.toml > .venv-lowest/pins.txt
 	.venv-lowest/bin/pip install $(EDITABLE) '.[test]' -r .venv-lowest/pins.txt
 	touch $@
