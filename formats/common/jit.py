@@ -40,6 +40,9 @@ def lean_kernel(function: F) -> F:
 def _cached_kernel(function: F, *, allocates: bool) -> F:
     compiled = _compile(function, _nrt=allocates, nogil=True)
     compiled._cache = KernelCache(function, _SHARED_SOURCES, allocates=allocates)  # in place of `cache=True`
+    # Before it looks in the cache, numba would import every installed extension, such as Awkward Array's.
+    # That slows each rank's start, and no kernel takes their types. A real compilation still imports them.
+    compiled._compilation_chain_init_hook = lambda: None
     return cast(F, compiled)
 
 

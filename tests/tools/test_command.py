@@ -217,10 +217,12 @@ def test_progress_shows_on_a_terminal_and_stays_out_of_the_json():
     os.close(terminal)
 
 
+@pytest.mark.slow
 def test_reading_a_plan_imports_none_of_the_planners_libraries():
     plan(sources={"s": write_tokens("a.jsonl", [[1]])}, seq_len=1, global_batch_size=1)
     code = "import sys; from planfeed.executor import Loader; list(Loader('plan')); print(*sys.modules)"
     unwanted = {"pyarrow", "tokenizers", "click", "fsspec", "torch", "planfeed.planner"}
+    run_python(code)  # This fills the kernel cache. To compile, numba imports whatever extends it.
     assert not unwanted & set(run_python(code).split())
 
 

@@ -241,6 +241,7 @@ def test_the_room_check_counts_them():
 def test_a_rank_imports_no_pyarrow():
     plan(**config_of())
     code = "from planfeed.executor import Loader; import sys; print(*Loader('plan').nth(0), *sys.modules)"
+    run_python(code)  # This fills the kernel cache. To compile, numba imports whatever extends it.
     words = run_python(code).split()
     assert "score" in words
     assert "pyarrow" not in words

@@ -14,6 +14,7 @@ from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError
 from planfeed.formats.readers import FORMATS
 from planfeed.formats.readers.base import DataFile, Options, RecordFormat
+from planfeed.formats.readers.columnar.arrow_columns import plain_values
 from planfeed.formats.shards.shard import ShardWriter, read_shard
 from planfeed.formats.shards.store import shard_name
 from planfeed.planner.corpus.corpus import Corpus
@@ -147,4 +148,4 @@ def _texts(corpus: Corpus, ingested: IngestedFile) -> Iterator[list[object]]:
         ingested.path, Options(), *most, room=_READ_BUFFER_BYTES, hold=lambda *_: None, advance=lambda _: None
     )
     for chunk in reader.read(file, {column: "text"}):
-        yield list(chunk.decode().columns[column])
+        yield plain_values(chunk.decode().columns[column], column, {})
