@@ -66,6 +66,7 @@ def test_a_file_that_was_replaced_gives_no_batch(kind, io):
             attempt()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [0, 3, 5, 10], ids=["first", "wanted", "middle", "last"])
 @pytest.mark.parametrize("hashes_in_one_read", [1, 2048])
 def test_these_pages_are_checked_when_a_shard_opens(page, hashes_in_one_read, monkeypatch):
@@ -77,6 +78,7 @@ def test_these_pages_are_checked_when_a_shard_opens(page, hashes_in_one_read, mo
         Loader("plan").batch(6)
 
 
+@pytest.mark.slow
 def test_a_payload_fails_even_beside_its_own_hashes():
     files = [write_tokens(f"{token}.jsonl", [[token] * 512]) for token in (1, 2)]
     plan(sources={"s": {"files": files}}, **SHAPE)
@@ -149,12 +151,14 @@ def test_a_local_file_is_checked_against_a_store_in_a_bucket(bucket):
         batches(storage=bucket.storage)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_checking_changes_no_batch(seed):
     plan_leniently(random_run(Random(seed))[1])
     assert batches(check_tokens=True) == batches()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_check_tokens_catches_any_flipped_bit(seed):
     random = Random(seed)

@@ -148,6 +148,7 @@ def test_a_seek_moves_the_running_loop(fifty_steps, pause):
     assert seen == [0, 1, 2, 1, 2, 48, 49]
 
 
+@pytest.mark.slow
 def test_resuming_after_any_batch_loses_and_repeats_nothing(fifty_steps):
     loader = Loader("plan", data_rank=1, data_parallel_size=2)
     states, whole = [saved(loader)], []
@@ -217,6 +218,7 @@ def test_a_wrong_state_is_refused_and_moves_nothing(fifty_steps, change, message
     assert next(iter(loader)).step == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "message"),
     [

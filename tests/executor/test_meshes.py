@@ -64,6 +64,7 @@ def test_a_wrong_layout_is_refused(layout, message):
         Topology.from_layout(*layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mesh", [{"dp": 8}, {"dp": 4, "tp": 2}, {"dp": 2, "cp": 2, "pp": 2}, {"tp": 4, "dp": 2}]
 )
@@ -77,6 +78,7 @@ def test_a_model_parallel_group_gets_the_same_rows_and_any_mesh_the_same_steps(m
     ] == steps_of()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("planned", "launcher", "arguments", "expected"),
     [
@@ -114,6 +116,7 @@ def test_the_rank_comes_from_arguments_launcher_and_plan(planned, launcher, argu
         assert (topology.data_rank, topology.data_parallel_size) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
 @pytest.mark.filterwarnings("error")
 def test_tasks_that_would_all_read_the_same_rows_are_warned_unless_they_asked_to(name, monkeypatch):
@@ -153,6 +156,7 @@ def test_ranks_with_equal_tokens_get_equal_cost():
         assert costs(2).ravel().tolist() == [72, 72]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "micro_batch_size"), [(4, 6), (4, 1), (3, 2)])
 def test_the_reported_imbalance_is_that_of_the_batches(ranks, micro_batch_size):
     random = Random(0)

@@ -51,6 +51,7 @@ def test_unpacked_pairs_come_as_trl_takes_them():
     assert (batch.loss_tokens, loader.shape_of(0)) == (2, (6, 5))
 
 
+@pytest.mark.slow
 @both_packings
 @pytest.mark.parametrize(
     ("config", "options"),

@@ -92,6 +92,7 @@ def test_each_token_leads_to_its_record_in_every_form_of_batch(seed):
             assert set(slices.tolist()) == set(range(len(batch["record_ids"])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["fields", "encoder_decoder"])
 @pytest.mark.parametrize("seed", range(4))
 def test_rows_of_one_record_have_slices_too(layout, seed):

@@ -47,6 +47,7 @@ def test_valid_lines_give_their_text():
     assert texts_of(lines) == [json.loads(line)["text"] for line in lines]
 
 
+@pytest.mark.slow
 def test_a_damaged_line_is_given_up_unless_json_reads_it_alike():
     random = Random(1)
     taken = 0

@@ -112,6 +112,7 @@ def test_slices_that_overflow_their_row_are_refused():
         Loader("plan").batch(0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="empties the page cache")
 def test_a_loop_over_cold_data_reads_ahead_and_little_else():
     records, tokens = 2000, 2048  # Each record is one page.

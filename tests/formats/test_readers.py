@@ -33,6 +33,7 @@ def read_texts(source, **config):
     return texts_of(records_of(source, tokenizer="bytes", **config))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORD_FORMATS)
 def test_text_comes_back_exactly_from_every_format(name):
     records = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -52,6 +53,7 @@ def test_the_same_tokens_give_the_same_batches_from_every_format(name):
     assert batches(source) == batches(write.jsonl("plain.jsonl", records))
 
 
+@pytest.mark.slow
 def test_a_plan_s_fingerprint_does_not_depend_on_the_format_of_its_file():
     records = [{"text": text} for text in TEXTS]
     sources = [make(records) for name, make in RECORD_FORMATS.items() if not name.startswith(("mds", "save"))]
@@ -108,6 +110,7 @@ def test_a_dotted_path_leads_into_a_record_and_a_literal_key_wins(name):
         read_texts(with_keys(source, text="a.b.x"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORD_FORMATS)
 def test_a_misspelt_column_lists_the_real_ones(name):
     source = RECORD_FORMATS[name]([{"body": "a", "id": 1}] * 3)
@@ -140,6 +143,7 @@ def test_masks_and_labels_mark_the_targets_in_every_format(name):
         assert Loader("plan").batch(0)["labels"].tolist() == [labels] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -300,6 +304,7 @@ def test_mds_tokens_that_are_bare_bytes_need_a_dtype():
     assert records_of({"files": "a", "dtype": "int64"}) == [[7, 70_000]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", ["a", "a/index.json", "a/*", "a/*.mds", "a/shard.00000.mds"])
 @pytest.mark.parametrize("algorithm", ["sha256", "xxh3_64"])
 def test_an_mds_shard_is_checked_against_its_hashes_however_it_is_named(files, algorithm):

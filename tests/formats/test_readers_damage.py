@@ -94,6 +94,7 @@ def test_a_damaged_later_member_is_not_taken_for_the_end():
         records_of("a.jsonl.bz2")
 
 
+@pytest.mark.slow
 def test_zeros_after_an_xz_member_are_padding_only_in_fours():
     member = lzma.compress(b'{"tokens": [1, 2]}\n')
     Path("a.jsonl.xz").write_bytes(member + bytes(1 << 24) + member + bytes(4))

@@ -66,6 +66,7 @@ def test_a_name_may_be_in_upper_case_and_have_spaces_accents_and_brackets(name):
     assert read(write.save(f"mes données [1]/Été 2.{name.upper()}", CLEAN[name])) == TEXTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "content",
     [
@@ -165,6 +166,7 @@ def test_a_stray_file_in_a_folder_is_neither_trained_on_nor_passed_over(name, me
         read("data")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content"),
     [

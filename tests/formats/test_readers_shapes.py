@@ -22,6 +22,7 @@ def read(files, **keys):
     return texts_of(records_of({"files": files, **keys}, tokenizer="bytes"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [("cp1252", "café €5"), ("Shift_JIS", "表ソ"), ("gb18030", "中文"), ("utf-16-be", "日本"), ("UTF8", "é")],
@@ -67,6 +68,7 @@ def test_encoding_takes_only_character_sets(name):
         read(write.save("a.txt", "a"), encoding=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [write.parquet, write.arrow])
 @pytest.mark.parametrize("kind", ["binary", "large_binary", "dictionary"])
 def test_a_binary_column_is_text_where_text_is_wanted(make, kind):
@@ -98,6 +100,7 @@ def test_preprocess_gets_a_binary_column_as_bytes():
     assert read(write.parquet("a.parquet", [{"text": b"one"}]), preprocess="mine.py:text") == ["6f6e65"]
 
 
+@pytest.mark.slow
 def test_conversations_in_other_shapes_give_the_tokens_of_the_usual_one():
     tokenizer = write_tokenizer("qwen")
     usual = records_of(write.jsonl("a.jsonl", [{"messages": each} for each in CHATS]), tokenizer=tokenizer)
@@ -124,6 +127,7 @@ def test_a_list_of_records_on_one_line_is_not_taken_for_a_conversation():
         read("a.jsonl")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("indent", [None, 1])
 @pytest.mark.parametrize("score", [1, float("nan")])
 def test_records_key_names_the_list_of_records(indent, score):

@@ -16,6 +16,7 @@ DOCUMENTS = [[5, 6, 0], [0], [7, 8, 9, 0]]
 TOKENS = np.arange(1, 11, dtype="<u2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(TOKEN_FORMATS.keys() - {"fms-fsdp"}))
 def test_a_token_file_is_not_copied(name):
     assert records_of(TOKEN_FORMATS[name](DOCUMENTS)) == DOCUMENTS
@@ -111,6 +112,7 @@ def test_identity_index_reads_no_token_and_says_so():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{"record_length": 3}, {"separator": 0}, {"record_length": 3, "eos": 1}])
 def test_files_of_one_size_keep_their_own_tokens_under_identity_index(keys):
     write.npy("a.npy", np.array([5, 0, 6]))

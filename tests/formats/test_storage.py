@@ -51,6 +51,7 @@ def test_a_password_in_a_data_set_s_url_is_refused_without_being_quoted(password
     assert "SECRET" not in str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["file://", "file://localhost"])
 @pytest.mark.parametrize(("name", "token"), [("?.jsonl", 1), ("b#1.jsonl", 2), ("c%20d.jsonl", 3)])
 def test_a_file_url_is_read_to_its_end(tmp_path, start, name, token):

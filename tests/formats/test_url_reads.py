@@ -49,6 +49,7 @@ def hub(monkeypatch):
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["web", "hub"])
 def test_a_range_is_one_request_of_those_bytes(request, scheme):
     server = request.getfixturevalue(scheme)

@@ -147,6 +147,7 @@ def test_a_new_run_on_a_warm_store_gets_the_corrected_tokens(running, correct):
     assert steps_of("locked") == steps_of("new")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_a_cluster", [False, True])
 def test_keep_keeps_the_shards_through_several_corrections_and_says_so(running, correct, on_a_cluster):
     shutil.rmtree(".planfeed/memos")
@@ -172,6 +173,7 @@ def test_planning_onto_a_run_s_plan_after_a_correction_names_keep_and_that_works
     assert is_corrected("old") == {False}
 
 
+@pytest.mark.slow
 def test_an_evaluation_plan_keeps_the_shards_of_its_run(running, correct):
     correct()
     for number, how in enumerate([{"keep": ("old", 0)}, {"keep": ("old-val", 1)}, {"locked": True}]):
@@ -210,6 +212,7 @@ def test_an_input_whose_settings_changed_gets_new_shards(running, correct):
     assert is_corrected("new") == {True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("locked", [False, True])
 def test_a_run_moves_to_the_corrected_data_in_a_new_source(running, correct, locked):
     correct()
@@ -326,6 +329,7 @@ def test_a_released_plan_keeps_its_files_and_shards(released):
     assert "newer rules for a data set" in call("info", "newer").out
 
 
+@pytest.mark.slow
 def test_a_released_lock_keeps_its_files_and_shards(released):
     assert notes_of(build_plan("run.yaml", "unlisted", locked=True)) == OLD_NOTES | {"plain": {KEPT_FILE: 1}}
     for number in range(2):
@@ -340,6 +344,7 @@ def test_a_data_set_that_todays_rules_chose_follows_its_folder(released):
     assert build_lock("run.yaml").sources["plain"].files == 2
 
 
+@pytest.mark.slow
 def test_a_data_set_gets_todays_files_in_a_new_source_or_with_other_settings(released):
     config = Path("run.yaml").read_text()
     Path("run.yaml").write_text(config.replace("stages:", "  mended: {dataset: data/cased}\nstages:"))

@@ -40,6 +40,7 @@ def read_until_refused(message, **options):
     return given
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["samples", "boundaries", "positions", "checksums", "steps"])
 def test_an_array_that_is_mostly_zeros_gives_no_wrong_batch(name):
     plan_records(RECORDS, **SHAPE)
@@ -101,6 +102,7 @@ def test_a_value_that_is_no_id_is_not_trained_on(dtype):
     assert not read_until_refused("a.bin is damaged: record 0 holds a value that is no token id")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["offsets.npy", "shard.json", "payload.bin"])
 def test_the_planner_refuses_a_damaged_shard_and_says_how_to_mend_it(name):
     expected = plan_records(RECORDS, **SHAPE)["fingerprint"]
@@ -112,6 +114,7 @@ def test_the_planner_refuses_a_damaged_shard_and_says_how_to_mend_it(name):
     assert plan_records(RECORDS, **SHAPE)["fingerprint"] == expected
 
 
+@pytest.mark.slow
 def test_large_ids_come_back_also_when_the_first_comes_late():
     records = [[65_535] * 500] * 700 + [[70_000, 2**31 - 1]]
     plan_records(records, seq_len=500, global_batch_size=1, shuffle=False)
@@ -144,6 +147,7 @@ for io in ("mmap", "read"):
     assert printed.splitlines() == [str(list(range(5000)))] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_shards_open_lazily_and_maps_are_capped():
     def maps():
@@ -177,6 +181,7 @@ def test_a_killed_reader_leaves_nothing_behind_and_readers_write_nothing():
     assert sorted(Path().rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_a_program_may_end_in_the_middle_of_a_loop():
     plan_records(RECORDS, **SHAPE)
     assert (

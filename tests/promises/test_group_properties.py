@@ -151,6 +151,7 @@ def test_groups_keep_the_promises(seed):
     assert rows_by_step("new")[:kept] == steps[:kept]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "fingerprint"),
     [(0, "6e205286e647be6a"), (1, "944f2d642d6ea8ad"), (2, "acad37259777f2f8"), (3, "5256db5c7dda953e")],

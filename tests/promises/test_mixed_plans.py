@@ -165,6 +165,7 @@ def test_a_checkpoint_does_not_load_into_a_mix(version):
         Loader("mixed", **RANK).load_state_dict(batches[2][2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "version"), [("skipped.npy", 1), ("skipped.npy", 2), ("excluded.list", 2)])
 def test_an_audit_refuses_another_plans_list_and_training_needs_none(name, version):
     data = write_data("x.jsonl", Random(0))

@@ -50,6 +50,7 @@ def test_a_trace_has_the_same_deal_in_both_versions(released):
     assert len(deals) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", ["run.yaml", "plan"])
 def test_planning_onto_the_same_plan_of_version_1_leaves_it_unless_forced(released, config):
     build_plan("run.yaml", "plan", force=True)  # The released plan records where it was made.
@@ -79,6 +80,7 @@ def test_a_bake_of_one_version_is_finished_for_the_other(released):
     assert ask("verify", "new-baked", "--deep", "--trace", "trace")["ok"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2])
 def test_exclusions_survive_a_bake_and_a_rebuild(version):
     plan(**excluding(7, 5))

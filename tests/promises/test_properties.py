@@ -70,6 +70,7 @@ def test_batches_equal_a_plain_rebuilding(make_run, seed):
         assert next(batches, None) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_batches_of_fields_equal_a_plain_rebuilding(seed):
     files, config = random_single_record_run(Random(seed), "fields")
@@ -81,6 +82,7 @@ def test_batches_of_fields_equal_a_plain_rebuilding(seed):
         assert batch["first"][batch["row_mask"].astype(bool)].tolist() == padded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_batches_for_an_encoder_decoder_equal_a_plain_rebuilding(seed):
     files, config = random_single_record_run(Random(seed), "encoder_decoder")

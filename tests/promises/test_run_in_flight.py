@@ -51,6 +51,7 @@ def test_a_skip_that_makes_no_sense_is_refused(skips, message):
         plan_records(RECORDS, stages=[{"steps": 6}], skip_steps=skips, **SHAPE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", ["best_fit", "concat"])
 @pytest.mark.parametrize("pack_window", [7, 1000])
 def test_excluded_data_is_left_out_from_its_stage_on(packing, pack_window):
@@ -177,6 +178,7 @@ def test_keep_accepts_a_change_after_the_step(running):
         build_plan(running | {"stages": stages}, "newer", keep=("old", 13))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -187,6 +187,7 @@ def test_a_search_finds_every_match_in_a_large_file():
     assert [each["matches"] for each in answer["queries"]] == [3, 69_999]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("record", "config", "reason"),
     [
@@ -246,6 +247,7 @@ def test_max_dropped_is_of_what_a_short_run_looks_at():
         plan_records([[1] * 32] * 300, checks={"max_dropped": 0.05}, **config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -346,6 +348,7 @@ def test_what_remains_without_the_arrays_and_the_data_rebuilds_the_plan(seed):
     assert call("verify", "new").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "flags", "message"),
     [

@@ -193,6 +193,7 @@ def test_a_killed_bake_does_not_open_and_goes_on_where_it_stopped(files_left):
     assert not Path("baked/unfinished").exists()
 
 
+@pytest.mark.slow
 def test_shares_add_up_and_only_sound_parts_of_this_plan_are_kept():
     plan_records(RECORDS * 3, **SHAPE)
     parts = ask("bake", "plan", "-o", "whole")["parts"]
@@ -216,6 +217,7 @@ def test_shares_add_up_and_only_sound_parts_of_this_plan_are_kept():
     assert "expected I/N" in refusal(*BAKE, "--share", "3/3")
 
 
+@pytest.mark.slow
 def test_an_equal_plan_is_left_alone_another_needs_force_and_anything_else_is_refused():
     plan_records(RECORDS * 2, **SHAPE)
     plan("other", sources={"data": write_jsonl("b.jsonl", [{"tokens": [1, 2]}])}, **SHAPE)
@@ -240,6 +242,7 @@ def test_an_equal_plan_is_left_alone_another_needs_force_and_anything_else_is_re
     assert files_under("baked") == files_under("whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pattern",
     ["payload.bin", "pages.npy", "offsets.npy", "shard.json", "b.bin", "samples.npy", "skipped.npy"],
@@ -270,6 +273,7 @@ def test_force_keeps_the_old_plan_if_the_source_is_damaged():
     assert files_under("baked") == before
 
 
+@pytest.mark.slow
 def test_only_what_the_plan_reads_is_checked_and_what_cannot_be_is_pointed_out():
     write_megatron("a", [[record] for record in numbered([1000] * 400)], "<i4")
     plan(sources={"a": "a.idx"}, shuffle=False, seq_len=1000, global_batch_size=2, stages=[{"steps": 3}])
@@ -280,6 +284,7 @@ def test_only_what_the_plan_reads_is_checked_and_what_cannot_be_is_pointed_out()
     assert batches("baked") == batches("plan")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "damage", "needs_deep"),
     [
@@ -300,6 +305,7 @@ def test_damage_to_a_baked_plan_is_named_and_not_copied(pattern, damage, needs_d
     assert str(path) in refusal("bake", "baked", "-o", "copy")
 
 
+@pytest.mark.slow
 def test_planning_onto_a_baked_plan_or_from_one_loses_nothing():
     config = {"sources": {"data": "data.jsonl"}, **SHAPE}
     manifest = plan_records(RECORDS, **SHAPE)

@@ -47,6 +47,7 @@ def test_dask_gives_the_bytes_of_a_local_bake(scheduler):
     assert list(Path("scratch").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_cluster_keeps_the_sound_parts_of_a_share_by_hand():
     parts = ask("bake", "plan", "-o", "local")["parts"]
     written = ask(*BAKE, "--share", "0/2")["parts_written"]
@@ -65,6 +66,7 @@ def plan_another_run():
     plan_records(RECORDS, seq_len=8, global_batch_size=4, seed=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [

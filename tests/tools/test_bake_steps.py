@@ -74,6 +74,7 @@ def test_any_steps_of_a_random_plan_are_those_of_its_whole_bake(seed):
     assert loader.state_dict() == expected.state_dict()
 
 
+@pytest.mark.slow
 def test_only_those_steps_are_written_and_all_steps_are_a_whole_bake(baked):
     rows = np.concatenate([batch["input_ids"] for batch in Loader("plan")])
     assert tokens_in("baked") == rows[20:48].astype("<u2").tobytes()
@@ -86,6 +87,7 @@ def test_only_those_steps_are_written_and_all_steps_are_a_whole_bake(baked):
     assert list(json.loads(files_under("whole")["plan.json"])["baked"]) == ["rows_per_part"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefetch", [0, 4])
 def test_a_loader_refuses_the_other_steps_by_name(baked, prefetch):
     loader, whole = Loader("baked", prefetch=prefetch), Loader("plan")
@@ -122,6 +124,7 @@ def test_a_loop_that_reaches_the_plans_end_ends_and_the_next_is_refused(baked):
     assert list(loader) == []
 
 
+@pytest.mark.slow
 def test_the_audits_say_which_steps_there_are(baked):
     assert "only steps 5:12" in call("info", "baked").out
     verdict = ask("verify", "baked", "--deep")
@@ -145,6 +148,7 @@ def test_the_audits_say_which_steps_there_are(baked):
     assert "row 47 does not match" in ask("verify", "baked", "--deep", code=1)["faults"][0]["message"]
 
 
+@pytest.mark.slow
 def test_a_trace_is_replayed_from_the_bakes_that_hold_its_steps(baked):
     bake("early", ":5")
     list(islice(Loader("early", trace="trace"), 10))
@@ -155,6 +159,7 @@ def test_a_trace_is_replayed_from_the_bakes_that_hold_its_steps(baked):
     assert "step 0 is not baked. Name a plan" in call("verify", "baked", "--trace", "trace").out
 
 
+@pytest.mark.slow
 def test_shares_and_resumed_bakes_keep_to_their_steps(baked):
     assert not bake("shared", "5:12", "--share", "1/2")["finished"]
     assert "other steps" in refusal("bake", "plan", "-o", "shared")
@@ -168,6 +173,7 @@ def test_shares_and_resumed_bakes_keep_to_their_steps(baked):
     assert ask("info", "baked")["baked"]["steps"] == [2, 20]
 
 
+@pytest.mark.slow
 def test_a_copy_has_the_same_steps_or_fewer(baked):
     bake("expected", "7:12")
     shutil.rmtree("plan")
@@ -178,6 +184,7 @@ def test_a_copy_has_the_same_steps_or_fewer(baked):
     assert "was baked with 5:12" in refusal("bake", "baked", "-o", "more", "--steps", "5:13")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", ["5", "a:b", "-1:", "3:3", "9:4", "20:", ":21"])
 def test_steps_that_the_plan_lacks_are_refused(baked, steps):
     assert "--steps" in refusal("bake", "plan", "-o", "other", "--steps", steps)

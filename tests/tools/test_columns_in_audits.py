@@ -54,6 +54,7 @@ def web():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["plan", "baked"])
 def test_every_audit_gives_a_records_own_columns(web, folder):
     assert call("bake", "plan", "-o", "baked").code == 0

@@ -157,6 +157,7 @@ def test_files_from_a_shell_count_as_one_glob_and_set_gives_other_keys():
     assert made["mesh"] == {"dp": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [

@@ -29,6 +29,7 @@ def causes(old, new, **shared):
     return answer["first_different_step"], answer["causes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("whole", "parts"),
     [
@@ -73,6 +74,7 @@ def test_stages_after_a_split_are_compared_with_those_of_the_same_steps():
     assert causes(old, new) == (10, ["from step 10, stages[2].seq_len was 4, and is 8"])
 
 
+@pytest.mark.slow
 def test_a_length_is_named_where_it_brings_a_change_in():
     old, new = ([{"steps": steps}, {"steps": 5, "seq_len": 8}] for steps in (10, 7))
     assert causes(old, new) == (

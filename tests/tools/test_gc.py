@@ -57,6 +57,7 @@ def clean(*keep, older_than="0", store=STORE):
     return ask("gc", store, "--keep", *keep, "--older-than", older_than, "--delete")
 
 
+@pytest.mark.slow
 def test_it_lists_and_then_removes_just_what_no_plan_or_lock_needs():
     for family in "qwen", "mistral":
         write_tokenizer(family)
@@ -109,6 +110,7 @@ USES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use", USES)
 def test_what_a_planner_only_found_in_the_store_is_spared(use):
     for name in "abc":
@@ -133,6 +135,7 @@ def test_workers_on_dask_record_what_they_use(scheduler):
     assert (count("shards"), count("columns"), ask("verify", "b")["ok"]) == (2, 2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_on_this_host", [True, False])
 def test_a_planner_is_safe_however_long_it_runs(monkeypatch, is_on_this_host):
     for name in "abc":
@@ -247,6 +250,7 @@ def test_it_refuses_what_it_cannot_be_sure_of():
     assert files(".") == before
 
 
+@pytest.mark.slow
 def test_it_says_if_a_kept_plan_has_another_store():
     make("a")
     make("b", store="elsewhere")

@@ -173,6 +173,7 @@ def streams(**weights):
     return {name: {"local": f"${{variables.folder}}/{name}", **weights.get(name, {})} for name in "ab"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weights", "settings", "rows"),
     [

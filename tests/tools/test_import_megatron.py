@@ -107,6 +107,7 @@ def test_a_megatron_split_is_held_out_and_unweighted_files_mix_by_size(corpora):
     assert np.mean([token > 1000 for token in trained]) == pytest.approx(0.5, abs=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lines",
     [
@@ -180,6 +181,7 @@ def test_megatron_arguments_that_cannot_be_followed_are_refused(script, message)
     assert message in refusal("megatron", script)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", ["iters 10", "iters 3", "samples 16", "samples 33"])
 @pytest.mark.parametrize("schedule", ["0:4 64:8", "0.07K:8,0:2, 12:4", "0:8", "0:8 8:4 16:2"])
 def test_a_schedule_gives_each_step_the_size_of_the_tokens_before_it(corpora, schedule, length):

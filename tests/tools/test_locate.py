@@ -40,6 +40,7 @@ def lines(values):
     return "".join(json.dumps(each) + "\n" for each in values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "column"),
     [
@@ -84,6 +85,7 @@ def test_queries_may_come_through_a_pipe(planned, content):
     os.close(reading)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "flags", "message"),
     [

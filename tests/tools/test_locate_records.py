@@ -90,6 +90,7 @@ def test_a_condition_says_which_inputs_it_cannot_judge(mixed):
     assert "Input 0 of a was not searched: `==` cannot compare a number with text." in found["notes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

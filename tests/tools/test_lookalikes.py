@@ -108,6 +108,7 @@ def test_locate_names_the_file_that_holds_the_tokens():
         assert [place["file"] for place in places] == ["b.npy"] * 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [[], ["--share", "0/1"]])
 def test_work_that_was_baked_from_other_files_is_not_kept(share):
     save(a=1, b=2)
@@ -155,6 +156,7 @@ def bake_as_the_first_release(**config):
     Path("baked/plan.json").write_text(json.dumps(manifest | {"checksum": digest_of(manifest)}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [lambda: save(b=2), lambda: os.remove("b.npy")])
 def test_a_plan_that_was_baked_with_one_file_for_another_is_refused(change):
     bake_as_the_first_release()
@@ -178,6 +180,7 @@ def test_a_plan_that_was_baked_with_one_file_for_another_is_refused(change):
     assert batches("baked") == batches("plan")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "value_of_b"), [(8, 2), (16, 1)], ids=["b is not reached", "b is a copy"])
 def test_a_plan_that_the_first_release_baked_rightly_is_sound(steps, value_of_b):
     bake_as_the_first_release(stages=[{"steps": steps}])

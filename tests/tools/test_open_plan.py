@@ -40,6 +40,7 @@ def folder(request):
     return request.param
 
 
+@pytest.mark.slow
 def test_each_answer_is_the_commands_json(folder):
     plan = open_plan(folder)
     assert plan.info() == ask("info", folder)
@@ -69,6 +70,7 @@ def test_each_answer_is_the_commands_json(folder):
     assert plan.diff(Path("plan")) == ask("diff", folder, "plan")
 
 
+@pytest.mark.slow
 def test_slices_are_the_lines_of_the_export(folder):
     assert call("export", folder, "-o", "all.parquet").code == 0
     exported = pq.read_table("all.parquet")
@@ -120,6 +122,7 @@ def test_a_moved_store_is_found_even_from_another_working_folder(monkeypatch):
     assert plan.show(0) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "keywords", "message"),
     [
@@ -156,6 +159,7 @@ def test_what_is_no_plan_is_refused_at_once():
         open_plan("pln")
 
 
+@pytest.mark.slow
 def test_the_command_starts_without_the_audits():
     code = "import sys, planfeed.tools.cli; print(sorted({'numba', 'pyarrow'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -31,6 +31,7 @@ def planned():
     Path("theirs.sh").write_text(f"{SCRIPT} --data-path web")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WRITERS)
 def test_force_replaces_an_earlier_output_and_no_data(planned, kind):
     pq.write_table(pa.table({"text": ["precious"]}), "train.parquet")
@@ -72,6 +73,7 @@ def test_a_cache_leaves_another_programs_blocks_alone_and_knows_its_own(planned)
     assert steps_of(cache="copy") == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["table", "report", "config"])
 def test_force_replaces_what_a_script_may_have_left_there(planned, kind):
     assert call(*WRITERS[kind], "-o", "fresh").code == 0

@@ -24,6 +24,7 @@ def test_a_window_that_cannot_fill_a_row_is_noted_and_the_remedy_works():
     assert "pack_window" not in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{"where": {"a": "score == 0"}}, {"exclude": [{"where": "score > 0"}]}])
 def test_a_stage_that_leaves_little_of_a_window_is_noted_and_the_remedy_works(keys):
     records = [{"tokens": [1] * 10, "score": number % 20} for number in range(4000)]
@@ -40,6 +41,7 @@ def test_a_narrow_shuffle_is_named_too():
     assert "Raise `pack_window` and the shuffle's `window`" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lengths", "keys"),
     [

@@ -69,6 +69,7 @@ KINDS = [documents, chats, contexts_and_targets, pairs, unpacked_pairs, split_tu
 ONE_STEP = {"global_batch_size": 64, "drop_last": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_records_are_those_that_show_gives_of_a_plan(kind):
     source, config = kind()
@@ -92,6 +93,7 @@ def test_the_records_are_those_that_show_gives_of_a_plan(kind):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_losses_are_those_of_a_plan(kind):
     source, config = kind()

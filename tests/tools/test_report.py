@@ -140,6 +140,7 @@ def test_names_stay_text_and_the_page_needs_nothing_else():
     assert "url(" not in page.root.find(".//style").text
 
 
+@pytest.mark.slow
 def test_every_one_of_many_sources_is_listed():
     file = write_tokens("a.jsonl", numbered([4] * 4))
     mix = {f"s{number}": number for number in range(40)}

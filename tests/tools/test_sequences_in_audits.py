@@ -81,6 +81,7 @@ def test_locate_says_why_a_pair_or_its_end_is_not_trained():
         assert {each["record"] for each in gaps} == {0}
 
 
+@pytest.mark.slow
 def test_show_gives_each_split_turn_with_its_own_reasoning():
     plan_turns()
     slices = [each for row in open_plan("plan").show(0)["rows"] for each in row["slices"]]

@@ -62,6 +62,7 @@ for batch in Loader("plan", mesh={"dp": 2}, rank=rank, trace="trace"):
     assert verdict(0) == [("covered", [[0, 12]]), ("restart", [[5, 8]])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop", "resume", "again"), [(2, 2, []), (10, 10, []), (14, 10, [[2, 4]]), (11, 10, [[2, 3]])]
 )
@@ -90,6 +91,7 @@ def test_a_changed_token_does_not_verify():
     assert verdict(1) == [("mismatch", [[6, 7]]), ("gap", [[6, 7]])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing", [0, 9, 23])
 def test_a_missing_batch_does_not_verify(missing):
     train({"dp": 2}, ranks=[0])
@@ -131,6 +133,7 @@ def test_a_trace_verifies_against_a_plan_that_was_extended():
     assert verdict(0) == [("covered", [[0, 12]])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "options"), [(14, {}), (12, {"micro_batch_size": 1})])
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_step_may_be_finished_on_a_longer_plan_or_with_other_arguments(steps, options, lost):

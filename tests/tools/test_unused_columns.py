@@ -23,6 +23,7 @@ def plan_record(record, source=None, **config):
     return plan(sources={"s": source}, tokenizer=write_tokenizer("qwen"), **SHAPE, **config)["sources"]["s"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("record", "source", "subject", "remedy"),
     [
@@ -47,6 +48,7 @@ def test_a_column_that_changes_the_meaning_is_warned_of_with_its_remedy(record, 
     assert remedy in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "config"),
     [({"where": "label"}, {}), ({"columns": ["label"]}, {}), ({}, {"batch_columns": ["label"]})],

@@ -176,6 +176,7 @@ def test_an_export_that_stock_xtuner_reads_has_no_warning():
     assert (answer.code, "Warning" in answer.err) == (0, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "warning"),
     [

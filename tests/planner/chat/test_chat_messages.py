@@ -67,6 +67,7 @@ def test_content_reaches_the_template_in_a_form_that_it_takes():
     assert shown(records, None, only_parts) == [ASKED + "{ab<end>}"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [OBJECTS, STRINGS])
 @pytest.mark.parametrize("arguments", [{"city": "K\xf6ln"}, '{"city": "K\xf6ln"}'])
 def test_arguments_are_written_as_json_once(template, arguments):
@@ -93,6 +94,7 @@ def test_tools_come_from_a_column_that_some_records_lack():
         shown(records, {"tools": "function"}, OBJECTS)
 
 
+@pytest.mark.slow
 def test_tools_that_first_come_late_in_a_file_are_not_missed():
     records = [{"messages": chat("q", "a")}] * 1500 + [{"messages": chat("q", "a"), "tools": [{"name": "f"}]}]
     assert shown(records, None, OBJECTS, seq_len=64)[-1] == '[{"name": "f"}]' + ASKED + "{a<end>}"
@@ -125,6 +127,7 @@ def test_arrow_s_json_type_is_read_as_the_values_that_it_holds():
     assert shown("pair.parquet") == ["q{a$}"]
 
 
+@pytest.mark.slow
 def test_parquet_and_csv_give_the_conversations_that_json_does():
     messages = [*chat("q", "", tool_calls=[call({"city": "Oslo"}), call({"day": 2})]), *chat("r", "b")]
     records = [{"messages": messages, "tools": [WEATHER]}, {"messages": chat("q", "a"), "tools": None}]
@@ -201,6 +204,7 @@ def test_roles_are_mapped_in_any_case_and_a_typing_error_is_no_new_role():
         shown([record], {"roles": {"bot": "asistant"}}, PLAIN)
 
 
+@pytest.mark.slow
 def test_tools_that_are_not_read_are_pointed_out_and_may_first_come_late():
     records = [{"messages": chat("q", "a"), "tools": [WEATHER]}]
     shown(records, {"messages": "messages"}, OBJECTS)

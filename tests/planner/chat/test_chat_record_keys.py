@@ -21,6 +21,7 @@ ANSWERS = "<user>q<end><assistant><think></think>{a<end>}"
 LISTS_TOOLS = "{% for tool in tools or [] %}[{{ tool.type }} {{ tool.function.name }}]{% endfor %}" + PLAIN
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "off", "on"),
     [
@@ -56,6 +57,7 @@ def stored(records, form):
     return records if form == "jsonl" else f"data.{form}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["jsonl", "parquet", "csv"])
 def test_a_records_variables_reach_the_template_and_override_the_configs(form):
     own = [{}, *({"chat_template_kwargs": it} for it in ({"think": False}, {"think": True}, {"other": 1}))]

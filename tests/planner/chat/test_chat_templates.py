@@ -102,6 +102,7 @@ def test_what_the_generation_prompt_writes_is_no_target():
     assert list(map(reference.decode, runs_of(labels))) == ["a<|im_end|>", "b<|im_end|>"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
@@ -243,6 +244,7 @@ def test_template_kwargs_keep_the_types_that_yaml_gives_them():
     assert bytes(ids).startswith(b'[3, "2024", false, {"z": [0.5, "low"], "a": null}]')
 
 
+@pytest.mark.slow
 def test_template_files_replace_the_config_and_tools_pick_their_own():
     def first_words(**config):
         records = [*TWO_TURNS, TWO_TURNS[0] | {"tools": [WEATHER]}]
@@ -320,6 +322,7 @@ def test_a_conversation_is_rendered_once_however_many_turns_it_has(monkeypatch):
     assert [count for count in renderings if count > 10] == [200]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["admin", "user", "assistant"])
 @pytest.mark.parametrize(
     "loop",

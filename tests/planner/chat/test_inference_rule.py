@@ -86,6 +86,7 @@ def test_arguments_as_json_text_give_the_call_that_an_object_gives():
     assert shown(records, template=template + PROMPT) == ["<user>q<end><assistant>{1<end>}"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_no_text", ["m.content is none", "m.get('content') is none", "not m.content"])
 def test_calls_that_a_template_writes_only_without_text_are_never_dropped(has_no_text):
     template = each("{% if " + has_no_text + " %}" + CALLS + "{% else %}{{ m.content }}{% endif %}") + PROMPT
@@ -118,6 +119,7 @@ def tagged(answer):
     return loop("{% if m.role == 'user' %}<user>{{ m.content }}<end> {% else %}" + answer + "{% endif %}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answer", "expected", "note"),
     [
@@ -168,6 +170,7 @@ def switched(condition):
     return each("{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}") + PROMPT + prompt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("condition", "system", "keys", "prompted"),
     [

@@ -95,6 +95,7 @@ def test_responses_share_a_sequence_until_the_past_is_rewritten():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [1, 2, 5, 8, 11])
 def test_one_rewritten_message_is_found_wherever_it_is(place):
     template = FORGETS.replace(
@@ -106,6 +107,7 @@ def test_one_rewritten_message_is_found_wherever_it_is(place):
     assert first.endswith("{long<end>}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma"])
 def test_a_conversation_that_needs_no_split_has_the_tokens_that_it_has_without_the_key(family):
     records = [each for each in conversations(30) if "tools" not in each]
@@ -166,6 +168,7 @@ def test_the_key_is_not_advised_for_a_template_that_never_writes_reasoning(sourc
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "template"), [(None, FORGETS), (SPLIT, FORGETS), (SPLIT, REMEMBERS), (SPLIT, NEVER_THINKS)]
 )

@@ -39,6 +39,7 @@ def from_file(content, name="run.yaml"):
     return build_plan(name, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "name"),
     [

@@ -73,6 +73,7 @@ def test_the_plan_comes_out_the_same_with_a_tokenizer_and_a_template_that_are_gi
     assert not Path("lab").exists()
 
 
+@pytest.mark.slow
 def test_they_are_found_beside_the_data_and_a_store_is_completed(published):
     fingerprint, batches = published
     for name in "tok", "mine.jinja":
@@ -83,6 +84,7 @@ def test_they_are_found_beside_the_data_and_a_store_is_completed(published):
     assert (steps_of("new"), Path(".planfeed").exists()) == (batches, False)
 
 
+@pytest.mark.slow
 def test_it_names_what_differs(published):
     def failure(*more):
         answer = call("plan", "old", "--data", "public", *GIVEN, *more, "-o", "new")

@@ -56,6 +56,7 @@ def refusal(**changes):
     return str(error.value)
 
 
+@pytest.mark.slow
 def test_ingest_tells_what_it_found(ingested):
     assert ingested["lock"] == str(Path("run.lock").absolute())
     assert ingested["sources"]["pile"] == {"files": 3, "records": 49, "bad_records": 0, "tokens": 780 + 145}
@@ -63,6 +64,7 @@ def test_ingest_tells_what_it_found(ingested):
     assert "925" in call("ingest", "run.yaml").out
 
 
+@pytest.mark.slow
 def test_a_locked_plan_is_the_unlocked_one_and_needs_only_the_config_the_lock_and_the_store(ingested):
     exclude = ["data/web/1.jsonl", "data/w*/2*", "data/set", {"file": "data/pile", "records": [3]}]
     sources = with_source("web", repeat=1.5, too_long="truncate", min_tokens=3)
@@ -80,6 +82,7 @@ def test_a_locked_plan_is_the_unlocked_one_and_needs_only_the_config_the_lock_an
     assert call("plan", "run.yaml", "--locked", "-o", "locked0").code == 0
 
 
+@pytest.mark.slow
 def test_a_lock_is_the_same_anywhere_and_has_a_line_for_each_file(ingested, tmp_path_factory, monkeypatch):
     before = Path("run.lock").read_text()
     monkeypatch.chdir(
@@ -140,6 +143,7 @@ def test_another_tokenizer_is_out_of_date(ingested):
     assert 'tokenizer: it is "bytes", and was "tok"' in refusal(tokenizer="bytes")
 
 
+@pytest.mark.slow
 def test_a_missing_damaged_or_newer_lock_is_refused_and_ingest_writes_it_again(ingested):
     text = Path("run.lock").read_text()
     without_a_file = "\n".join(line for line in text.split("\n") if "web/1.jsonl" not in line)

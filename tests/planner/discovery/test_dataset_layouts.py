@@ -37,6 +37,7 @@ def copy_to_url(tmp_path):
     files.rm(f"/{tmp_path.name}", recursive=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_data_set_gives_these_records_or_is_refused(name):
     layout = LAYOUTS[name]
@@ -73,6 +74,7 @@ def test_a_lock_gives_the_plan_that_the_card_gives(name):
     assert build_plan(config, "locked", locked="run.lock") == build_plan(config, "plan")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TABLES)
 def test_a_table_s_folder_is_refused_unless_each_file_is_named(kind, copy_to_url):
     Layout("data/year=1/a.parquet", contents=TABLES[kind]).write("set")
@@ -103,6 +105,7 @@ def test_a_folder_named_metadata_makes_no_table():
     assert read_files("set") == ["data/a.parquet"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "expected"),
     [

@@ -60,6 +60,7 @@ def recorded():
     return json.loads(Path("records-plan/plan.json").read_text())["settings"]["sources"]["data"]["inputs"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("split", "own", "others"),
     [
@@ -116,6 +117,7 @@ def test_without_a_card_a_subset_is_a_folder():
     assert read(subset="de") == ["de/train.jsonl"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -295,6 +297,7 @@ def go_offline(monkeypatch):
     reset_sessions()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outage", ["offline mode", "no connection", "hub is down"])
 def test_without_the_hub_a_branch_is_the_commit_that_it_last_stood_for(
     server, monkeypatch, go_offline, outage
@@ -369,6 +372,7 @@ def test_ctrl_c_ends_a_stalled_download(server, where):
     assert (process.returncode, "Traceback" in errors) == (130, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_etags", [True, False])
 def test_a_url_s_split_file_is_fetched_again_when_it_changes(server, has_etags):
     server.has_etags = has_etags
@@ -378,6 +382,7 @@ def test_a_url_s_split_file_is_fetched_again_when_it_changes(server, has_etags):
     assert len(list(Path(".planfeed/downloads").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_a_plan_of_public_data_is_made_again_from_the_recorded_commits(server):
     for commit, family in (OLD, "qwen"), (NEW, "mistral"):
         write_tokenizer(family)

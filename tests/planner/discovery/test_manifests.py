@@ -91,6 +91,7 @@ def test_a_manifest_that_is_wrong_is_refused(manifest, change, message):
         shards_read(manifest)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["jsonl", "parquet", "zstf", "arrow file"])
 def test_declared_rows_are_checked_and_right_ones_change_nothing(name):
     uri = write.RECORD_FORMATS[name]([{"tokens": [1, 2]}] * 3)
@@ -118,6 +119,7 @@ def test_an_etag_that_only_its_server_can_check_is_counted(manifest):
     assert notes_of() == {"etags_that_cannot_be_checked": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["jsonl_gz", "msgpack_zstf", "parquet"])
 def test_the_rows_are_those_that_o41_s_own_reader_gives(encoding):
     expected = json.loads(outside_data("o41/expected_batches.json").read_text())

@@ -22,6 +22,7 @@ def scores(name="a", ids=(1, 2, 3), **more):
 SOURCE = {"files": "data/*.jsonl", "attributes": "scores/*.jsonl.gz"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in RECORD_FORMATS if name != "save_to_disk"])
 def test_attributes_in_every_format(name):
     attributes = RECORD_FORMATS[name]([{"id": each, "score": each / 2} for each in (1, 2, 3)])
@@ -29,6 +30,7 @@ def test_attributes_in_every_format(name):
     assert found == {"score": [0.5, 1, 1.5], "url": ["u"] * 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TOKEN_FORMATS)
 def test_token_files_get_their_columns_from_attributes(name):
     source = TOKEN_FORMATS[name]([[5, 0], [6, 7, 0], [8, 0]])

@@ -72,6 +72,7 @@ def test_dotted_paths_and_files_without_the_column(name):
         shutil.rmtree(".planfeed/columns")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("array", "kind", "expected"),
     [
@@ -106,6 +107,7 @@ def test_float32_is_kept_by_mds_and_messagepack():
     assert types_of() == {"x": "float32"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "expected"),
     [

@@ -45,6 +45,7 @@ def test_foundrys_decoder_only_batch():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prompts", "responses", "labels"),
     [
@@ -144,6 +145,7 @@ def test_real_examples_plan_from_a_config_alone(name, prompt, response):
         assert (ids, labels) == (asked + answered, [X] * len(asked) + answered)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [

@@ -31,6 +31,7 @@ def one_text_many_times(length, rows):
     return pa.table({"text": pa.DictionaryArray.from_arrays(np.zeros(rows, np.int32), ["a" * length])})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORD_FORMATS)
 def test_a_record_past_the_limit_is_refused_and_not_skipped(name):
     source = RECORD_FORMATS[name]([{"text": "a" * length} for length in (900, 900, 900, 3000, 900)])
@@ -107,6 +108,7 @@ def test_a_dictionary_counts_as_what_it_expands_to():
         bounds("a.parquet")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [write.parquet, lambda name, table, **_: write.arrow(name, table, rows=999)])
 def test_repeated_texts_are_read_in_pieces_that_fit(make):
     source = {"files": make("a", one_text_many_times(50_000, 200), store_schema=False)}
@@ -145,6 +147,7 @@ def test_a_large_record_raises_the_bound_or_is_refused():
     assert reported[0] + 2 * MIB < max(reported) <= 128 * MIB
 
 
+@pytest.mark.slow
 def test_large_records_of_several_files_take_turns():
     for number in range(8):
         write.jsonl(f"{number}.jsonl", [{"text": str(number) * 2 * MIB}] * 2)

@@ -32,6 +32,7 @@ def dry_run(source, **config):
     return build_plan({"sources": {"a": source}, **shape, **config}, None, workers=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_text_that_the_tokenizer_has_no_memory_for_is_refused_and_not_skipped(name, monkeypatch):
     monkeypatch.setattr(long_texts, "spare_memory", lambda: 64 * MIB)
@@ -39,12 +40,14 @@ def test_a_text_that_the_tokenizer_has_no_memory_for_is_refused_and_not_skipped(
         dry_run({"files": SOURCES[name](), "on_error": "skip"}, tokenizer=write_tokenizer("gemma"))
 
 
+@pytest.mark.slow
 def test_the_remedy_works_in_that_memory(monkeypatch):
     monkeypatch.setattr(long_texts, "spare_memory", lambda: 64 * MIB)
     source = {"files": write.save("a.txt", TEXT), "records": "paragraph"}
     assert dry_run(source, tokenizer=write_tokenizer("gemma")).sources["a"].records == 50_000
 
 
+@pytest.mark.slow
 def test_long_texts_that_fit_one_at_a_time_take_turns_and_keep_their_ids(monkeypatch):
     tokenizer, texts = write_tokenizer("gemma"), [TEXT, TEXT + "42"]
     expected = [[0, *Reference(tokenizer).encode(text), 1] for text in texts]
@@ -65,6 +68,7 @@ def address_space(more):
         resource.setrlimit(resource.RLIMIT_AS, before)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces this limit.")
 def test_the_limit_on_address_space_is_heeded_however_high_memory_bytes_is():
     dry_run(write.save("warm.txt", TEXT), tokenizer="bytes")

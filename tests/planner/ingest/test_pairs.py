@@ -49,6 +49,7 @@ def test_pairs_of_text_need_no_template(record, source, expected):
     assert notes() == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("record", "source", "prompt"),
     [
@@ -82,6 +83,7 @@ def test_forms_of_conversations(record, source, prompt):
     assert notes() == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("record", [CHAT, WHOLE, CHAT | {"chosen": GOOD, "rejected": BAD}])
 def test_parquet_and_csv_give_the_same_pairs(record):
     pq.write_table(pa.Table.from_pylist([record]), "pairs.parquet")
@@ -97,6 +99,7 @@ def test_whole_conversations_beside_a_prompt_have_it_once(column):
     assert notes() == {"pairs_whose_prompt_is_taken_from_their_sides": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("record", "template", "note"),
     [
@@ -117,6 +120,7 @@ def test_traps_are_noted(record, template, note):
     assert notes()[note] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("good", "change", "reason"),
     [

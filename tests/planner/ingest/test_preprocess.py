@@ -65,6 +65,7 @@ def test_bad_records_at_the_start_do_not_hide_the_columns_of_the_rest():
     assert plan_in_small_and_large_pieces(preprocess="mine:f", on_error="skip") == [[[X, 6, 7]]] * 2
 
 
+@pytest.mark.slow
 def test_thousands_of_bad_records_may_come_before_the_first_good_one():
     Path("mine.py").write_text("f = lambda r: {'text': r['body']}")
     records = [{"n": 1}] * 3000 + [{"body": "good"}]

@@ -48,6 +48,7 @@ def save(name, text):
     os.utime(name, (1e9, 1e9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_editing_an_imported_module_gives_new_tokens(layout, monkeypatch):
     start, edited, others = LAYOUTS[layout]

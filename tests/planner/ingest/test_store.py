@@ -120,6 +120,7 @@ def test_files_that_were_done_before_a_failure_are_not_done_again():
         build_plan(config | SHAPE, "plan")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", ["data", "data/*", "data/**", "data/*/*.jsonl", "data/**/*.jsonl"])
 def test_a_plan_may_lie_in_the_folder_of_its_data(files):
     """Its shards.jsonl has a column named `content`, so it would pass for text."""

@@ -71,6 +71,7 @@ def test_a_damaged_list_of_tokens_is_refused(listing):
 PAIRS = [("Q:\n", "Yes"), ("Q:", " No"), ("Q: ", "No"), ("Q: N", "o"), ("Q:", "  No")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["normalizer", "metaspace"])
 @pytest.mark.parametrize(("prompt", "response"), PAIRS)
 def test_a_response_continues_its_prompt_with_no_added_space(style, prompt, response):
@@ -87,6 +88,7 @@ def test_a_decoder_s_target_starts_a_text_and_keeps_its_space():
     assert spell(batch["labels"][0]) == " a</s>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("locked", [False, True])
 def test_a_run_of_the_first_release_keeps_its_tokens(locked):
     shutil.copytree(Path(__file__).parents[2] / "corrected-tokenizer", ".", dirs_exist_ok=True)

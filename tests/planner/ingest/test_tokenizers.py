@@ -120,6 +120,7 @@ def test_locate_finds_text_whose_markers_became_tokens():
     assert [each["record"] for each in ask("locate", "plan", "--text", "a <pad> b")["places"]] == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("record", [{"prompt": "a<|im_end|>", "response": "b"}, {"messages": chat("a", "b")}])
 def test_examples_always_have_special_tokens(record):
     source = {"files": write_jsonl("a.jsonl", [record])}

@@ -33,6 +33,7 @@ def leftovers():
     return {path.name for path in Path().iterdir()} - {".planfeed", "a.jsonl", "run.json", "plan0", "plan1"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform not in ("linux", "darwin"), reason="Others cannot exchange two names.")
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_output_is_a_whole_plan_after_each_change_to_the_disk(plans, monkeypatch, command):
@@ -57,6 +58,7 @@ def test_the_output_is_a_whole_plan_after_each_change_to_the_disk(plans, monkeyp
     assert leftovers() == {"out"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_file_system_that_can_neither_exchange_names_nor_sync_folders_will_do(plans, monkeypatch, command):
     def fsync(descriptor):
@@ -71,6 +73,7 @@ def test_a_file_system_that_can_neither_exchange_names_nor_sync_folders_will_do(
     assert leftovers() == {"out"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_failure_to_write_leaves_the_old_plan(plans, monkeypatch, command):
     def fsync(descriptor):

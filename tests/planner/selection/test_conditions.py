@@ -28,6 +28,7 @@ def passed(text):
     return passing(parse_condition(text), COLUMNS, 3).nonzero()[0].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("float_type", [pa.float32(), pa.float64()])
 def test_random_conditions_equal_plain_python(float_type):
     random = Random(0)

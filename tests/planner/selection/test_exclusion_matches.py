@@ -72,6 +72,7 @@ def test_each_kind_gives_the_plan_that_a_list_of_the_same_records_gives(seed):
     assert outcome(write_table(file_digest=digests() * len(numbers), record=numbers)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "save",
     [
@@ -88,6 +89,7 @@ def test_a_list_is_read_as_people_save_it(save):
     assert left_out(TAKEDOWNS) == [1, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "lines", "kept"),
     [
@@ -156,6 +158,7 @@ def test_too_many_matches_for_the_memory_limit_are_refused():
         build_plan(config | {"limits": {"memory_bytes": 10_000_000}}, None, workers=1)
 
 
+@pytest.mark.slow
 def test_empty_files_exclude_nothing():
     Path("takedowns.txt").write_text("")
     assert left_out(TAKEDOWNS, write_table(file_digest=[], record=[])) == []
@@ -175,6 +178,7 @@ def test_under_identity_index_the_path_must_match_too():
         plan(stages={"epochs": 1, "exclude": write_table(file_digest=[digest], record=[1])}, **config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
@@ -207,6 +211,7 @@ def test_a_line_that_no_column_could_hold_is_refused():
         plan(**config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("columns", "message"),
     [

@@ -105,6 +105,7 @@ def test_random_selections_agree_with_a_python_filter(seed):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORD_FORMATS)
 def test_the_same_values_select_the_same_records_from_every_format(name):
     random = Random(1)
@@ -120,6 +121,7 @@ def test_the_same_values_select_the_same_records_from_every_format(name):
     assert account()["dropped"] == {"where": size(each for n, each in enumerate(records) if n not in kept)}
 
 
+@pytest.mark.slow
 def test_classes_cross_chunks_and_files():
     count = 70_000
     for name, first in [("a", 0), ("b", count)]:
@@ -136,6 +138,7 @@ def test_classes_cross_chunks_and_files():
     assert "n % 1000 < 3" in json.dumps(reasons)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factors", [(3, 2), (0.5, 1.25), (0.1, 7)])
 def test_each_class_acts_as_an_input_with_its_own_repeat(factors):
     file = scored(200)
@@ -227,6 +230,7 @@ def test_equal_values_fall_in_one_part_in_every_file_format_and_source(forms):
     assert all(len(values) > 8 for values in parts.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", ["x", 1, 0.5, True])
 def test_a_null_falls_back_on_the_records_own_hash(value):
     file = write_jsonl("a.jsonl", records_with({"g": value if n % 2 else None} for n in range(100)))
@@ -237,6 +241,7 @@ def test_a_null_falls_back_on_the_records_own_hash(value):
     assert len({n for n in by_value if n % 2}) in (0, 50)
 
 
+@pytest.mark.slow
 def test_locate_gives_the_rule_and_the_condition_that_a_record_failed():
     inputs = [{"files": scored(), "where": "score != 1", "upsample": {"score == 2": 0.1}, "subsample": 0.8}]
     kept = planned({"inputs": inputs, "where": "score > 0"})
@@ -292,6 +297,7 @@ def test_a_record_that_where_drops_does_not_count_as_too_short():
     assert account()["dropped_records"] == {"where": 16}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "top", "message"),
     [
@@ -362,6 +368,7 @@ GOLDEN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GOLDEN)
 def test_golden_fingerprints(name):
     keys, fingerprint = GOLDEN[name]

@@ -115,6 +115,7 @@ def test_members_train_as_sources_with_a_where_would(config, name):
     assert split["shards"] == 4  # A file is listed once, however many values it has.
 
 
+@pytest.mark.slow
 def test_an_evaluation_has_the_same_sources_as_its_run(config):
     config["holdout"] = {"v": 0.02}
     build_plan(config, "split", holdout="v")
@@ -151,6 +152,7 @@ def test_members_are_named_and_sorted_by_value(values, where, names):
     assert list(plan(**split_values(values, where=where))["sources"]) == [f"s/{name}" for name in names]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "source", "top_level", "message"),
     [
@@ -212,6 +214,7 @@ def test_other_layouts_name_each_rows_member(record, keys):
     assert sorted(batch["source_id"].tolist()) == [0, 1, 1, 2, 2, 2]
 
 
+@pytest.mark.slow
 def test_it_plans_from_a_lock_rebuilds_and_bakes(config):
     plan(**config)
     expected = batches("plan")
@@ -260,6 +263,7 @@ def test_audits_name_the_member(config):
     assert not {1, 7} & gaps.keys()
 
 
+@pytest.mark.slow
 def test_keep_and_diff_name_the_cause(config):
     plan("old", **config)
     config["sources"]["web"]["split_by"] = "score"
@@ -278,6 +282,7 @@ def test_a_split_source_joins_in_flight(config):
     assert len(build_plan(config, "new", keep=("old", 5)).stages[1].mix) == 6
 
 
+@pytest.mark.slow
 def test_many_sources_are_folded_in_the_summary_the_report_and_diff():
     config = split_values([*range(300), *[0] * 300])
     config |= {"mix": {"s": {"weight": 1, "temperature": 100}}}

@@ -182,6 +182,7 @@ def test_shares_keep_their_bound_through_many_short_stages(seed, mix_by):
     assert np.abs(given - given.sum(axis=1, keepdims=True) * shares).max() <= 2 + bands * (4 - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_rows_that_waited_obey_the_next_stages_where(seed):
     mix = {"a": 1, "b": 1, "c": 1}
@@ -267,6 +268,7 @@ def test_what_cannot_be_grouped_is_refused(change, message):
         plan_records(numbered([2, 8, 16, 32]), **config | change)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

@@ -192,6 +192,7 @@ def test_plans_of_fields_and_of_pairs_carry_them():
     assert Loader("plan").nth(0)["y"].tolist() == [0, 0, 0.5, 0.5, 1, 1, 1.5, 1.5]
 
 
+@pytest.mark.slow
 def test_they_are_in_evaluations_rebuilds_locked_plans_and_bakes():
     config = config_of(holdout={"val": 0.3})
     plan(**config)

@@ -25,6 +25,7 @@ def shares(manifest, stage=0):
     return {name: Fraction(weight, sum(weights.values())) for name, weight in weights.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("web", "parts"),
     [
@@ -116,6 +117,7 @@ def test_a_source_cannot_be_named_before_its_since(sources, since, mix, message)
         plan(sources=sources, stages=stages, mix=mix, **SHAPE)
 
 
+@pytest.mark.slow
 def test_keep_names_a_missing_since(sources):
     stages = [{"name": "main", "steps": 20}, {"name": "later", "steps": 20}]
     config = {"sources": sources, "stages": stages, "mix": {"web": 1, "math": 1}, **SHAPE}

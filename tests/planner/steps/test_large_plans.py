@@ -92,6 +92,7 @@ def assert_within_bound(config):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_nothing_is_done_or_left_after_an_error(config, error):
     calls = []
@@ -109,6 +110,7 @@ def test_nothing_is_done_or_left_after_an_error(config, error):
     assert (len(calls), leftovers(), os.path.exists("plan")) == (1, [], False)
 
 
+@pytest.mark.slow
 def test_the_error_of_the_earlier_step_is_the_one_raised(config):
     """The mixer comes to the end of the epoch before the last piece is compared with the old plan's."""
     config |= {"seq_len": 64, "mix": {"a": 1}, "stages": {"steps": 10**6}}
@@ -120,6 +122,7 @@ def test_the_error_of_the_earlier_step_is_the_one_raised(config):
         build_plan(config, None, keep=("old", 5001), progress=dawdle)
 
 
+@pytest.mark.slow
 def test_of_several_damaged_indexes_the_first_is_named():
     files = [write_tokens(f"{number:02}.jsonl", [[1] * (number + 1)]) for number in range(20)]
     config = {"sources": {"a": {"files": files}}, "seq_len": 32, "global_batch_size": 1}

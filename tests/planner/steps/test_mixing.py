@@ -36,6 +36,7 @@ def worst_miss(tokens, weights):
     return np.abs(tokens - tokens.sum(axis=1, keepdims=True) * np.array(weights) / sum(weights)).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_the_mixer_equals_a_plain_fair_queue(seed):
     random = Random(seed)
@@ -85,6 +86,7 @@ def test_a_thousand_sources_keep_their_shares_at_every_step():
     assert worst_miss(served(1000), list(mix.values())) <= 2 * 16
 
 
+@pytest.mark.slow
 def test_a_tiny_weight_neither_vanishes_nor_fails():
     config = {"sources": counting(big=20_000, tiny=5), "seq_len": 1}
     manifest = plan(
@@ -143,6 +145,7 @@ def test_the_count_runs_on_while_the_mix_is_the_same():
     assert plan(stages=parts, **config)["fingerprint"] == whole["fingerprint"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", ["best_fit", "concat", "none"])
 def test_longer_rows_repeat_no_data(packing):
     records, first = numbered([3, 5, 11, 2, 20] * 20), {"steps": 10, "seq_len": 8}

@@ -34,11 +34,13 @@ def test_each_epoch_is_a_permutation(count, shuffle):
         assert sorted(epoch) == list(range(count))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack_window", [1, 65_536])
 def test_each_epoch_has_a_new_order(pack_window):
     assert len({tuple(epoch) for epoch in order_of(100, epochs=20, pack_window=pack_window)}) == 20
 
 
+@pytest.mark.slow
 def test_all_orders_of_a_tiny_source_are_about_equally_likely():
     counts = Counter(map(tuple, order_of(4, epochs=1200, pack_window=1)))
     assert len(counts) == 24
@@ -69,6 +71,7 @@ def test_a_window_shuffle_reads_few_runs_of_records_from_all_over():
         assert (np.abs(np.diff(window)) == 1).mean() < 0.01
 
 
+@pytest.mark.slow
 def test_one_long_document_does_not_fill_a_step():
     for seed in range(5):
         plan_records([[2] * 4 * 64, *[[1] * 4] * (6400 - 64)], seq_len=4, global_batch_size=64, seed=seed)
@@ -77,6 +80,7 @@ def test_one_long_document_does_not_fill_a_step():
         assert is_long.reshape(-1, 64).sum(axis=1).max() <= 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [True, False, {"window": 16}])
 @pytest.mark.parametrize(
     ("option", "count"),
@@ -107,6 +111,7 @@ def test_files_are_numbered_by_source_input_and_sorted_name():
     assert np.load("plan/samples.npy")[:, 0].tolist() == tokens_in(steps_of())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [True, False, {"window": 2**31 - 1}])
 def test_the_largest_epochs_are_counted_exactly_and_larger_ones_are_refused(shuffle):
     source = {"files": write_tokens("a.jsonl", [[1, 2], [3, 4], *[[5]] * 996]), "min_tokens": 2}

@@ -36,6 +36,7 @@ def test_each_packing_lays_out_a_worked_example(packing, expected):
     assert rows() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_best_fit_fills_rows_as_a_plain_best_fit_decreasing_does(seed):
     random = Random(seed)

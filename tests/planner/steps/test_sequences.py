@@ -100,6 +100,7 @@ def reasons():
     return {(gap["record"], at): gap["reason"] for gap in gaps for at in range(gap["start"], gap["end"])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("too_long", [None, "truncate"])
 @pytest.mark.parametrize(("packing", "align"), [("best_fit", 1), ("best_fit", 4), ("none", 1)])
 def test_an_epoch_has_each_pair_once_as_too_long_leaves_it(too_long, packing, align):
@@ -126,6 +127,7 @@ def test_an_epoch_has_each_pair_once_as_too_long_leaves_it(too_long, packing, al
         assert_loads(records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("too_long", ["truncate", "drop", "split"])
 @pytest.mark.parametrize("packing", ["best_fit", "concat", "none"])
 def test_too_long_acts_on_each_sequence_of_a_conversation(too_long, packing):
@@ -154,6 +156,7 @@ def test_too_long_acts_on_each_sequence_of_a_conversation(too_long, packing):
     assert_loads(records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", ["best_fit", "concat"])
 def test_a_conversation_counts_once_whichever_of_its_sequences_are_dropped(packing):
     long, short = (500, 2), (2, 2)
@@ -187,6 +190,7 @@ def random_stages(random, seq_lens, packings):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("kind", ["pairs", "turns"])
 def test_random_runs_keep_their_sequences_on_any_mesh_and_can_be_made_again(kind, seed):
@@ -210,6 +214,7 @@ def test_random_runs_keep_their_sequences_on_any_mesh_and_can_be_made_again(kind
     assert np.load("plan/batch_columns.npy").ravel().tolist() == [record for _, record, *_ in samples_of()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "too_long", "packing"),
     [
@@ -244,6 +249,7 @@ def test_when_rows_grow_the_sequences_that_were_not_begun_are_whole_and_apart(ma
     assert account["lost_responses"] == (None if make is random_pairs else lost)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [random_pairs, random_conversations])
 def test_a_record_is_selected_and_held_out_whole_by_the_sum_of_its_sequences(make):
     config, records = make(Random(2))
@@ -260,6 +266,7 @@ def test_a_record_is_selected_and_held_out_whole_by_the_sum_of_its_sequences(mak
     assert tokens_of(samples_of() + samples_of("val")) == tokens_of(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [random_pairs, random_conversations])
 def test_a_lock_gives_the_same_plan(make):
     config, _ = make(Random(3))

@@ -59,6 +59,7 @@ def growing(too_long, version, long_steps, lengths=(4096,) * 40):
     return {"sources": {"a": source}, "mix": {"a": 1}, "global_batch_size": 2, "stages": stages}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("too_long", ["split", "truncate"])
 def test_documents_that_were_not_begun_come_whole_when_rows_grow(too_long):
     manifest = plan(**growing(too_long, 2, 25))
@@ -74,6 +75,7 @@ def test_documents_that_were_not_begun_come_whole_when_rows_grow(too_long):
     assert manifest["order_notes"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("too_long", ["split", "truncate", "drop"])
 def test_version_1_keeps_the_cuts_and_says_so(too_long):
     manifest = plan(**growing(too_long, 1, 1, [4096] * 20 + [250] * 60))
@@ -95,6 +97,7 @@ def test_dropped_records_return_even_from_an_earlier_packing_of_the_window():
     assert "too_long" not in str(open_plan("plan").locate(where="num_tokens == 4096"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last_seq_len", [64, 4096])
 @pytest.mark.parametrize("packing", ["best_fit", "concat"])
 def test_a_record_that_is_truncated_again_counts_once(packing, last_seq_len):

@@ -208,6 +208,7 @@ def test_a_text_column_whose_blocks_end_within_a_byte():
     assert tokens_in(steps_of()) == list(range(0, 30, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "message"),
     [
