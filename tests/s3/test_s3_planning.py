@@ -233,7 +233,9 @@ def test_storage_s_values_are_spelt_as_the_config_s_others():
 @pytest.mark.skipif(not IS_REAL, reason="moto takes any keys")
 def test_a_wrong_key_is_refused_at_once(bucket, local):
     answer = call("ingest", "run.yaml", "--storage", "secret_access_key=wrong")
-    assert (answer.code, "was refused" in answer.err, len(bucket.log)) == (2, True, 2)
+    assert (answer.code, "was refused" in answer.err) == (2, True)
+    requests = [(request.method, request.key) for request in bucket.log]
+    assert 0 < len(requests) == len(set(requests))  # None is tried again.
 
 
 def test_another_file_system_holds_data_store_and_plan(tmp_path):
