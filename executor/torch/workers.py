@@ -73,7 +73,8 @@ class WorkerLoader(Loader, IterableDataset[Batch]):
             super().load_state_dict(_furthest_state(state_dict))
             return
         try:
-            # A worker's last batch may lie before the first step that is baked, and yet not its next one.
+            # Under `bake --steps` this position may lie before the baked steps, though the worker's next
+            # batch is among them. So it skips the check that `Loader.load_state_dict` makes.
             self._move(self._batch_after(state_dict))
             if self._start != state_dict["worker"]["batch"]:
                 raise PlanfeedError("The state is from another data-parallel or micro-batch size.")
