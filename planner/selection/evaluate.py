@@ -1,7 +1,7 @@
 """Computing a condition over some records' columns, with `pyarrow.compute`.
 
 Null follows SQL's logic: most operators give null for it, and a record passes only where the whole
-condition is true. Numbers follow Python's, except that dividing by zero gives null.
+condition is true. Whole numbers stay exact and round down as Python's do. Dividing by zero gives null.
 """
 
 from collections.abc import Callable, Mapping
@@ -150,6 +150,13 @@ def _remainder(left: Value, right: Value) -> Value:
 
 
 def _power(base: Value, exponent: Value) -> Value:
+    """A whole number to a fixed power of 0 or more stays whole, or `id % 2**4` would lose its low bits."""
+    is_whole = pa.types.is_integer(base.type) and isinstance(exponent, pa.Scalar) and exponent.is_valid
+    if is_whole and 0 <= exponent.as_py() < 64:
+        if not (isinstance(base, pa.Scalar) and base.is_valid):
+            return pc.power_checked(base, exponent)
+        if -(2**63) <= (power := base.as_py() ** exponent.as_py()) < 2**64:
+            return _scalar(power)
     return pc.power(_as_float(base), _as_float(exponent))
 
 
