@@ -204,11 +204,10 @@ def _check_response(message: Message) -> None:
 
 def _alias_reasoning(message: Message) -> None:
     """Store a message's reasoning under both of the keys that templates look for."""
-    for key in _REASONING:
-        if key in message:
-            message.setdefault("thinking", message[key])
-            message["reasoning_content"] = message[key]
-            break
+    if given := [message[key] for key in _REASONING if key in message]:
+        reasoning = next(filter(None, given), given[0])  # A table gives every message every key.
+        message["thinking"] = message.get("thinking") or reasoning
+        message["reasoning_content"] = reasoning
 
 
 def _move_thinking_parts(message: Message) -> None:

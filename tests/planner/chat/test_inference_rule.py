@@ -112,6 +112,15 @@ def test_reasoning_is_the_same_as_a_part_and_under_a_key():
         assert shown(records, template=template + PROMPT) == ["<user>q<end><assistant>{(hm)a<end>}"] * 2
 
 
+@pytest.mark.parametrize("read", ["reasoning_content", "thinking"])
+@pytest.mark.parametrize("filled", ["reasoning_content", "thinking", "reasoning"])
+def test_an_empty_key_does_not_hide_the_reasoning_under_another(filled, read):
+    keys = {"reasoning_content": "", "thinking": "", "reasoning": "", filled: "hm"}
+    template = each(f"{{{{ m.{read} }}}}{{{{ m.content }}}}") + PROMPT
+    [text] = shown([{"messages": chat("q", "a", **keys)}], template=template)
+    assert text == "<user>q<end><assistant>{hma<end>}"
+
+
 def tagged(answer):
     """A template that writes the assistant's messages so, with [ and ] for the tags and A for the content."""
     for short, long in ("[", "{% generation %}"), ("]", "{% endgeneration %}"), ("A", "{{ m.content }}"):
