@@ -65,7 +65,8 @@ class Loader(PicklesAsArguments):
         data: Where the data files that are read in place are now, if they have moved.
         storage: How to reach URLs, with the keys of a config's `storage`.
         cache: A folder for fetched blocks, which a node's ranks share. Without it they are kept in memory.
-        cache_bytes: The cache's size, such as "200GB". The default is half the free disk, or 256 MiB.
+        cache_bytes: The cache's size, such as "200GB". The default is half the free disk. In memory it is
+            256 MiB, or 64 MiB for a baked plan.
     """
 
     _OWN_ATTRIBUTES = frozenset(
@@ -257,12 +258,13 @@ class Loader(PicklesAsArguments):
             first_steps = {each.name: each.first_step for each in self.stages}
             one_of("stage", stage, first_steps)
             step = first_steps[stage]
-            current = self._schedule.batch(self._position)
-            if self._tracer and current.micro_step == 0:
-                self._tracer.record_jump(current.step, step)
         if step is not None:
             batch = self._schedule.number(_below("step", step, self.num_steps, or_at=True))
-        self._move(self._loadable(_below("batch", batch, len(self), or_at=True)))
+        number = self._loadable(_below("batch", batch, len(self), or_at=True))
+        current = self._schedule.batch(self._position)
+        if stage is not None and self._tracer and current.micro_step == 0:
+            self._tracer.record_jump(current.step, first_steps[stage])
+        self._move(number)
 
     def state_dict(self, *, after: int | None = None) -> dict[str, Any]:
         """The position after the last batch handed over, or after that many batches, as JSON.

@@ -106,6 +106,7 @@ class RowReader:
 
     def _block_with(self, scheduled: ScheduledBatch) -> RowBlock:
         """The cheapest block that includes a batch's rows. It may not have been checked yet."""
-        if self._fetched:
+        # A DataLoader's worker may stand in the step before the first that was baked, and asks for its rows.
+        if self._fetched and scheduled.step in self._plan.manifest.loadable_steps:
             return self._fetched(scheduled)
         return self._plan.whole if self._is_local else self.read(scheduled)

@@ -5,6 +5,7 @@ from itertools import islice
 
 import pytest
 from support import block_with, numbered, plan_records
+from support.commands import call
 from support.ranks import described, worker_error
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -87,3 +88,13 @@ def test_the_docs_example_resumes_with_no_workers():
     scope["state"] = batches.state_dict()
     exec(block_with("docs/trainers.md", "StatefulDataLoader("), scope)
     assert described(scope["batches"]) == described(Loader("plan"))[4:]
+
+
+@pytest.mark.parametrize("count", [0, 1, 2])
+def test_workers_resume_in_the_first_steps_of_a_partial_bake(count):
+    assert call("bake", "plan", "-o", "baked", "--steps", "2:").code == 0
+    loader = TorchLoader("baked")
+    loader.seek(2)
+    batches = stateful(3, TorchLoader("baked"))
+    batches.load_state_dict(state_after(count, stateful(3, loader)))
+    assert described(batches) == described(Loader("plan"))[4 + count :]

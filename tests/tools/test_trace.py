@@ -173,3 +173,17 @@ def test_a_seek_to_a_later_stage_is_no_gap():
         if batch.step == 3 and batch.ends_step:
             loader.seek(stage="last")
     assert verdict(0) == [("jump", [[4, 9]]), ("covered", [[0, 4], [9, 12]])]
+
+
+def test_a_refused_seek_does_not_excuse_a_gap():
+    stages = [{"steps": 9}, {"name": "last", "steps": 3}]
+    plan(sources={"s": "data.idx"}, mix={"s": 1}, stages=stages, **SHAPE)
+    ask("bake", "plan", "-o", "baked", "--steps", ":6")
+    loader = Loader("baked", trace="trace")
+    list(itertools.islice(loader, 8))
+    with pytest.raises(PlanfeedError, match="step"):
+        loader.seek(stage="last")
+    loader = Loader("plan", trace="trace")
+    loader.seek(9)
+    list(loader)
+    assert ("gap", [[2, 9]]) in verdict(1)
