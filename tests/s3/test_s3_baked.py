@@ -45,6 +45,13 @@ def test_one_rank_of_eight_makes_little_more_than_one_request_a_step(bucket, opt
     assert batches == list(map(as_lists, local))
 
 
+@pytest.mark.slow
+def test_a_dask_cluster_bakes_into_a_bucket_with_the_command_s_keys(bucket, scheduler):
+    url = bake_into(bucket, "--scheduler", scheduler, "--steps", ":20")
+    baked = islice(Loader(url, storage=bucket.storage), 20)
+    assert list(map(as_lists, baked)) == list(map(as_lists, islice(Loader("plan"), 20)))
+
+
 def test_nothing_is_asked_for_beyond_the_baked_steps(bucket, monkeypatch):
     monkeypatch.setattr(bake_parts, "PART_BYTES", 1 << 16)
     loader = Loader(bake_into(bucket, "--steps", "50:70"), storage=bucket.storage, **RANK)

@@ -190,13 +190,12 @@ def test_a_plan_that_the_first_release_baked_rightly_is_sound(steps, value_of_b)
     assert ask(*BAKE)["parts_written"] == 0
 
 
-def test_a_file_that_changes_while_it_is_baked_fails_the_bake(monkeypatch):
+def test_a_file_that_changes_while_it_is_baked_fails_the_bake_and_no_part_of_it_is_kept(monkeypatch):
     save(a=1)
     plan(sources={"s": {"files": "a.npy", "record_length": 64}}, **SHAPE)
     with monkeypatch.context() as patch:
         patch.setattr(baked_files, "copy_plan_and_store", lambda *_: save(a=2))
         assert "a.npy changed while it was baked" in call(*BAKE).err
     save(a=1)
-    assert call(*BAKE).code == 2
-    assert call(*BAKE, "--force").code == 0
+    assert call(*BAKE).code == 0
     assert set(tokens_in(steps_of("baked"))) == {1}

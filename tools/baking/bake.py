@@ -1,4 +1,4 @@
-"""The steps of a bake. Nothing in the output is replaced before the plan and its data are checked."""
+"""The steps of a bake. No finished plan is replaced before the new plan and its data are checked."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

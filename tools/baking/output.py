@@ -27,12 +27,12 @@ from planfeed.tools.outputs import can_be_renamed
 from planfeed.tools.text import size
 
 UNFINISHED = "unfinished"
-MARKER = f"{UNFINISHED}/what.txt"
+_MARKER = f"{UNFINISHED}/what.txt"
 
 _PLAN_FILE = re.compile(
     "|".join(
         [
-            *map(re.escape, ["plan.json", MARKER, *KNOWN_FILES]),
+            *map(re.escape, ["plan.json", _MARKER, *KNOWN_FILES]),
             r"(unfinished/)?tokens/\d{6,}\.bin",
             *(r"store/shards/\w\w/\w+/" + re.escape(name) for name in (SHARD_FILE, *INDEX_FILES)),
             *(r"store/columns/\w\w/\w+/" + re.escape(name) for name in COLUMN_FILES),
@@ -60,7 +60,7 @@ class Output:
 
     def is_resumable(self, marker: bytes) -> bool:
         """Whether the output holds an unfinished bake that has this marker."""
-        return self.read(MARKER) == marker and not self.is_finished
+        return self.read(_MARKER) == marker and not self.is_finished
 
     def list_files(self) -> None:
         """Refresh `names`, and refuse an output that holds anything but a plan or an unfinished bake."""
@@ -71,16 +71,16 @@ class Output:
                     self._refuse(name)
                 self.names.add(name)
         is_plan = self.is_finished and len(self.names) > 1  # A plan.json alone may be another program's.
-        if self.names and not (is_plan or MARKER in self.names):
+        if self.names and not (is_plan or _MARKER in self.names):
             self._refuse(min(self.names))
 
-    def check_room(self, needed: int) -> None:
-        """Refuse a disk without `needed` bytes. Files here count as room: they are kept or removed."""
+    def check_room(self, needed: int, reused: set[str]) -> None:
+        """Refuse a disk without `needed` bytes. The `reused` files, to be kept or removed, count as room."""
         if isinstance(self.path, Remote):
             return
         with explaining("write to", self.path):
             room = free_bytes(next(each for each in (self.path, *self.path.parents) if each.exists()))
-            for name in self.names:
+            for name in reused:
                 with suppress(FileNotFoundError):  # Another bake may be at work here.
                     room += (self.path / name).stat().st_size
         if needed > room:
@@ -120,15 +120,11 @@ class Output:
         """Start or resume the bake that has this marker. The files of any other plan are removed."""
         if not self.is_resumable(marker):
             if self.names:
-                self.disown()
+                self.write(_MARKER, b"")  # No later attempt may take what is left for its own work.
                 self._delete(self.names & {"plan.json"})  # first, so that half a plan never opens
-                self._delete(self.names - {MARKER})
-            self.write(MARKER, marker)
+                self._delete(self.names - {_MARKER})
+            self.write(_MARKER, marker)
         sweep_drafts(self._drafts)
-
-    def disown(self) -> None:
-        """Empty the marker, so that no later attempt takes the files here for its own work."""
-        self.write(MARKER, b"")
 
     def sync(self) -> None:
         """Make the files' names outlast a crash."""

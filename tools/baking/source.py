@@ -6,7 +6,6 @@ once, in long runs, and checked. Only then are the slices copied out, through me
 
 import itertools
 import mmap
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +17,7 @@ from planfeed.executor.read import libc
 from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.common.intrinsics import array_at, int64
 from planfeed.formats.common.jit import lean_kernel
+from planfeed.formats.common.machine import free_bytes
 from planfeed.formats.common.parallel import in_parallel
 from planfeed.formats.errors import PlanfeedError, explaining
 from planfeed.formats.plan.checksums import END, SHARD, START
@@ -111,6 +111,10 @@ class Source:
                 self._addresses[shard] = libc.map_descriptor(opened.fileno(), files[shard].size)
         self.check_unchanged()
 
+    @property
+    def local_files(self) -> int:
+        return len(self._stamps)
+
     def check_unchanged(self) -> None:
         """Refuse a local payload that has changed: its tokens are copied long after they were checked."""
         for path, stamp in self._stamps.items():
@@ -180,7 +184,7 @@ class Source:
         """Make a sparse file for each of these shards. Returns the shards that an earlier attempt began."""
         with explaining("write to", self._scratch):
             begun = {shard for shard in needed_bytes if self._paths[shard].exists()}
-            room = shutil.disk_usage(self._scratch).free
+            room = free_bytes(self._scratch)
             for shard in begun:
                 room += min(needed_bytes[shard], self._paths[shard].stat().st_blocks * _STAT_BLOCK_BYTES)
             needed = sum(needed_bytes.values())

@@ -2,9 +2,12 @@
 
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +18,7 @@ from planfeed.formats.common.arrays import Array
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.common.machine import usable_cores
 from planfeed.formats.common.parallel import in_parallel
-from planfeed.formats.errors import PlanfeedError, explaining
+from planfeed.formats.errors import explaining
 from planfeed.formats.plan.arrays import array_bytes
 from planfeed.formats.plan.directory import TOKENS_HASH, Plan
 from planfeed.formats.plan.key_collisions import KeyCollisionGuard
@@ -29,6 +32,7 @@ from planfeed.tools.baking.source import Source
 from planfeed.tools.progress import Progress, in_parallel_with_progress
 
 _MOST_DEFAULT_WORKERS = 8
+_FILES_PER_PART = 100  # whose status may be asked for, on average
 
 
 class Share(NamedTuple):
@@ -72,6 +76,33 @@ def check_rows(parts: Parts, share: Share | None, progress: Progress) -> None:
     KeyCollisionGuard(plan).check(plan.samples)
 
 
+class _Receipts:
+    """Saves a part's lines, which mark it as written, once no data file has changed since it was checked.
+
+    So a later attempt never keeps a part that may hold other tokens, however this one ends.
+    """
+
+    def __init__(self, output: Output, source: Source) -> None:
+        self._output = output
+        self._source = source
+        self._waiting: list[tuple[Part, Array]] = []
+        self._lock = threading.Lock()
+
+    def add(self, part: Part, lines: Array) -> None:
+        with self._lock:
+            self._waiting.append((part, lines))
+            is_due = len(self._waiting) * _FILES_PER_PART >= self._source.local_files
+        if is_due:
+            self.save()
+
+    def save(self) -> None:
+        with self._lock:
+            waiting, self._waiting = self._waiting, []
+        self._source.check_unchanged()
+        for part, lines in waiting:
+            resume.save_lines(self._output, part, lines)
+
+
 @dataclass(frozen=True)
 class Writer:
     """Writes all that the output lacks, other than baked.npy and plan.json."""
@@ -96,21 +127,20 @@ class Writer:
                 source.prepare(numbers, self.workers, self.progress)
             self.begin()
             threads = 2 * self.workers  # While one waits for the disk or the network, another has its core.
-            sizes = in_parallel_with_progress(
-                lambda number: self._write_part(number, source), numbers, threads, "bake", self.progress
-            )
-            try:
-                source.check_unchanged()
-            except PlanfeedError as error:
-                self.output.disown()
-                raise PlanfeedError(f"{error} That takes --force.") from error
+            receipts = _Receipts(self.output, source)
+            write_part = partial(self._write_part, source, receipts)
+            sizes = in_parallel_with_progress(write_part, numbers, threads, "bake", self.progress)
+            receipts.save()
         return sizes
 
     def check_output(self, numbers: Sequence[int]) -> None:
         """Refuse an output that is another bake's, or that has no room for these parts."""
         self._refuse_other_bake()
-        token_bytes = sum(in_parallel(lambda number: self.parts.part(number).size, numbers, self.workers))
-        self.output.check_room(token_bytes + (0 if self.share else array_bytes(self.parts.plan.manifest)))
+        name_and_size = attrgetter("name", "size")
+        sizes = dict(in_parallel(lambda each: name_and_size(self.parts.part(each)), numbers, self.workers))
+        needed = sum(sizes.values()) + (0 if self.share else array_bytes(self.parts.plan.manifest))
+        keeps_other_shares = self.share and self.output.is_resumable(self.marker)
+        self.output.check_room(needed, set(sizes) if keeps_other_shares else self.output.names)
 
     def begin(self) -> None:
         """Make the output this bake's, and write what is in no share."""
@@ -131,7 +161,7 @@ class Writer:
         are_written = in_parallel_with_progress(is_written, numbers, self.workers, "resume", self.progress)
         return [number for number, written in zip(numbers, are_written, strict=True) if not written]
 
-    def _write_part(self, number: int, source: Source) -> int:
+    def _write_part(self, source: Source, receipts: _Receipts, number: int) -> int:
         plan = self.parts.plan
         part = self.parts.part(number)
         with self.output.writing(part.name) as file:
@@ -144,7 +174,7 @@ class Writer:
                     hashes.append(row_hashes(data, row_edges))
                     file.write(data.data)
                 lines = part.lines(np.concatenate(hashes))
-        resume.save_lines(self.output, part, lines)
+        receipts.add(part, lines)
         return part.size
 
 

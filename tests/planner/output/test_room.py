@@ -137,3 +137,12 @@ def test_a_bake_that_cannot_fit_is_refused_and_what_it_replaces_counts_as_room(d
     assert not call("bake", "plan", "-o", "baked").code
     disks[Path.cwd() / "baked"] = 0
     assert not call("bake", "plan", "-o", "baked", "--force").code
+
+
+def test_a_share_does_not_count_the_parts_of_another_as_room(disks, monkeypatch):
+    monkeypatch.setattr("planfeed.tools.baking.parts.PART_BYTES", 1 << 16)
+    build_plan(config_of([1024] * 8, seq_len=1024, stages={"steps": 64}), "plan")
+    assert not call("bake", "plan", "-o", "baked", "--share", "0/2").code
+    disks[Path.cwd() / "baked"] = 1 << 16
+    assert not call("bake", "plan", "-o", "baked", "--share", "0/2").code
+    assert "has room for 64.0 KiB" in call("bake", "plan", "-o", "baked", "--share", "1/2").err
