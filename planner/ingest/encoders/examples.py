@@ -114,19 +114,32 @@ def _draft(
         return _conversation(record, recipe, chat_tokenizer, template)
     assert recipe.prompt
     assert recipe.response
-    # An optional part of a prompt may be null. A null response would teach a model to say nothing.
-    optional = columns_in(recipe.prompt) if is_pattern(recipe.prompt) else []
-    blanks = {name: "" for name in optional if record[name] is None}
+    blanks = blanks_in_prompt(recipe.prompt, record)
     segments = [_side(recipe.prompt, {**record, **blanks}), _side(recipe.response, record)]
     notes = {BLANK_NULLS: len(blanks)}
     if not chat_tokenizer:
         return _Draft(segments, notes)
-    # The config may write special tokens on purpose, so only the record's own text counts.
-    spelled = 0
-    for side in recipe.prompt, recipe.response:
-        texts = [record[name] for name in columns_in(side) if isinstance(record[name], str)]
-        spelled += any(map(chat_tokenizer.special_pattern.search, texts))
+    spelled = count_spelled([recipe.prompt, recipe.response], record, chat_tokenizer)
     return _Draft(segments, notes | {SPELLED_IN_MESSAGE: spelled})
+
+
+def blanks_in_prompt(prompt: str, record: Mapping[str, Any]) -> dict[str, str]:
+    """Empty text for each null in a prompt's pattern. A blank response would teach a model to say nothing."""
+    return {name: "" for name in columns_in(prompt) if record[name] is None} if is_pattern(prompt) else {}
+
+
+def count_spelled(
+    sides: Sequence[str], record: Mapping[str, Any], tokenizer: ChatTokenizer, eos: str = ""
+) -> int:
+    """How many of these columns or patterns get a special token from the record, other than a final `eos`.
+
+    A pattern's own text does not count, since a config writes special tokens on purpose.
+    """
+
+    def spells(value: Any) -> bool:
+        return isinstance(value, str) and bool(tokenizer.special_pattern.search(value.removesuffix(eos)))
+
+    return sum(any(spells(record[name]) for name in columns_in(side)) for side in sides)
 
 
 def _conversation(

@@ -5,7 +5,7 @@ each answer. The tokens that all three encodings begin with are no targets, and 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,9 +23,15 @@ from planfeed.planner.chat.conversations import (
     text_of,
 )
 from planfeed.planner.chat.template import ChatTemplate
-from planfeed.planner.config.column_patterns import columns_in, fill, is_pattern
+from planfeed.planner.config.column_patterns import fill, is_pattern
 from planfeed.planner.ingest.encoders.documents import Encoded, tokenize
-from planfeed.planner.ingest.encoders.examples import good_records, joined, recording_fault
+from planfeed.planner.ingest.encoders.examples import (
+    blanks_in_prompt,
+    count_spelled,
+    good_records,
+    joined,
+    recording_fault,
+)
 from planfeed.planner.ingest.encoders.messages import conversation_of, messages_in, stored_turns, turn_of
 from planfeed.planner.ingest.recipe import Recipe
 
@@ -84,7 +90,8 @@ def _text_pair(
     prompt = ""
     if recipe.prompt:
         with _naming("prompt"):
-            prompt = _text(recipe.prompt, record, notes)
+            prompt = _text(recipe.prompt, _with_blanks(recipe.prompt, record, notes))
+            notes[ingest_notes.SPELLED_IN_MESSAGE] += count_spelled([recipe.prompt], record, tokenizer)
     answers = []
     for side in _SIDES:
         with _naming(f"{side} side"):
@@ -96,24 +103,27 @@ def _text_pair(
     elif prompt and all(answer.startswith(prompt) for answer in answers):
         notes[ingest_notes.PROMPT_TWICE] += 1
     answers = [answer.removesuffix(eos_text) for answer in answers]
-    notes[ingest_notes.SPELLED_IN_MESSAGE] += _count_spelled([prompt, *answers], tokenizer)
+    sides = [getattr(recipe, side) for side in _SIDES]
+    notes[ingest_notes.SPELLED_IN_MESSAGE] += count_spelled(sides, record, tokenizer, eos_text)
     notes[ingest_notes.NO_PROMPT] += not prompt.strip()
     notes[ingest_notes.EMPTY_ANSWER] += not all(answer.strip() for answer in answers)
     return _Texts(prompt, *(prompt + answer + eos_text for answer in answers))
 
 
-def _text(given: str, record: Record, notes: Counter[str] | None = None) -> str:
-    """A column's text, or a filled pattern. With `notes`, a pattern's nulls are left blank and counted."""
+def _with_blanks(prompt: str, record: Record, notes: Counter[str]) -> Record:
+    blanks = blanks_in_prompt(prompt, record)
+    notes[ingest_notes.BLANK_NULLS] += len(blanks)
+    return {**record, **blanks}
+
+
+def _text(given: str, record: Record) -> str:
+    """A column's text, or a filled pattern."""
     if not is_pattern(given):
         if not isinstance(value := record[given], str):
             hint = ", as most of the file's first pairs are" if isinstance(value, list | dict) else ""
             raise RecordError(f"{given!r} is {brief(value)}, not text{hint}")
         return value
-    if notes is None:
-        return fill(given, record)
-    blanks = {name: "" for name in columns_in(given) if record[name] is None}
-    notes[ingest_notes.BLANK_NULLS] += len(blanks)
-    return fill(given, {**record, **blanks})
+    return fill(given, record)
 
 
 def _end_of_prompt(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
@@ -144,7 +154,9 @@ def _chat_pair(
             text, left_out = template.write(whole)
         texts.append(text)
         of_side.update(ingest_notes.left_out_notes(left_out))
-        of_side[ingest_notes.SPELLED_IN_MESSAGE] = _count_spelled(map(text_of, whole.messages), tokenizer)
+        of_side[ingest_notes.SPELLED_IN_MESSAGE] = sum(
+            bool(tokenizer.special_pattern.search(text_of(message))) for message in whole.messages
+        )
         found |= of_side
     notes.update(found)
     return _Texts(*texts)
@@ -160,7 +172,7 @@ def _prompt_and_answers(
             answers.append(_turns(getattr(recipe, side), record, "assistant"))
     with _naming("prompt"):
         if recipe.prompt:
-            prompt = _turns(recipe.prompt, record, "user", notes)
+            prompt = _turns(recipe.prompt, _with_blanks(recipe.prompt, record, notes), "user")
         else:
             prompt = stored_turns(record, recipe, notes)
     cut = _end_of_prompt(*answers)
@@ -187,10 +199,10 @@ def _repeats(shared: list[Any], prompt: list[Any], recipe: Recipe) -> bool:
     return messages[0]["role"] != "assistant" and text_of(first).strip() in texts
 
 
-def _turns(given: str, record: Record, role: str, notes: Counter[str] | None = None) -> list[Any]:
+def _turns(given: str, record: Record, role: str) -> list[Any]:
     """The stored messages of one part of a pair. Text is one message of `role`, but no prompt if empty."""
     if is_pattern(given):
-        return [turn_of(role, _text(given, record, notes).rstrip())]
+        return [turn_of(role, _text(given, record).rstrip())]
     value = record[given]
     if (turns := messages_in(value)) is not None:
         return turns
@@ -211,10 +223,6 @@ def _check_answer(whole: Conversation, length: int) -> dict[str, int]:
         ingest_notes.OTHERS_IN_ANSWER: len(responses) < len(answer),
         ingest_notes.EMPTY_ANSWER: not any(text_of(it).strip() or "tool_calls" in it for it in responses),
     }
-
-
-def _count_spelled(texts: Iterable[str], tokenizer: ChatTokenizer) -> int:
-    return sum(bool(tokenizer.special_pattern.search(text)) for text in texts)
 
 
 def _eos_text(recipe: Recipe, tokenizer: ChatTokenizer) -> str:

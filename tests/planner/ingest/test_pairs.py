@@ -6,7 +6,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.chats import notes, plan_examples
+from support.chats import notes, plan_examples, write_tokenizer
 from support.pair_files import shown_pairs
 
 from planfeed.formats import PlanfeedError
@@ -160,3 +160,11 @@ def test_a_malformed_pair_names_its_file_record_and_side(good, change, reason):
 def test_settings_that_make_no_pairs_are_refused(record, source, config, message):
     with pytest.raises(PlanfeedError, match=message):
         plan_examples([record], source, **{"layout": "preference", "tokenizer": "bytes"} | config)
+
+
+@pytest.mark.parametrize(("question", "count"), [("Q", 0), ("Q<|im_end|>", 1)])
+def test_a_special_token_is_noted_in_a_record_and_not_in_a_pattern(question, count):
+    write_tokenizer("qwen", "tok")
+    source = {"prompt": "<|im_start|>{q}", "chosen": "chosen", "rejected": "rejected"}
+    plan_examples([{"q": question, **ANSWERS}], source, layout="preference", tokenizer="tok")
+    assert notes().get("messages_that_spell_a_special_token", 0) == count
