@@ -1,4 +1,4 @@
-"""The user's users_frames function, which maps each record before it is read. Only a config can name one."""
+"""The user's own function, which maps each record before it is read. Only a config can name one."""
 
 import importlib.util
 import inspect
@@ -17,6 +17,7 @@ from planfeed.formats.errors import PlanfeedError, brief, choices
 from planfeed.formats.readers.base import WHOLE_RECORD, Chunk, Faults, Records, Wanted
 from planfeed.formats.readers.columnar.arrow_columns import plain_values
 from planfeed.planner.ingest.preprocess.local_imports import (
+    LocalModule,
     digest_of_modules,
     importing_afresh,
     local_imports,
@@ -103,7 +104,7 @@ def load_preprocess(name: str, base: Path) -> Preprocess:
     sys.path.insert(0, str(base))
     try:
         module, source, imports = _load(module_path, base)
-    except (Exception, SystemExit) as error:  # The module's users_frames code may raise anything.
+    except (Exception, SystemExit) as error:  # The module's own code may raise anything.
         raise PlanfeedError(
             f"preprocess: cannot load {module_path}: {_described(error)}. Put the module beside the "
             "config, or on PYTHONPATH."
@@ -126,16 +127,20 @@ def load_preprocess(name: str, base: Path) -> Preprocess:
 
 def file_beside(module_path: str, base: Path) -> Path:
     """The path that a module has if it lies beside the config."""
-    return base / (module_path if module_path.endswith(".py") else module_path.replace(".", "/") + ".py")
+    if module_path.endswith(".py"):
+        return base / module_path
+    stem = base / module_path.replace(".", "/")
+    file, package = Path(f"{stem}.py"), stem / "__init__.py"
+    return package if os.path.isfile(package) and not os.path.isfile(file) else file
 
 
 def digest_of_imports(module_path: str, base: Path) -> str | None:
     """The digest of the local modules that a module beside the config imports, or None. Nothing is run."""
     path = file_beside(module_path, base)
-    imports = (
-        local_imports(_module_name(module_path), path.read_bytes(), base) if os.path.isfile(path) else {}
-    )
-    return digest_of_modules(imports)
+    if not os.path.isfile(path):
+        return None
+    module = LocalModule(path, path.read_bytes())
+    return digest_of_modules(local_imports(_module_name(module_path), module, base))
 
 
 def _module_name(module_path: str) -> str:
@@ -149,7 +154,7 @@ def _load(module_path: str, base: Path) -> tuple[ModuleType, str, str | None]:
     """
     if module_path == "__main__":  # Running it again would plan again.
         source = inspect.getsource(sys.modules[module_path])
-        imports = local_imports(module_path, source, base)
+        imports = local_imports(module_path, LocalModule(Path(), source.encode()), base)
         return sys.modules[module_path], source, digest_of_modules(imports)
     importlib.invalidate_caches()
     beside = file_beside(module_path, base)
@@ -160,8 +165,9 @@ def _load(module_path: str, base: Path) -> tuple[ModuleType, str, str | None]:
     if spec is None or not (spec.origin or "").endswith(".py"):
         raise ModuleNotFoundError("there is no such Python file")
     assert spec.origin
-    source = importlib.util.decode_source(Path(spec.origin).read_bytes())
-    imports = local_imports(spec.name, source, base)
+    file = LocalModule(Path(spec.origin), Path(spec.origin).read_bytes())
+    source = importlib.util.decode_source(file.source)
+    imports = local_imports(spec.name, file, base)
     module = importlib.util.module_from_spec(spec)
     is_new = sys.modules.setdefault(spec.name, module) is module  # Dataclasses look for it there.
     try:

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import CodeType
 
 from planfeed.formats.common.hashing import digest_of
+from planfeed.formats.common.names import parents_of
 from planfeed.formats.errors import explaining
 
 
@@ -26,17 +27,16 @@ class LocalModule:
 _last_seen: dict[str, LocalModule] = {}  # each module as this process last loaded it, to notice an edit
 
 
-def local_imports(name: str, source: str | bytes, base: Path) -> dict[str, LocalModule]:
+def local_imports(name: str, module: LocalModule, base: Path) -> dict[str, LocalModule]:
     """The modules in `base` that the module `name` imports, directly or through each other."""
     found: dict[str, LocalModule] = {}
-    waiting = list(_imported_names(source, package=name.rpartition(".")[0]))
+    waiting = list(_imported_names(name, module))
     while waiting:
         wanted = waiting.pop()
         if wanted != name and wanted not in found and (path := _file_of(wanted, base)):
             with explaining("read", path):
                 found[wanted] = LocalModule(path, path.read_bytes())
-            package = wanted if path.name == "__init__.py" else wanted.rpartition(".")[0]
-            waiting += _imported_names(found[wanted].source, package)
+            waiting += _imported_names(wanted, found[wanted])
     return found
 
 
@@ -51,10 +51,12 @@ def _file_of(name: str, base: Path) -> Path | None:
     return next((path for path in (stem / "__init__.py", Path(f"{stem}.py")) if path.is_file()), None)
 
 
-def _imported_names(source: str | bytes, package: str) -> Iterator[str]:
+def _imported_names(importer: str, module: LocalModule) -> Iterator[str]:
     """Every imported name that may be a module, with the packages above it."""
+    is_package = module.path.name == "__init__.py"
+    package = importer.removesuffix(".__init__") if is_package else importer.rpartition(".")[0]
     try:
-        tree = ast.parse(source)
+        tree = ast.parse(module.source)
     except (SyntaxError, ValueError):  # Importing it reports that.
         return
     for node in ast.walk(tree):
@@ -79,13 +81,7 @@ def _names_in(node: ast.AST) -> list[str]:
 
 
 def _with_parents(name: str) -> list[str]:
-    """A module's packages, and then the module.
-
-    >>> _with_parents("a.b.c")
-    ['a', 'a.b', 'a.b.c']
-    """
-    parts = name.split(".")
-    return [".".join(parts[: count + 1]) for count in range(len(parts))]
+    return [*parents_of(name, "."), name]
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import records_of, write_tokens
+from support.commands import call
 
 from planfeed.formats.common.hashing import digest_of
 
@@ -82,3 +83,25 @@ def test_a_module_that_imports_nothing_local_has_the_digest_of_the_first_release
     records_of(SOURCE)
     (shard,) = Path(".planfeed").rglob("shard.json")
     assert json.loads(shard.read_text())["recipe"]["preprocess"] == digest_of("shift", text)
+
+
+def test_a_package_s_own_function_follows_its_relative_imports():
+    write_tokens("data.jsonl", [[1, 2]])
+    save("kit_c/__init__.py", f"from .inner import AMOUNT\namount = lambda: AMOUNT\n{SHIFT}")
+    source = SOURCE | {"preprocess": "kit_c:shift"}
+    for amount in 10, 20:
+        save("kit_c/inner.py", f"AMOUNT = {amount}")
+        assert records_of(source) == [[1 + amount, 2 + amount]]
+
+
+@pytest.mark.parametrize("edited", ["__init__.py", "inner.py"])
+def test_a_lock_notices_an_edit_of_a_package(edited):
+    write_tokens("data.jsonl", [[1, 2]])
+    save("kit_d/__init__.py", f"from .inner import AMOUNT\namount = lambda: AMOUNT\n{SHIFT}")
+    save("kit_d/inner.py", "AMOUNT = 1")
+    sources = {"data": SOURCE | {"preprocess": "kit_d:shift"}}
+    save("run.json", json.dumps({"sources": sources, "seq_len": 2, "global_batch_size": 1}))
+    assert call("ingest", "run.json").code == 0
+    assert call("plan", "run.json", "--locked", "-o", "plan").code == 0
+    save(f"kit_d/{edited}", Path("kit_d", edited).read_text() + "\nAMOUNT = 2")
+    assert "preprocess" in call("plan", "run.json", "--locked", "-o", "other").err
