@@ -1,7 +1,7 @@
 """The drop rules of the catalog phase: which of an input's records may be trained on.
 
 The filter reads the shards' indexes, and the labels that selection/ makes of their columns.
-`_filter_chunk` has the rules themselves.
+`_judge` has the rules themselves.
 """
 
 import math
@@ -131,20 +131,11 @@ class RecordFilter:
         all_verdicts = np.empty(len(kept), np.int8)
         for labels in chunks:
             verdicts = all_verdicts[: labels.end - labels.start]
-            count = _filter_chunk(
-                index.offsets[labels.start : labels.end + 1],
-                target_ranges,
-                sequence_starts,
-                rules,
-                criteria,
-                shard_number,
-                labels,
-                kept,
-                verdicts,
-                self._totals,
-                self._drops,
-                self._long_to_split,
-            )
+            offsets = index.offsets[labels.start : labels.end + 1]
+            _judge(offsets, labels, criteria, rules, target_ranges, sequence_starts, verdicts)
+            count = _slices_of_kept(offsets, verdicts, shard_number, labels.start, criteria, kept)
+            sums = self._totals, self._drops, self._long_to_split
+            _add_up(offsets, verdicts, labels.classes, criteria, rules[0]["too_long"] == SPLIT, *sums)
             yield labels, kept[:count], verdicts
         # A record that ingest dropped is empty in the index, so the kernel counted it under EMPTY.
         for rule, note in INGEST_NOTES.items():
@@ -194,18 +185,8 @@ class RecordFilter:
 
 
 @helper
-def _is_in_subsample(criteria: _Criteria, record: int) -> bool:
-    if criteria.subsample_hash == HASH_RANGE:  # Without `subsample`, spare the hash.
-        return True
-    return scale(fold(criteria.subsample_key, record), HASH_RANGE) < criteria.subsample_hash
-
-
-@helper
-def _is_in_part(criteria: _Criteria, record: int, value_hash: int) -> bool:
-    if criteria.high_hash - criteria.low_hash == HASH_RANGE:  # Without a holdout, spare the hash.
-        return True
-    hashed = scale(fold(criteria.holdout_key, record), HASH_RANGE) if value_hash == NO_VALUE else value_hash
-    return criteria.low_hash <= hashed < criteria.high_hash
+def _hash_of(key: int, record: int) -> int:
+    return scale(fold(key, record), HASH_RANGE)
 
 
 @inlined_helper
@@ -221,63 +202,94 @@ def _lacks_targets(
 
 
 @lean_kernel
-def _filter_chunk(
+def _judge(
     offsets: Array,
+    labels: Labels,
+    criteria: _Criteria,
+    rules: Array,
     target_ranges: Array,
     sequence_starts: Array,
-    rules: Array,
-    criteria: _Criteria,
-    shard: int,
-    labels: Labels,
-    kept: Array,
     verdicts: Array,
-    totals: Array,
-    drops: Array,
-    long_to_split: Array,
+) -> None:
+    """Give each record its verdict: the first of DROP_RULES that it breaks, or KEPT.
+
+    Each rule has its own loop, so that a cheap one is vectorised, and one that is not set costs nothing.
+    """
+    records = range(len(verdicts))
+    ends = offsets[1:]
+    for i in records:
+        verdicts[i] = EMPTY if ends[i] == offsets[i] else WHERE if labels.classes[i] < 0 else KEPT
+
+    if criteria.subsample_hash < HASH_RANGE:
+        for i in records:
+            is_out = _hash_of(criteria.subsample_key, labels.start + i) >= criteria.subsample_hash
+            _rule_out(verdicts, i, is_out, SUBSAMPLE)
+
+    for i in records:
+        tokens = ends[i] - offsets[i]
+        _rule_out(verdicts, i, tokens < criteria.min_tokens, MIN_TOKENS)
+        _rule_out(verdicts, i, tokens == criteria.held_head + criteria.held_tail, HOLDOUT)
+
+    if criteria.high_hash - criteria.low_hash < HASH_RANGE:
+        for i in records:
+            hashed = labels.value_hashes[i] if len(labels.value_hashes) else NO_VALUE
+            if hashed == NO_VALUE:
+                hashed = _hash_of(criteria.holdout_key, labels.start + i)
+            _rule_out(verdicts, i, not criteria.low_hash <= hashed < criteria.high_hash, HOLDOUT)
+
+    if rules[0]["masked"]:
+        for i in records:
+            tokens = ends[i] - offsets[i]
+            if verdicts[i] == KEPT and _lacks_targets(
+                target_ranges, sequence_starts, rules[0], criteria, offsets[i], tokens
+            ):
+                verdicts[i] = NO_TARGETS
+
+
+@inlined_helper
+def _rule_out(verdicts: Array, i: int, is_broken: bool, rule: int) -> None:
+    verdicts[i] = rule if is_broken & (verdicts[i] == KEPT) else verdicts[i]
+
+
+@lean_kernel
+def _slices_of_kept(
+    offsets: Array, verdicts: Array, shard: int, first_record: int, criteria: _Criteria, kept: Array
 ) -> int:
-    """Fill `kept` and `verdicts`, and add to the last three arrays. Returns the count of kept records."""
-    held = criteria.held_head + criteria.held_tail
-    is_masked = rules[0]["masked"]
-    is_split = rules[0]["too_long"] == SPLIT
-    classes = labels.classes
-    value_hashes = labels.value_hashes
+    """Write each kept record's slice to `kept`, and return their count."""
     ends = offsets[1:]
     count = 0
     for i in range(len(verdicts)):
-        record = labels.start + i
-        position = offsets[i]
-        tokens = ends[i] - position
-        value_hash = value_hashes[i] if len(value_hashes) else NO_VALUE
-        # The rules, in the order of DROP_RULES. In a helper of their own they take twice the time.
-        if tokens == 0:
-            verdict = EMPTY
-        elif classes[i] < 0:
-            verdict = WHERE
-        elif not _is_in_subsample(criteria, record):
-            verdict = SUBSAMPLE
-        elif tokens < criteria.min_tokens:
-            verdict = MIN_TOKENS
-        elif tokens == held or not _is_in_part(criteria, record, value_hash):
-            verdict = HOLDOUT
-        elif is_masked and _lacks_targets(
-            target_ranges, sequence_starts, rules[0], criteria, position, tokens
-        ):
-            verdict = NO_TARGETS
-        else:
-            verdict = KEPT
-        verdicts[i] = verdict
-        number = len(totals) - 1 if tokens == 0 or classes[i] < 0 else classes[i]
-        if verdict != KEPT:
-            count_drop(drops[number], verdict, tokens)
-            continue
-        entry = kept[np.uint64(count)]
+        entry = kept[np.uint64(count)]  # The next record overwrites a dropped one, which spares a branch.
         entry["shard"] = shard
-        entry["record"] = record
+        entry["record"] = first_record + i
         entry["start"] = criteria.held_head
-        entry["end"] = tokens - criteria.held_tail
-        entry["position"] = position + criteria.held_head
-        count += 1
-        total = totals[np.uint64(number)]
+        entry["end"] = ends[i] - offsets[i] - criteria.held_tail
+        entry["position"] = offsets[i] + criteria.held_head
+        count += verdicts[i] == KEPT
+    return count
+
+
+@lean_kernel
+def _add_up(
+    offsets: Array,
+    verdicts: Array,
+    classes: Array,
+    criteria: _Criteria,
+    is_split: bool,
+    totals: Array,
+    drops: Array,
+    long_to_split: Array,
+) -> None:
+    """Add each record to its class's items of the last three arrays."""
+    held = criteria.held_head + criteria.held_tail
+    ends = offsets[1:]
+    for i in range(len(verdicts)):
+        tokens = ends[i] - offsets[i]
+        if verdicts[i] != KEPT:
+            number = len(totals) - 1 if tokens == 0 or classes[i] < 0 else classes[i]
+            count_drop(drops[number], verdicts[i], tokens)
+            continue
+        total = totals[np.uint64(classes[i])]
         total["records"] += 1
         total["tokens"] += tokens - held
         # Storing only a new extreme is quicker than `min` and `max`.
@@ -288,7 +300,6 @@ def _filter_chunk(
         if is_split and tokens > total["longest_to_split"]:
             total["longest_to_split"] = tokens
         if is_split and tokens > LONG_RECORD:
-            long_to_split[number, bit_length(tokens)] += 1
+            long_to_split[classes[i], bit_length(tokens)] += 1
         if held:
-            drops[number, HOLDOUT, TOKENS] += held
-    return count
+            drops[classes[i], HOLDOUT, TOKENS] += held
