@@ -66,8 +66,10 @@ def _outputs_of_pairs(*defaults: str) -> dict[str, Output]:
     return {name: replace(output, is_default=name in defaults) for name, output in outputs.items()}
 
 
-PACKED_PAIR_OUTPUTS = _outputs_of_pairs("input_ids", "labels", "position_ids", "slice_id")
-PAIR_OUTPUTS = _outputs_of_pairs("input_ids", "attention_mask", "completion_mask")  # what TRL's trainers take
+_PACKED_PAIR_OUTPUTS = _outputs_of_pairs("input_ids", "labels", "position_ids", "slice_id")
+_PAIR_OUTPUTS = _outputs_of_pairs(
+    "input_ids", "attention_mask", "completion_mask"
+)  # what TRL's trainers take
 
 
 def outputs_of(layout: Layout) -> dict[str, Output]:
@@ -76,7 +78,7 @@ def outputs_of(layout: Layout) -> dict[str, Output]:
         case "decoder_only":
             return PACKED_OUTPUTS
         case "preference":
-            return PACKED_PAIR_OUTPUTS if layout.is_packed else PAIR_OUTPUTS
+            return _PACKED_PAIR_OUTPUTS if layout.is_packed else _PAIR_OUTPUTS
         case "encoder_decoder":
             return ENCODER_DECODER_OUTPUTS
         case "fields":

@@ -66,8 +66,8 @@ class DataFile:
     max_record_bytes: int
     max_row_group_bytes: int
     room: int  # the bytes that a buffer or a chunk may take without a call of `hold`
-    hold: Callable[[str, int], None]  # reserves this many bytes for the buffer of this name; 0 frees them
-    advance: Callable[[float], None]  # reports the fraction of the file that has been read
+    hold: Callable[[str, int], None] = lambda *_: None  # reserves bytes for the named buffer; 0 frees them
+    advance: Callable[[float], None] = lambda _: None  # reports the fraction of the file that has been read
     parts: Sequence[Location] = ()  # the files that make up this one: see `Format.parts`
     copy: Callable[[Location], Location] = lambda part: part  # a part's local path; a URL is downloaded once
     fetch: Callable[[Remote, int, int], bytes] = Remote.read  # a checked byte range of a part at a URL

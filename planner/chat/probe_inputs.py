@@ -124,7 +124,7 @@ def make_message(role: str, content: object) -> Message:
     return {"role": role, "content": content}
 
 
-def tool_exchange(*arguments: object) -> list[Message]:
+def _tool_exchange(*arguments: object) -> list[Message]:
     """An assistant's message with one tool call for each of `arguments`, and then a result for each call."""
     calls = [
         {"id": f"c{number:08}", "type": "function", "function": {"name": TOOL_NAME, "arguments": given}}
@@ -146,7 +146,7 @@ REASONED_CHAT = [
     each | {"reasoning_content": REASONING, "thinking": REASONING} if each["role"] == "assistant" else each
     for each in CHAT
 ]
-TOOL_CHAT = [CHAT[0], *tool_exchange({"word": ARGUMENT})]
+TOOL_CHAT = [CHAT[0], *_tool_exchange({"word": ARGUMENT})]
 TOOL_CHAT[1]["call_as_text"] = ARGUMENT
 
 
@@ -178,7 +178,7 @@ def _probe_tool_calls(render: Render, content_only: MessageFormat) -> MessageFor
     def with_calls(message_format: MessageFormat, *arguments: object) -> str:
         messages = [
             make_message("user", QUESTION),
-            *tool_exchange(*arguments),
+            *_tool_exchange(*arguments),
             make_message("assistant", ANSWER),
         ]
         return _text_or_empty(render, [message_format.convert(message) for message in messages])
@@ -212,7 +212,7 @@ def _probe_tool_calls(render: Render, content_only: MessageFormat) -> MessageFor
         return content_only
 
     def drops_call_beside(content: str) -> bool:
-        call, result = tool_exchange(as_object)
+        call, result = _tool_exchange(as_object)
         messages = [CHAT[0], call | {"content": content}, result, CHAT[1]]
         text = _text_or_empty(render, [found.convert(message) for message in messages])
         return bool(text) and ARGUMENT not in text

@@ -6,8 +6,9 @@ members are known only after ingest, and until then it stands for each of them.
 
 from collections.abc import Mapping
 
+from planfeed.formats.common.names import parents_of
 from planfeed.formats.errors import PlanfeedError, choices
-from planfeed.planner.config.mix import Mix, MixEntry, entries_of, groups_above
+from planfeed.planner.config.mix import Mix, MixEntry, entries_of
 from planfeed.planner.config.run import Config, Source
 
 
@@ -15,7 +16,7 @@ def sources_by_name(sources: Mapping[str, Source]) -> dict[str, list[str]]:
     """The sources that each name in a mix stands for. If a source has a group's name, it is meant."""
     found = {name: [name] for name in sources}
     for name in sources:
-        for group in groups_above(name):
+        for group in parents_of(name):
             if group not in sources or sources[group].split_by:
                 found.setdefault(group, []).append(name)
     return found
@@ -84,7 +85,7 @@ def _sources_for(entry: MixEntry, config: Config, sources_of: Mapping[str, list[
 def _refuse_overlaps(entries: list[MixEntry], groups: Mapping[str, MixEntry]) -> None:
     """Only a group's own inner mix may name its members."""
     for entry in entries:
-        for group in filter(None, map(groups.get, groups_above(entry.name))):
+        for group in filter(None, map(groups.get, parents_of(entry.name))):
             if not entry.key_path.startswith(f"{group.key_path}.mix."):
                 raise PlanfeedError(
                     f"{entry.key_path}: the mix names both {entry.name} and its group, {group.name}. Name "

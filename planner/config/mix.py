@@ -66,12 +66,3 @@ def entries_of(
         yield entry
         if given.mix is not None:
             yield from entries_of(given.mix, f"{entry.key_path}.mix", entry)
-
-
-def groups_above(name: str) -> list[str]:
-    """The groups that hold a source or group, from the outermost in.
-
-    >>> groups_above("web/2026/en")
-    ['web', 'web/2026']
-    """
-    return [name[:end] for end, character in enumerate(name) if character == "/"]

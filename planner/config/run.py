@@ -7,12 +7,13 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, field
 
 from planfeed.formats.common.decode import ConfigValue, fields
+from planfeed.formats.common.names import parents_of
 from planfeed.formats.errors import choices
 from planfeed.formats.storage.settings import Storage
 from planfeed.formats.topology import DATA_DIMS
 from planfeed.planner.config.condition import parse_condition
 from planfeed.planner.config.inputs import Field, Input, InputOptions, Limits, SharedInputOptions
-from planfeed.planner.config.mix import Mix, groups_above
+from planfeed.planner.config.mix import Mix
 from planfeed.planner.config.schema import (
     ConditionText,
     Count,
@@ -236,9 +237,7 @@ class Config(Settings, frozen=True, kw_only=True):
     def groups_of(self, source: str) -> list[str]:
         """The groups that a source is in, the widest first. A source is a group only under `split_by`."""
         return [
-            group
-            for group in groups_above(source)
-            if group not in self.sources or self.sources[group].split_by
+            group for group in parents_of(source) if group not in self.sources or self.sources[group].split_by
         ]
 
 

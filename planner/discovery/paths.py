@@ -129,7 +129,7 @@ def _glob(root: Remote, pattern: str) -> list[Remote]:
     return [file for name, file in found.items() if _glob_covers(name, pattern)]
 
 
-def walk(folder: Location, skip: Callable[[str], bool] = is_hidden) -> list[Location]:
+def walk(folder: Location, skip: Callable[[str], bool]) -> list[Location]:
     """The files under a folder, without plans, shards, and files or folders whose name passes `skip`."""
     if isinstance(folder, Remote):
         return [file for name, file in candidates(folder, []).items() if not any(map(skip, name.split("/")))]

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
+from planfeed.formats.common.names import parents_of
 from planfeed.formats.shards.shard import OFFSETS, SHARD_FILE
 from planfeed.formats.storage.client import Stat
 from planfeed.formats.storage.remote import Remote
@@ -67,17 +68,8 @@ def candidates(root: Remote, pattern: list[str]) -> dict[str, Remote]:
     return {
         file.url[start:]: _ListedRemote(file, folders)
         for file in found
-        if planfeed_folders.isdisjoint(folders_of(file.url[start:]))
+        if planfeed_folders.isdisjoint(parents_of(file.url[start:]))
     }
-
-
-def folders_of(name: str) -> list[str]:
-    """The folders above a file.
-
-    >>> folders_of("a/b/c.txt")
-    ['a', 'a/b']
-    """
-    return [name[:at] for at, character in enumerate(name) if character == "/"]
 
 
 def _listing(folder: Remote, pattern: list[str]) -> Iterator[tuple[Remote, bool]]:

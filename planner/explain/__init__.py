@@ -9,12 +9,12 @@ The audits in tools/ use nothing of the planner but the names below.
 """
 
 from planfeed.planner.config.inputs import Limits
-from planfeed.planner.config.mix import groups_above
 from planfeed.planner.explain.plan_diff import Outline, changed_exclusion_files, differences, doubts
 from planfeed.planner.explain.record_search import RecordSearch, check_stored
 from planfeed.planner.explain.token_ranges import TokenRanges
 from planfeed.planner.explain.why_not_trained import Absence, Gaps
 from planfeed.planner.selection.inputs import member_name
+from planfeed.planner.steps.balance.cost import slice_costs
 from planfeed.planner.tokenizer.load import Tokenizer
 from planfeed.planner.tokenizer.saved import tokenizer_of
 
@@ -30,7 +30,7 @@ __all__ = [
     "check_stored",
     "differences",
     "doubts",
-    "groups_above",
     "member_name",
+    "slice_costs",
     "tokenizer_of",
 ]

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.names import parents_of
 from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.exclusions import (
     ENTRIES_KEY,
@@ -24,7 +25,7 @@ from planfeed.formats.plan.exclusions import (
 )
 from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.planner.config.groups import mixed_sources
-from planfeed.planner.config.mix import entries_of, groups_above
+from planfeed.planner.config.mix import entries_of
 from planfeed.planner.config.run import Config
 from planfeed.planner.corpus.recorded_settings import config_from
 from planfeed.planner.corpus.setting_changes import changed_settings, is_same_setting, shown
@@ -158,7 +159,7 @@ def _joined_groups(old: Outline, new: Outline, last_step: int) -> Iterator[str]:
         groups = named & _names_in_mixes(old, start)
         known = {*seen, *named, *mixed_sources(old.config, old.stage_at(start))}
         for name in mixed_sources(new.config, stage):
-            if name not in known and groups.intersection(groups_above(name)):
+            if name not in known and groups.intersection(parents_of(name)):
                 seen.add(name)
                 since = new.config.sources[name].since
                 advice = "Give it `since: STAGE`, with a stage that is still to come"

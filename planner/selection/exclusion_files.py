@@ -44,9 +44,7 @@ def local_file(path: Location) -> Iterator[Path]:
 def read_values(path: Location, local: Path, limits: Limits) -> dict[str, int]:
     """Each distinct line that is not blank, and the number of the first line that has it."""
     most = limits.max_record_bytes, limits.max_row_group_bytes
-    file = DataFile(
-        path, Options(), *most, _BUFFER_BYTES, lambda *_: None, lambda _: None, copy=lambda _: local
-    )
+    file = DataFile(path, Options(), *most, _BUFFER_BYTES, copy=lambda _: local)
     lines: dict[str, int] = {}
     size = 0
     for number, line in numbered_lines(file, utf8_chunks(file)):

@@ -11,7 +11,7 @@ from planfeed.planner.config.run import InputKey
 from planfeed.planner.ingest.ingested_file import IngestedFile
 from planfeed.planner.selection.inputs import InputSelection, Value, member_name
 
-MOST_MEMBERS = 10_000
+_MOST_MEMBERS = 10_000
 _FILES_AHEAD = 8
 
 
@@ -59,9 +59,9 @@ def _check_types(selections: Mapping[InputKey, InputSelection], files: Iterable[
 
 
 def _check_count(source: str, values: set[Value]) -> None:
-    if len(values) > MOST_MEMBERS:
+    if len(values) > _MOST_MEMBERS:
         raise PlanfeedError(
-            f"sources.{source}.split_by: the column has more than {MOST_MEMBERS:,} values, and each would "
+            f"sources.{source}.split_by: the column has more than {_MOST_MEMBERS:,} values, and each would "
             "be a source. Split by another column, or keep fewer values with `where`."
         )
 

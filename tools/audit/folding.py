@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from typing import NamedTuple
 
+from planfeed.formats.common.names import parents_of
 from planfeed.formats.plan.accounts import sum_of
 from planfeed.formats.plan.manifest import Account, Manifest
-from planfeed.planner.explain import groups_above
 from planfeed.tools.text import counted
 
 _MOST_UNFOLDED = 16  # sources
@@ -56,7 +56,7 @@ def with_totals(sources: Collection[str], split: Container[str] = ()) -> Iterato
 def _outermost(sources: Collection[str], split: Container[str]) -> list[Line]:
     """A line for each outermost group. A group of one is shown as that source, unless it is in `split`."""
     lines = _gathered(
-        sources, lambda name: next((each for each in groups_above(name) if each not in sources), name)
+        sources, lambda name: next((each for each in parents_of(name) if each not in sources), name)
     )
     return [
         line

@@ -14,8 +14,7 @@ from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.common.parallel import threaded_map
 from planfeed.formats.plan.manifest import Layout
 from planfeed.formats.shards.shard import Index, read_index
-from planfeed.planner.explain import tokenizer_of
-from planfeed.planner.tokenizer.load import Tokenizer
+from planfeed.planner.explain import Tokenizer, tokenizer_of
 from planfeed.tools.audit.record_columns import RecordColumns, record_keys
 from planfeed.tools.audit.runs import Runs, runs_of
 from planfeed.tools.named_plan import NamedPlan

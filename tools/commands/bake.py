@@ -10,7 +10,14 @@ from planfeed.tools.baking.bake import bake
 from planfeed.tools.baking.cluster import Cluster
 from planfeed.tools.baking.writer import Share
 from planfeed.tools.commands.config_options import cluster_at
-from planfeed.tools.commands.options import Whole, json_option, plan_argument, steps_from, steps_option
+from planfeed.tools.commands.options import (
+    Whole,
+    force_plan_option,
+    json_option,
+    plan_argument,
+    steps_from,
+    steps_option,
+)
 from planfeed.tools.commands.terminal import print_json, progress_bars
 from planfeed.tools.named_plan import NamedPlan
 from planfeed.tools.text import printable, size
@@ -29,12 +36,12 @@ def _share(_context: click.Context, _option: click.Parameter, text: str | None) 
 @plan_argument
 @click.option("-o", "--output", metavar="DIR | URL", required=True, help="The baked plan's folder.")
 @steps_option
-@click.option("--workers", type=Whole(1), help="Cores to use, on each machine. The default is up to 8.")
+@click.option("--workers", type=Whole(1), help="Cores to use for each share. The default is up to 8.")
 @click.option("--scratch", metavar="DIR", help="Where downloads are kept until the bake has succeeded.")
 @click.option("--share", metavar="I/N", callback=_share, help="Write only the I-th of N shares, from 0.")
 @click.option("--scheduler", metavar="ADDRESS", help="Deal out the shares on this Dask cluster.")
 @click.option("--shares", type=Whole(1), help="How many to deal out. The default is one for each worker.")
-@click.option("--force", is_flag=True, help="Replace a different plan in the output folder.")
+@force_plan_option
 @json_option
 def command(
     named: NamedPlan,

@@ -87,3 +87,20 @@ def _has_sources(path: Path) -> bool:
         return is_small and isinstance(json.loads(path.read_bytes())["sources"], dict)
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return False
+
+
+def is_data(path: Path) -> bool:
+    """Whether a file is data and not a config. A .json file counts as a config unless it plainly is none."""
+    if path.suffix.lower() != ".json":
+        return bool(detect(path))
+    try:
+        with path.open("rb") as file:
+            start = file.read(_MOST_CONFIG_BYTES)
+        if len(start) == _MOST_CONFIG_BYTES:
+            return b'"sources"' not in start
+        value = json.loads(start)
+    except json.JSONDecodeError as error:
+        return error.msg == "Extra data"  # JSON Lines
+    except (OSError, ValueError, RecursionError):  # Reading it as a config will report the error.
+        return False
+    return not (isinstance(value, dict) and value.keys() & fields(Config).keys())

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from planfeed.tools.commands.options import F, LocalPath, Whole, force_option, json_option
+from planfeed.tools.commands.options import F, LocalPath, Whole, force_option, force_plan_option, json_option
 from planfeed.tools.commands.summary import print_summary
 from planfeed.tools.commands.terminal import progress_bars
 from planfeed.tools.importers import from_foundry, from_megatron, from_o41
@@ -55,7 +55,7 @@ def command() -> None:
     type=click.Choice(["chunk", "line"]),
     help="What sample_idx counts in rows with character ranges.",
 )
-@click.option("--force", is_flag=True, help="Replace a different plan in the output folder.")
+@force_plan_option
 @json_option
 def xtuner(
     pack_folder: Path,

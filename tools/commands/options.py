@@ -51,6 +51,9 @@ class LocalPath(click.ParamType):  # type: ignore[type-arg]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 force_option = click.option("--force", is_flag=True, help="Replace the output if it exists.")
+force_plan_option = click.option(
+    "--force", is_flag=True, help="Replace a different plan in the output folder."
+)
 tokenizer_option = click.option(
     "--tokenizer", metavar="NAME", help="A tokenizer to use instead of the plan's."
 )

@@ -17,7 +17,7 @@ from planfeed.tools.commands.config_options import (
     tokenizer_key,
 )
 from planfeed.tools.commands.config_or_files import config_of_files, is_config, keys_as_flags
-from planfeed.tools.commands.options import json_option, mesh_flag
+from planfeed.tools.commands.options import force_plan_option, json_option, mesh_flag
 from planfeed.tools.commands.summary import print_summary
 from planfeed.tools.commands.terminal import progress_bars
 from planfeed.tools.text import printable, size
@@ -44,7 +44,7 @@ from planfeed.tools.text import printable, size
     "--expect", metavar="FINGERPRINT", help="Write nothing and exit 1 if the fingerprint is another."
 )
 @click.option("--dry-run", is_flag=True, help="Fill the store and print the summary, but write no plan.")
-@click.option("--force", is_flag=True, help="Replace a different plan in the output folder.")
+@force_plan_option
 @click.option("--locked", is_flag=True, help="Plan from the lock that `ingest` wrote, and read no data.")
 @click.option("--data", metavar="DIR | URL", help="Ingest an old plan's files again, from this folder.")
 @ingest_options

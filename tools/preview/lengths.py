@@ -10,7 +10,7 @@ import numpy as np
 from planfeed.planner.layouts import RowLayout
 from planfeed.tools.preview.records import Record, TokenSequence
 
-PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _MOST_POWERS = 6
 
 
@@ -46,8 +46,8 @@ def measure(
         items = [_Item([sequence]) for record in records for sequence in record.sequences]
         unit = "record" if len(items) == len(records) else "sequence"
     lengths = [item.length for item in items]
-    found = np.percentile(lengths, list(PERCENTILES.values()), method="inverted_cdf")
-    percentiles = dict(zip(PERCENTILES, map(int, found), strict=True))
+    found = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
+    percentiles = dict(zip(_PERCENTILES, map(int, found), strict=True))
     powers = _powers_of_two(percentiles["p50"], percentiles["max"]) if add_powers else []
     sequences = [sequence for item in items for sequence in item.sequences]
     return {

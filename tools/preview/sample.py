@@ -65,10 +65,10 @@ class _TooLargeError(Exception):
     """A record is larger than is worth sampling."""
 
 
-def spread_over(count: int, most: int = _MOST_FILES) -> list[int]:
+def _spread_over(count: int, most: int = _MOST_FILES) -> list[int]:
     """Up to `most` numbers below `count`, in an order whose every beginning covers the range evenly.
 
-    >>> spread_over(1000, 4), spread_over(3)
+    >>> _spread_over(1000, 4), _spread_over(3)
     ([0, 618, 236, 854], [0, 1, 2])
     """
     return list(dict.fromkeys(int(count * (n * _GOLDEN_RATIO % 1)) for n in range(3 * most)))[:most]
@@ -79,7 +79,7 @@ def sample_files(
 ) -> list[FileSample]:
     """Samples of some of an input's files, in the files' order, with up to `records` records in all."""
     is_remote = any(isinstance(file.path, Remote) for file in files)
-    numbers = spread_over(len(files), _MOST_URLS if is_remote else _MOST_FILES)
+    numbers = _spread_over(len(files), _MOST_URLS if is_remote else _MOST_FILES)
     size = max(LARGEST_RECORD, records * _MEAN_RECORD)
     samples = {}
     for done, number in enumerate(numbers):

@@ -1,8 +1,8 @@
 """Which of a file's columns the config does not use. Their names alone decide, so no record is read."""
 
-import itertools
 from collections.abc import Collection, Sequence
 
+from planfeed.formats.common.names import parents_of
 from planfeed.formats.plan import column_notes as usual
 from planfeed.formats.plan.column_notes import UNUSED, ignored_note
 from planfeed.planner.ingest.recipe import Recipe
@@ -26,14 +26,10 @@ def _unused(found: Sequence[str], used: set[str]) -> list[str]:
     >>> _unused(["id", "meta", "meta.url", "meta.lang", "extra", "extra.a"], {"meta.lang"})
     ['id', 'meta.url', 'extra']
     """
-    partly_used = {path for name in used for path in _paths_above(name)}
+    partly_used = {path for name in used for path in parents_of(name, ".")}
     whole = set(found) - partly_used  # Each of these is used, or is not, with all that is inside it.
-    outermost = (name for name in found if name in whole and whole.isdisjoint(_paths_above(name)))
+    outermost = (name for name in found if name in whole and whole.isdisjoint(parents_of(name, ".")))
     return [name for name in outermost if name not in used]
-
-
-def _paths_above(name: str) -> list[str]:
-    return list(itertools.accumulate(name.split(".")[:-1], "{}.{}".format))
 
 
 def _names_that_matter(recipe: Recipe, found: set[str]) -> list[str]:

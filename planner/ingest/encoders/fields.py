@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from planfeed.formats.common.arrays import Array
+from planfeed.formats.common.arrays import Array, ranges_of
 from planfeed.formats.common.jit import kernel
 from planfeed.formats.errors import brief
 from planfeed.formats.readers.base import Column, Faults, Records
@@ -135,12 +135,8 @@ def _walk_arrow(column: pa.Array, dims: tuple[int, ...]) -> tuple[Array, Array, 
 
 
 def _indices_in_lists(counts: Array) -> Array:
-    """The index of each item in its list, given the lengths of the lists.
-
-    >>> _indices_in_lists(np.array([2, 0, 3])).tolist()
-    [0, 1, 0, 1, 2]
-    """
-    return np.asarray(np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
+    """The index of each item in its list, given the lengths of the lists."""
+    return ranges_of(np.zeros_like(counts), counts)
 
 
 def _walk_python(values: list[Any], field: Field, faults: Faults) -> tuple[Array, Array, Any, Array]:

@@ -39,7 +39,7 @@ def conversation_of(
         for message in conversation.messages[: len(_part_of_conversation(record[recipe.context]))]:
             if message["role"] == "assistant":
                 message["weight"] = 0
-    text = message_text(recipe.system, record) if recipe.system else ""
+    text = _message_text(recipe.system, record) if recipe.system else ""
     if not text:
         return conversation
     [system] = read_conversation([turn_of("system", text)], None, recipe.roles).messages
@@ -64,7 +64,7 @@ def messages_in(value: Any) -> list[Any] | None:
     return turns if is_message or value == [] else None
 
 
-def message_text(given: str, record: Mapping[str, Any]) -> str:
+def _message_text(given: str, record: Mapping[str, Any]) -> str:
     """The text of a column, or of a pattern without its trailing white space. A null is empty text."""
     values = {name: "" if record.get(name) is None else record[name] for name in columns_in(given)}
     return fill(given, values).rstrip() if is_pattern(given) else text_in(values, given)
@@ -84,7 +84,7 @@ def _turns_of_plain_columns(record: Mapping[str, Any], chat: ChatColumns, notes:
     turns = _history(record.get(chat.history), chat.history) if chat.history else []
     for role, given in ("user", chat.user), ("assistant", chat.assistant):
         if given:
-            text = message_text(given, record)
+            text = _message_text(given, record)
             notes[EMPTY_MESSAGES] += not text.strip()
             turns.append(turn_of(role, text))
     return turns

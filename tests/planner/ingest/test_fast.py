@@ -209,6 +209,19 @@ def test_a_file_whose_sample_differs_is_done_again(differing, on_workers, monkey
 
 
 @pytest.mark.slow
+def test_a_dask_cluster_makes_the_shards_of_the_reference(request, monkeypatch):
+    pytest.importorskip("distributed")
+    write_tokenizer()
+    for name in "a.jsonl", "b.jsonl":
+        write_texts([name, *documents(), *TRAPS], name)
+    Path("run.json").write_text(json.dumps(config()))
+    assert call("ingest", "run.json", "--scheduler", request.getfixturevalue("scheduler")).code == 0
+    files = stored()
+    plan_without_the_extra(monkeypatch)
+    assert files == stored()
+
+
+@pytest.mark.slow
 def test_a_difference_late_in_a_file_discards_what_was_written(differing, monkeypatch, bytes_done):
     monkeypatch.setattr(fast, "_SAMPLE_SHARE", 0.01)
     texts = [text.replace("all", "a") for text in documents(1000)] + documents(1000)

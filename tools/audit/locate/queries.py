@@ -66,8 +66,6 @@ def _read_as(name: str, path: Path, content: Path, column: str | None) -> list[Q
         max_record_bytes=limits.max_record_bytes,
         max_row_group_bytes=limits.max_row_group_bytes,
         room=_READER_MEMORY_BYTES,
-        hold=lambda *_: None,
-        advance=lambda _: None,
         parts=parts,
         copy=lambda _: content,
     )

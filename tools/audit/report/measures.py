@@ -13,7 +13,7 @@ from planfeed.formats.plan.directory import Plan
 from planfeed.formats.plan.manifest import Manifest
 from planfeed.formats.plan.shard_table import ShardLine
 from planfeed.formats.shards.shard import read_index
-from planfeed.planner.steps.balance.cost import slice_costs
+from planfeed.planner.explain import slice_costs
 from planfeed.tools.audit.folding import Line, folded, whole_sources
 
 _PERIODS = 200

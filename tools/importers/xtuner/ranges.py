@@ -144,8 +144,6 @@ def _texts(corpus: Corpus, ingested: IngestedFile) -> Iterator[list[object]]:
     column = ingested.shard.recipe["text"]
     assert isinstance(reader, RecordFormat)
     most = limits.max_record_bytes, limits.max_row_group_bytes
-    file = DataFile(
-        ingested.path, Options(), *most, room=_READ_BUFFER_BYTES, hold=lambda *_: None, advance=lambda _: None
-    )
+    file = DataFile(ingested.path, Options(), *most, room=_READ_BUFFER_BYTES)
     for chunk in reader.read(file, {column: "text"}):
         yield plain_values(chunk.decode().columns[column], column, {})
