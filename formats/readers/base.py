@@ -87,7 +87,7 @@ class DataFile:
     @property
     def chunk_bytes(self) -> int:
         """About how much to hand to a worker at once."""
-        return self.room // 8
+        return self.room // 4
 
     @property
     def chunk_numbers(self) -> int:

@@ -14,9 +14,9 @@ import pyarrow as pa
 from planfeed.formats.common.arrays import Array, read_only
 from planfeed.planner.tokenizer.hard_texts import doubtful_characters, mark_doubtful
 
-# gigatoken encodes a "parallel" batch of under 2 MiB on the caller's thread, with a cache that is free.
-# Batches that are not "parallel" wait for one another.
-_BYTES_A_CALL = 1 << 20
+# gigatoken encodes a "parallel" batch that is smaller than this on the caller's thread, with a cache that is
+# free. Batches that are not "parallel" wait for one another.
+_BYTES_A_CALL = 2 << 20
 # Its caches of words have no bound, so it is loaded anew once any thread has given it this much.
 _BYTES_A_LOAD = 512 << 20
 _EACH_DIGIT = {"type": "Digits", "individual_digits": True}
@@ -82,14 +82,12 @@ class Gigatoken:
         tokenizer = self._tokenizer_for(len(data))
         ends = np.zeros(len(cuts), np.int64)
         parts = [np.zeros(0, np.int32)]
-        calls = max(1, round(len(data) / _BYTES_A_CALL))
-        firsts = np.searchsorted(cuts, np.arange(calls) * len(data) // calls)
-        for first, last in itertools.pairwise(np.unique([*firsts, len(cuts) - 1])):
+        for first, last in _calls(cuts):
             offsets = awkward.index.Index64(cuts[first : last + 1] - cuts[first])
             content = awkward.contents.NumpyArray(data[cuts[first] : cuts[last]])
             pieces = awkward.Array(awkward.contents.ListOffsetArray(offsets, content))
             with _panic_as_error():
-                ids = tokenizer.encode_batch(pieces, parallel=len(content) < 2 * _BYTES_A_CALL).layout
+                ids = tokenizer.encode_batch(pieces, parallel=len(content) < _BYTES_A_CALL).layout
             ends[first : last + 1] = ends[first] + ids.offsets.data
             parts.append(ids.content.data.view(np.int32))
         return ends, parts[1] if len(parts) == 2 else np.concatenate(parts)
@@ -107,6 +105,15 @@ class Gigatoken:
         with _panic_as_error():
             self._tokenizer = gigatoken.Tokenizer.from_json(self._spec)
         self._bytes_by_thread = Counter[int]()
+
+
+def _calls(cuts: Array) -> Iterator[tuple[int, int]]:
+    """The first and last cut of each call. It has under `_BYTES_A_CALL`, unless one piece alone is larger."""
+    first = 0
+    while first < len(cuts) - 1:
+        last = max(first + 1, int(np.searchsorted(cuts, cuts[first] + _BYTES_A_CALL)) - 1)
+        yield first, last
+        first = last
 
 
 @contextmanager
