@@ -25,8 +25,9 @@ DEFAULT_RECORD_LENGTH = 8192
 
 # One value for each record: an Arrow array where the format has them, else Python values.
 Column: TypeAlias = "pa.Array | list[Any]"
-# What a column should hold, for formats that store no types. "optional" is a value that a record may lack.
-Kind: TypeAlias = Literal["text", "tokens", "value", "optional", "scalar"]
+# What a column should hold, for formats that store no types.
+Kind: TypeAlias = Literal["text", "tokens", "value", "optional", "optional text", "scalar"]
+OPTIONAL = ("optional", "optional text")  # a value, or a text, that a record may lack
 # The columns to read. A name may be a dotted path.
 Wanted: TypeAlias = Mapping[str, Kind]
 # As the only wanted name, this asks for every column. A format without a schema gives each record as a dict.
@@ -114,7 +115,7 @@ class DataFile:
 
 @dataclass(frozen=True)
 class Records:
-    """Consecutive records of a file. One that cannot be read has None in each column."""
+    """Consecutive records of a file. The values of one that has a fault must not be used."""
 
     count: int
     columns: Mapping[str, Column]

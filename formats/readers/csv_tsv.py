@@ -162,7 +162,7 @@ def _start(file: DataFile, default_delimiter: str) -> tuple[Iterator[RawRecord],
             names = ", ".join(map(repr, repeated))
             raise PlanfeedError(f"{file.path}: its header has {names} more than once. Rename all but one.")
         text = cell if cell.isascii() else as_text(cell.encode(errors="surrogateescape"))
-        if kind == "scalar":
+        if kind in ("scalar", "optional text"):
             return text or None
         return text if kind == "text" else _value(text)
 

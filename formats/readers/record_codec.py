@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from planfeed.formats.errors import RecordError, brief
 from planfeed.formats.readers.base import (
     ABSENT,
+    OPTIONAL,
     RECORD_OVERHEAD,
     STORED,
     WHOLE_RECORD,
@@ -147,7 +148,7 @@ def _decode_columns(records: list[Any], codec: Codec, wanted: Wanted) -> tuple[M
                 values = {WHOLE_RECORD: {name: codec.decode(value, "text") for name, value in values.items()}}
             for name, column in encoded.items():
                 column[position] = values[name] if name in values else _follow(values, name, codec)
-                if column[position] is ABSENT and wanted[name] != "optional":
+                if column[position] is ABSENT and wanted[name] not in OPTIONAL:
                     raise RecordError(f"it has no column {name!r}, only {brief(list(values), 200)}")
         except RecordError as error:
             faults[position] = str(error)

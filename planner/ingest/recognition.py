@@ -24,7 +24,7 @@ FormOf: TypeAlias = Callable[[str], Form]
 # What each role's columns hold.
 _KINDS: dict[str, Kind] = {"text": "text", "tokens": "tokens", "loss_mask": "tokens", "labels": "tokens"}
 _KINDS |= {"prompt": "text", "response": "text", "messages": "text", "turns": "text", "tools": "optional"}
-_KINDS |= {"chosen": "text", "rejected": "text", "system": "optional"}
+_KINDS |= {"chosen": "text", "rejected": "text", "system": "optional text"}
 _MAIN_ROLES = {"text", "tokens", "prompt", "messages", "turns"}  # Each says what kind a record is.
 _MOST_SHOWN = 60  # columns, in a message
 # The roles and column names that are recognised when an input names no column.
@@ -59,7 +59,7 @@ def columns_of(roles: Roles) -> Wanted:
     """The columns that the roles name, and what each must hold."""
     wanted: dict[str, Kind] = {}
     for role, given in roles.items():
-        kind = "optional" if isinstance(given, ChatColumns) else _KINDS[role]
+        kind = "optional text" if isinstance(given, ChatColumns) else _KINDS[role]
         wanted |= {column: kind for column in _named_by(role, given) if column not in wanted}
     return wanted
 

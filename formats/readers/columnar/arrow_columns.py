@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from planfeed.formats.errors import PlanfeedError, RecordError
 from planfeed.formats.readers.base import (
+    OPTIONAL,
     RECORD_OVERHEAD,
     STORED,
     WHOLE_RECORD,
@@ -73,9 +74,9 @@ def locate_all(file: DataFile, schema: pa.Schema, wanted: Wanted) -> dict[str, C
     kinds.pop(WHOLE_RECORD, None)
     paths = {name: name.removeprefix(STORED) if kind == "scalar" else name for name, kind in kinds.items()}
     return {
-        name: ColumnPath(_locate(file, schema, paths[name]), kind in ("text", "scalar"))
+        name: ColumnPath(_locate(file, schema, paths[name]), kind in ("text", "optional text", "scalar"))
         for name, kind in kinds.items()
-        if kind not in ("optional", "scalar") or paths[name] in known
+        if kind not in (*OPTIONAL, "scalar") or paths[name] in known
     }
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from planfeed.formats.common.hashing import digest_of
 from planfeed.formats.errors import PlanfeedError, brief, choices
-from planfeed.formats.readers.base import WHOLE_RECORD, Chunk, Faults, Records, Wanted
+from planfeed.formats.readers.base import OPTIONAL, WHOLE_RECORD, Chunk, Faults, Records, Wanted
 from planfeed.formats.readers.columnar.arrow_columns import plain_values
 from planfeed.planner.ingest.preprocess.local_imports import (
     LocalModule,
@@ -62,7 +62,7 @@ class Preprocess:
                     column[position] = (
                         values[name].tolist() if hasattr(values[name], "tolist") else values[name]
                     )
-                elif wanted[name] != "optional":
+                elif wanted[name] not in OPTIONAL:
                     faults[position] = (
                         f"`preprocess` gave no column {name!r}, only {brief(list(outcome), 200)}"
                     )
@@ -169,13 +169,15 @@ def _load(module_path: str, base: Path) -> tuple[ModuleType, str, str | None]:
     source = importlib.util.decode_source(file.source)
     imports = local_imports(spec.name, file, base)
     module = importlib.util.module_from_spec(spec)
-    is_new = sys.modules.setdefault(spec.name, module) is module  # Dataclasses look for it there.
+    callers_copy = sys.modules.get(spec.name)
+    sys.modules[spec.name] = module  # Dataclasses look for it there, and so does a package's `from . import`.
     try:
         with importing_afresh(imports):
             exec(compile(source, spec.origin, "exec"), vars(module))
     finally:
-        if is_new:
-            del sys.modules[spec.name]
+        del sys.modules[spec.name]
+        if callers_copy:
+            sys.modules[spec.name] = callers_copy
     return module, source, digest_of_modules(imports)
 
 

@@ -1,5 +1,6 @@
 """Conversations that are made of plain columns, and the usual names of such columns."""
 
+import csv
 import re
 import shlex
 
@@ -97,3 +98,12 @@ def test_a_chat_template_that_a_prompt_does_not_use_is_noted():
 def test_bad_keys_and_values_are_named(source, change, message):
     with pytest.raises(PlanfeedError, match=message):
         plan_examples([ALPACA[0] | change], source, tokenizer="bytes", chat_template="chatml")
+
+
+@pytest.mark.parametrize("cell", ["3.10", "1e5", "NaN", '"Hello"', "null", "True", "[1,2]", '{"a":1}'])
+def test_a_cell_of_a_csv_is_trained_as_it_is_written(cell):
+    with open("data.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["s", "h", "q", "a"], [cell, '[["Q", "A"]]', cell, cell]])
+    source = {"messages": {"system": "s", "history": "h", "user": "q", "assistant": "a"}}
+    expected = f"<s>{cell}<e><u>Q<e><a>{{A<e>}}<u>{cell}<e><a>{{{cell}<e>}}"
+    assert shown("data.csv", source, TEMPLATE) == [expected]

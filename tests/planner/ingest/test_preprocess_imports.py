@@ -85,13 +85,17 @@ def test_a_module_that_imports_nothing_local_has_the_digest_of_the_first_release
     assert json.loads(shard.read_text())["recipe"]["preprocess"] == digest_of("shift", text)
 
 
-def test_a_package_s_own_function_follows_its_relative_imports():
+def test_a_package_s_own_function_follows_its_relative_imports(monkeypatch):
     write_tokens("data.jsonl", [[1, 2]])
-    save("kit_c/__init__.py", f"from .inner import AMOUNT\namount = lambda: AMOUNT\n{SHIFT}")
+    save("kit_c/__init__.py", f"from . import inner\namount = lambda: inner.AMOUNT\n{SHIFT}")
+    save("kit_c/inner.py", "AMOUNT = 99")
+    monkeypatch.syspath_prepend(Path.cwd())
+    own = importlib.import_module("kit_c")
     source = SOURCE | {"preprocess": "kit_c:shift"}
     for amount in 10, 20:
         save("kit_c/inner.py", f"AMOUNT = {amount}")
         assert records_of(source) == [[1 + amount, 2 + amount]]
+    assert sys.modules["kit_c"] is own
 
 
 @pytest.mark.parametrize("edited", ["__init__.py", "inner.py"])
