@@ -52,6 +52,15 @@ def test_each_encoding_makes_its_own_shard_and_none_is_guessed():
         read("a.txt", encoding="ascii", on_error="skip")
 
 
+@pytest.mark.parametrize("bits", [16, 32])
+@pytest.mark.parametrize(("saved", "other"), [("le", "be"), ("be", "le")])
+def test_a_byte_order_mark_of_the_other_order_is_refused(bits, saved, other):
+    write.save("a.txt", "\ufeffplain".encode(f"utf-{bits}-{saved}"))
+    assert read("a.txt", encoding=f"utf-{bits}-{saved}") == ["plain"]
+    with pytest.raises(PlanfeedError, match=f"byte-order mark of utf-{bits}-{saved}"):
+        read("a.txt", encoding=f"utf-{bits}-{other}")
+
+
 @pytest.mark.parametrize("saved", ["utf-8-sig", "utf-16", "utf-32"])
 def test_a_byte_order_mark_that_contradicts_the_encoding_is_refused(saved):
     write.save("a.txt", "café".encode(saved))
