@@ -1,5 +1,6 @@
 """The client for any URL but S3's, through fsspec."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
@@ -60,25 +61,29 @@ class FsspecClient:
         """List a folder in one page. fsspec's `find` would silently skip the folders that it cannot list."""
         with self._translating_errors(url):
             root = self._path(url).rstrip("/") + "/"
+        waiting = deque(self._entries_in(root, url))
         found: dict[str, Stat | None] = {}
-        folders = [root]
-        while folders:
-            folder = folders.pop()
-            with self._translating_errors(url):
-                entries = self._files.ls(folder, detail=True)
-            for entry in entries:
-                path = entry["name"].rstrip("/")
-                if not path.startswith(folder):
-                    continue  # the folder itself, or a link that leads elsewhere
-                if entry["type"] == "directory" and deep:
-                    folders.append(path + "/")
-                elif entry["type"] == "directory":
-                    found[path[len(root) :]] = None
-                else:
-                    name = path[len(root) :]
+        try:
+            while waiting:
+                path, entry = waiting.popleft()
+                name = path[len(root) :]
+                if entry["type"] != "directory":
                     stat = self._stat(entry) or self.stat(f"{url}/{name}")
                     found[name] = stat._replace(modified=_time_of(entry))
+                elif deep:
+                    waiting += self._entries_in(f"{path}/", f"{url}/{name}")
+                else:
+                    found[name] = None
+        except MissingError as error:  # The caller would take it to mean that the whole folder is missing.
+            raise PlanfeedError(f"{url} lists something that cannot be read. {error}") from error
         return found, None
+
+    def _entries_in(self, folder: str, url: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        """A folder's entries with their paths, but for itself and for links that lead elsewhere."""
+        with self._translating_errors(url):
+            entries = self._files.ls(folder, detail=True)
+        with_paths = ((entry["name"].rstrip("/"), entry) for entry in entries)
+        return ((path, entry) for path, entry in with_paths if path.startswith(folder))
 
     def get(self, url: str, start: int, end: int | None, pinned: Stat | None) -> Body:
         stat = pinned or self.stat(url)

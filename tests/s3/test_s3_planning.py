@@ -253,20 +253,36 @@ def test_another_file_system_holds_data_store_and_plan(tmp_path):
     files.rm(root, recursive=True)
 
 
-def test_a_web_server_s_files_are_read():
+@pytest.fixture
+def site():
+    """The URL of the folder `data`."""
+
     class Quiet(SimpleHTTPRequestHandler):
         def log_message(self, *arguments):
             pass
 
-    write_web_and_pile(good_files=2)
-    local = build_plan(config_at(".", sources={"web": "data/web/[01].jsonl"}), "local")
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory="data")) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/web"
-        for files in [f"{url}/0.jsonl", f"{url}/1.jsonl"], f"{url}/[01].jsonl":
-            remote = build_plan(config_at(".", sources={"web": {"files": files}}), None)
-            assert remote.fingerprint == local.fingerprint
+        yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+def test_a_web_server_s_files_are_read(site):
+    write_web_and_pile(good_files=2)
+    local = build_plan(config_at(".", sources={"web": "data/web/[01].jsonl"}), "local")
+    url = f"{site}/web"
+    for files in [f"{url}/0.jsonl", f"{url}/1.jsonl"], f"{url}/[01].jsonl":
+        remote = build_plan(config_at(".", sources={"web": {"files": files}}), None)
+        assert remote.fingerprint == local.fingerprint
+
+
+@pytest.mark.parametrize("pattern", ["*/0.jsonl", "**/0.jsonl"])
+def test_a_dead_link_does_not_hide_the_files_beside_it(site, pattern):
+    for folder in "ab":
+        write.save(f"data/{folder}/0.jsonl", f'{{"text": "{folder * 999}"}}')
+    Path("data/b/notes.txt").symlink_to("gone")
+    with pytest.raises(PlanfeedError, match="cannot be read.*notes.txt"):
+        build_plan(config_at(".", sources={"web": {"files": f"{site}/{pattern}"}}), None)
 
 
 def test_the_docs_examples_run(bucket, monkeypatch):
