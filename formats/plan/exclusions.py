@@ -1,7 +1,7 @@
 """A plan's list of exclusions.
 
 It is int64 `[n, 4]`: a stage that leaves a record out, its shard, its number or WHOLE_FILE, and the `number`
-of the `RecordedEntry` that matched it, or NAMED_FILE. It is sorted by shard, then record, then stage.
+of the `RecordedEntry` that matched it, or _NAMED_FILE. It is sorted by shard, then record, then stage.
 """
 
 import bisect
@@ -16,7 +16,7 @@ from planfeed.formats.common.arrays import Array
 STAGE, SHARD, RECORD, ENTRY = range(4)
 WHOLE_FILE = -1
 # Stands for the number of an entry that names a data file. A config may have millions, so none is recorded.
-NAMED_FILE = -1
+_NAMED_FILE = -1
 ENTRIES_KEY = "exclude_entries"  # in the settings of a stage that has a `RecordedEntry`
 
 
@@ -46,7 +46,7 @@ def recorded_entries(settings: dict[str, Any], stage: int) -> dict[int, Recorded
     return {entry.number: entry for entry in entries}
 
 
-def exclusions_of(stages: Array | int, shard: int, records: Array, entry: int = NAMED_FILE) -> Array:
+def exclusions_of(stages: Array | int, shard: int, records: Array, entry: int = _NAMED_FILE) -> Array:
     """The exclusions of some records of one shard, unsorted."""
     return np.stack(np.broadcast_arrays(stages, shard, records, entry), axis=1, dtype=np.int64)
 

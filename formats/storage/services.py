@@ -15,7 +15,7 @@ from planfeed.formats.storage.settings import Storage
 _AZURE_TIMEOUTS = ("timeout", "connection_timeout", "read_timeout")
 
 
-class HttpClient(FsspecClient):
+class _HttpClient(FsspecClient):
     """Checks the version that each answer names, since many servers ignore `If-Match`."""
 
     def _read(self, url: str, start: int, end: int, stat: Stat) -> bytes:
@@ -38,7 +38,7 @@ class HttpClient(FsspecClient):
         return bytes(chunk)
 
 
-class GoogleClient(FsspecClient):
+class _GoogleClient(FsspecClient):
     """Asks Google Cloud Storage for the pinned generation."""
 
     def _read(self, url: str, start: int, end: int, stat: Stat) -> bytes:
@@ -54,7 +54,7 @@ class GoogleClient(FsspecClient):
             raise
 
 
-class AzureClient(FsspecClient):
+class _AzureClient(FsspecClient):
     """Reads through adlfs's own Azure client, whose answers name their version."""
 
     def _read(self, url: str, start: int, end: int, stat: Stat) -> bytes:
@@ -71,7 +71,7 @@ class AzureClient(FsspecClient):
         return bytes(fsspec.asyn.sync(self._files.loop, read))
 
 
-class HubClient(FsspecClient):
+class _HubClient(FsspecClient):
     """Reads a repository on the Hugging Face Hub. A branch is pinned to the commit that is first seen."""
 
     # A commit's listing never changes. Without it, huggingface_hub 0.x tells no version of a file.
@@ -142,8 +142,8 @@ def fsspec_client(url: str, storage: Storage) -> FsspecClient:
 
 
 _CLIENTS: dict[str, type[FsspecClient]] = {
-    **dict.fromkeys(["http", "https"], HttpClient),
-    **dict.fromkeys(["gs", "gcs"], GoogleClient),
-    **dict.fromkeys(["az", "abfs", "abfss"], AzureClient),
-    "hf": HubClient,
+    **dict.fromkeys(["http", "https"], _HttpClient),
+    **dict.fromkeys(["gs", "gcs"], _GoogleClient),
+    **dict.fromkeys(["az", "abfs", "abfss"], _AzureClient),
+    "hf": _HubClient,
 }

@@ -72,6 +72,8 @@ def python_names():
             yield from names_in(f"{module.__name__}.{name}", getattr(module, name))
     attributes = vars(executor.Batch)["__annotations__"].keys() - {"content_hash"}
     yield from (f"planfeed.executor.Batch.{name}" for name in attributes)
+    attributes = executor.Loader._OWN_ATTRIBUTES
+    yield from (f"planfeed.executor.Loader.{name}" for name in attributes if name[0] != "_")
     # Read and not imported, since transformers may be absent.
     source = "".join(path.read_text() for path in (ROOT / "executor/transformers").glob("*.py"))
     defined = {getattr(each, "name", ""): each for each in ast.parse(source).body}

@@ -20,7 +20,7 @@ from planfeed.planner.discovery.paths import in_order, is_hidden
 from planfeed.planner.discovery.table_folders import describe_table, names_in
 from planfeed.tools.text import printable
 
-_MOST_CONFIG_BYTES = 1 << 24  # A larger .json is data, and is not parsed to find that out.
+_MOST_CONFIG_BYTES = 1 << 24  # A larger .json is not parsed to tell a config from data.
 
 
 def config_of_files(inputs: tuple[str, ...], keys: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
