@@ -258,9 +258,10 @@ class _PayloadWriter:
     def append(self, values: Array) -> None:
         with self._path.open("ab") as file:
             file.write(values.data)
-            # This makes Linux start writing the dirty pages out, so the final fsync has little to do.
+            # Linux starts writing the new pages out, so the final fsync has little to do. It frees those that
+            # are written, so the payload reuses a few pages, and pushes no data file out of the page cache.
             if hasattr(os, "posix_fadvise") and values.nbytes >= _WORTH_A_WRITE:
-                os.posix_fadvise(file.fileno(), self.size, values.nbytes, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self._hasher.add(values.data)
         self.size += values.nbytes
         if len(self._waiting) >= _WORTH_A_WRITE:
