@@ -5,7 +5,6 @@ import re
 import shutil
 from pathlib import Path
 from random import Random
-from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -221,8 +220,7 @@ def test_a_share_downloads_only_its_own_and_too_small_a_disk_is_refused(bucket, 
     assert call(*command, "--share", "1/4").code == 0
     assert 0.2 * data < bucket.sent(r"\.bin") < 0.35 * data
 
-    usage = shutil.disk_usage(".")._replace(free=1 << 20)
-    monkeypatch.setattr(bake_source, "shutil", Mock(disk_usage=lambda _: usage))  # only the scratch disk
+    monkeypatch.setattr(bake_source, "free_bytes", lambda _: 1 << 20)  # only the scratch disk
     assert re.search(r"needs \d\.\d MiB of local disk, and .* has 1.0 MiB", call(*command).err)
 
 
