@@ -261,9 +261,10 @@ class Loader(PicklesAsArguments):
         if step is not None:
             batch = self._schedule.number(_below("step", step, self.num_steps, or_at=True))
         number = self._loadable(_below("batch", batch, len(self), or_at=True))
-        current = self._schedule.batch(self._position)
-        if stage is not None and self._tracer and current.micro_step == 0:
-            self._tracer.record_jump(current.step, first_steps[stage])
+        if stage is not None and self._tracer:
+            current = self._schedule.batch(self._position)
+            if current.micro_step == 0:
+                self._tracer.record_jump(current.step, first_steps[stage])
         self._move(number)
 
     def state_dict(self, *, after: int | None = None) -> dict[str, Any]:

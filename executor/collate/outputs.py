@@ -67,9 +67,7 @@ def _outputs_of_pairs(*defaults: str) -> dict[str, Output]:
 
 
 _PACKED_PAIR_OUTPUTS = _outputs_of_pairs("input_ids", "labels", "position_ids", "slice_id")
-_PAIR_OUTPUTS = _outputs_of_pairs(
-    "input_ids", "attention_mask", "completion_mask"
-)  # what TRL's trainers take
+_PAIR_OUTPUTS = _outputs_of_pairs("input_ids", "attention_mask", "completion_mask")  # TRL takes these.
 
 
 def outputs_of(layout: Layout) -> dict[str, Output]:

@@ -50,7 +50,7 @@ def _given_encoding(file: DataFile, head: bytes) -> str | None:
         return None
     encoding = codecs.lookup(file.options.encoding).name
     marked = _first_match(_BY_BOM | _UTF8_BOM, head)
-    if encoding in (f"{marked}-le", f"{marked}-be"):
+    if encoding in (f"{marked}-le", f"{marked}-be"):  # UTF-32's little-endian mark starts as UTF-16's does.
         marked = f"{marked}-le" if head.startswith(codecs.BOM_UTF16_LE) else f"{marked}-be"
     if marked and not encoding.startswith(marked):
         raise PlanfeedError(

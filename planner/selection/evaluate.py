@@ -149,11 +149,15 @@ def _remainder(left: Value, right: Value) -> Value:
     return pc.subtract(left, pc.multiply(_floor_divide(left, right), right))
 
 
+def _is_fixed(value: Value) -> bool:
+    """Whether a value is the same for every record, and not null."""
+    return isinstance(value, pa.Scalar) and value.is_valid
+
+
 def _power(base: Value, exponent: Value) -> Value:
-    """A whole number to a fixed power of 0 or more stays whole, or `id % 2**4` would lose its low bits."""
-    is_whole = pa.types.is_integer(base.type) and isinstance(exponent, pa.Scalar) and exponent.is_valid
-    if is_whole and 0 <= exponent.as_py() < 64:
-        if not (isinstance(base, pa.Scalar) and base.is_valid):
+    """A whole number to a fixed power of 0 to 63 stays whole, or `id % 2**4` would lose its low bits."""
+    if pa.types.is_integer(base.type) and _is_fixed(exponent) and 0 <= exponent.as_py() < 64:
+        if not _is_fixed(base):
             return pc.power_checked(base, exponent)
         if -(2**63) <= (power := base.as_py() ** exponent.as_py()) < 2**64:
             return _scalar(power)

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +31,8 @@ from planfeed.tools.baking.source import Source
 from planfeed.tools.progress import Progress, in_parallel_with_progress
 
 _MOST_DEFAULT_WORKERS = 8
-_FILES_PER_PART = 100  # whose status may be asked for, on average
+# Saving receipts takes a `stat` of every data file. With more files than this, several parts share one check.
+_STATS_PER_PART = 100
 
 
 class Share(NamedTuple):
@@ -91,7 +91,7 @@ class _Receipts:
     def add(self, part: Part, lines: Array) -> None:
         with self._lock:
             self._waiting.append((part, lines))
-            is_due = len(self._waiting) * _FILES_PER_PART >= self._source.local_files
+            is_due = len(self._waiting) * _STATS_PER_PART >= self._source.local_files
         if is_due:
             self.save()
 
@@ -136,8 +136,12 @@ class Writer:
     def check_output(self, numbers: Sequence[int]) -> None:
         """Refuse an output that is another bake's, or that has no room for these parts."""
         self._refuse_other_bake()
-        name_and_size = attrgetter("name", "size")
-        sizes = dict(in_parallel(lambda each: name_and_size(self.parts.part(each)), numbers, self.workers))
+
+        def name_and_size(number: int) -> tuple[str, int]:
+            part = self.parts.part(number)
+            return part.name, part.size
+
+        sizes = dict(in_parallel(name_and_size, numbers, self.workers))
         needed = sum(sizes.values()) + (0 if self.share else array_bytes(self.parts.plan.manifest))
         keeps_other_shares = self.share and self.output.is_resumable(self.marker)
         self.output.check_room(needed, set(sizes) if keeps_other_shares else self.output.names)
