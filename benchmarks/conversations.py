@@ -17,7 +17,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOLDER = corpora.FOLDER / "conversations"
 TURNS = 20_000  # in all; a turn is a question and its response
 ROUNDS = 3
-WORDS = ["the", "of", "a", "to", "in", "is", "that", "for", "with", "they", "from", "have", "water", "people"]
 # ChatML with reasoning: in every response, or as in Qwen 3, only in those after the last question.
 KEEPS_REASONING = (
     "{% set found = namespace(last=0) %}{% for m in messages %}"
@@ -39,7 +38,7 @@ def conversations(turns, total):
     generator = np.random.default_rng(0)
 
     def message(role, words):
-        return {"role": role, "content": " ".join(generator.choice(WORDS, words)) + "."}
+        return {"role": role, "content": corpora.passage(words, generator)}
 
     def conversation():
         return [each for _ in range(turns) for each in (message("user", 20), message("assistant", 60))]

@@ -5,6 +5,7 @@ import os
 import struct
 from functools import cache
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 
@@ -111,6 +112,18 @@ def corpus_r(count):
         if len(documents) >= count:
             break
     return list(documents)[:count]
+
+
+@cache
+def _words_of_prose():
+    return [word for topic in topics.values() for word in topic.split() if any(map(str.isalpha, word))]
+
+
+def passage(words, rng):
+    """Real prose: that many consecutive words from anywhere in Python's help text."""
+    prose = _words_of_prose()
+    start = rng.integers(len(prose) - words)
+    return " ".join(prose[start : start + words])
 
 
 def plan_config(prefix, **keys):

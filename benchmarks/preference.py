@@ -10,7 +10,7 @@ from pathlib import Path
 
 import corpora
 import numpy as np
-from conversations import MODEL, WORDS
+from conversations import MODEL
 from measure import print_table
 
 FOLDER = corpora.FOLDER / "preference"
@@ -28,7 +28,7 @@ def preference_pairs():
 
     def message(role, median):
         words = int(np.clip(generator.lognormal(np.log(median), 0.8), 1, 6 * median))
-        return [{"role": role, "content": " ".join(generator.choice(WORDS, words)) + "."}]
+        return [{"role": role, "content": corpora.passage(words, generator)}]
 
     return [
         {
@@ -55,7 +55,7 @@ def small_tokenizer(pairs):
 
     texts = [messages[0]["content"] for pair in pairs for messages in pair.values()]
     tokenizer = AutoTokenizer.from_pretrained(MODEL).train_new_from_iterator(
-        [texts], 512, show_progress=False
+        [texts], 2048, show_progress=False
     )
     tokenizer.save_pretrained(FOLDER / "tokenizer")
     return tokenizer
